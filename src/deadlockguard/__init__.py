@@ -1,0 +1,1 @@
+"""Finds and breaks hangs, loops and dropped work in teams of agents."""

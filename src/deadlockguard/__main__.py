@@ -1,0 +1,3 @@
+from deadlockguard.cli import main
+
+raise SystemExit(main())

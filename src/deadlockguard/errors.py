@@ -1,0 +1,58 @@
+"""The exceptions that the guard raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from deadlockguard.incidents.record import Incident
+    from deadlockguard.static.findings import Report
+
+
+class GuardError(Exception):
+    """The base of every error that the guard raises."""
+
+
+class IncidentError(GuardError):
+    """An incident that stopped an activity. Fallbacks answer these and nothing else."""
+
+    def __init__(self, incident: Incident) -> None:
+        super().__init__(incident.headline)
+        self.incident = incident
+
+    def __str__(self) -> str:
+        return str(self.incident)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.incident,)
+
+
+class DeadlockError(IncidentError):
+    """The activity was the victim of a set of waits that none could satisfy."""
+
+
+class StallError(IncidentError, TimeoutError):
+    """The activity passed a deadline, or waited for something that will never come."""
+
+
+class LivelockError(IncidentError):
+    """The activity went round a loop without making progress."""
+
+
+class InvalidGraphError(GuardError, ValueError):
+    """Validation found a structure that cannot do its work."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(str(report))
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.report,)
+
+
+class Abandoned(BaseException):
+    """Unwinds work whose result nobody is waiting for any more.
+
+    It is no `Exception`, so that neither `except Exception` nor a framework's retries catch it.
+    The activity that was stopped turns it back into its own error.
+    """

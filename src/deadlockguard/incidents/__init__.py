@@ -1,0 +1,1 @@
+"""The record of an incident, its text, and the places where it goes."""

@@ -1,0 +1,1 @@
+"""The loop detector, for live runs and recorded ones."""

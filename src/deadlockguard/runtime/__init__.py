@@ -1,0 +1,1 @@
+"""Everything that watches a run: activities, waits, deadlines and recovery."""
