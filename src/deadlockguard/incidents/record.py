@@ -104,3 +104,8 @@ class Incident:
 
     def __repr__(self) -> str:
         return f"<Incident {self.headline} ({self.action})>"
+
+    def _repr_html_(self) -> str:
+        from deadlockguard.incidents.figures import notebook_html
+
+        return notebook_html(self)

@@ -116,7 +116,11 @@ class Writer:
             if multiprocessing.parent_process():  # Such a child leaves by `os._exit`.
                 multiprocessing.util.Finalize(None, _flush_at_exit, exitpriority=0)
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self._before_fork, after_in_parent=self._after_fork)
+            os.register_at_fork(
+                before=self._before_fork,
+                after_in_parent=self._after_fork,
+                after_in_child=_writers.clear,
+            )
 
     def _before_fork(self) -> None:
         # A child forked in mid-write would inherit SQLite's locks with no thread to release them.
@@ -158,16 +162,18 @@ class Writer:
         return locked
 
     def _write_in_batches(self, store: Store, ids: list[str]) -> None:
+        # Encoding a whole batch for each failed attempt would take CPU from the agents.
+        size = 1 if store in self._failing else _BATCH
         while ids:
-            # Encoding a whole batch for each failed attempt would take CPU from the agents.
-            size = 1 if store in self._failing else _BATCH
-            batch, ids = [self._waiting.pop((store, id)) for id in ids[:size]], ids[size:]
+            batch = [self._waiting.pop((store, id)) for id in ids[:size]]
+            ids, size = ids[size:], _BATCH
             try:
                 self._write(store, batch)
             except Exception as error:
-                if not isinstance(error, GuardError):
+                if _may_pass(error):
                     self._waiting.update({(store, incident.id): incident for incident in batch})
-                raise
+                    raise
+                self._complain(store, error)
 
     def _write(self, store: Store, incidents: list[Incident]) -> None:
         with self._in_sqlite:
@@ -186,3 +192,8 @@ class Writer:
 
 def _is_locked(error: Exception) -> bool:
     return getattr(error, "sqlite_errorname", None) == "SQLITE_BUSY"
+
+
+def _may_pass(error: Exception) -> bool:
+    """Whether the trouble is with the disk or the file's state, and not a refusal."""
+    return isinstance(error, OSError) or hasattr(error, "sqlite_errorname")
