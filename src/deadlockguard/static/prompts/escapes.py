@@ -1,0 +1,96 @@
+"""Tells a wait with a real way out from one that only seems to have it.
+
+A way out has a trigger (time passes, or nothing comes) and then something other than more waiting.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from deadlockguard.static.prompts.words import NOT, pattern
+
+_COUNT = r"""(?:\d[\d.]*|\{\w+\}|an?|one|two|three|four|five|six|ten|\w+teen|twelve|\w+ty|few|several
+    |half an|couple of)"""
+_SPAN = rf"""\b(?:{_COUNT}[ -]?(?:\w+ )?(?:ms|s|secs?|seconds?|m|mins?|minutes?|h|hours?|days?|weeks?
+    |turns?|rounds?|times|tries|attempts?|retries|reminders?|requests|messages|checks|polls)
+    |twice|noon|midday|midnight|\d\d?(?::\d\d| ?[ap]\.?m)|end of (?:the )?\w+|\w+day(?<!today)
+    (?<!yesterday)|deadline|time-?out|time limit|cut-?off)\b"""
+_LIMIT = pattern(
+    rf"""\b(?:up to|at most|(?:no|not|never)(?: \w+)? (?:more|longer|later) than|max(?:imum)?(?: of)?
+    |(?:time-?out|limit|deadline)(?: of| is)?|time out after|or(?: for| until| after)?(?: the)?
+    |wait(?: for| until)?(?: only)?|give (?:it|them|the \w+))\s{_SPAN}
+    |{_SPAN},? (?:at (?:the )?(?:most|latest)|max)|whichever (?:comes|is|happens)"""
+)
+_SILENCE = rf"""(?:{NOT}(?: \w+){{0,3}}? (?:arriv|come|came|repl|respon|answer|hear|receiv|get|got|sen[dt]
+    |deliver|ready|availab|there|forthcoming|show|appear|land|turn|word|news|happen|back|in time)
+    |{NOT}\W*$|\b(?:silen|quiet|late\b|slow|delayed|overdue|unavailab|unreachab|unrespons|offline|absent
+    |missing|busy|away|too long|times? out|expire|elapse|still waiting|fails? to))"""
+_TRIGGER = pattern(
+    rf"""\b(?:if|should|when|once|in case)\b[^,]*?(?:{_SILENCE}|{_SPAN})[^,]*?(?:,|$|(?= (?:go|proceed
+    |use|continue|carry|assume)\b))|\bif {NOT},|\b(?:otherwise|or else|failing (?:that|which)
+    |after (?:that long|{_SPAN})|on (?:a )?time-?out|in (?:its|their|the) absence|past that)\b
+    |^\W*(?:still )?no (?:answer|reply|response|word)\b[^,]*|^\W*(?:at|by) {_SPAN}|\b(?=fall(?:ing)? ?back|meanwhile|in the meantime|until then)"""
+)
+_STILL_WAITING = pattern(
+    rf"""(?<!not )(?<!n't )(?<!stop )(?<!without )(?<!of )(?<!than )\b(?:a?wait(?:ing)?\b(?! no)|until(?! then))
+    |\b(?:hold(?:ing)?|stay|remain|stand by|sit tight|start over|as long as|however long|indefinitely
+    |(?:restart|reset) (?:the|your) (?:timer|clock|count)|only (?:if|when|after|once|with)|do nothing)\b
+    |{NOT} (?:\w+ ){{0,2}}(?:proceed|continue|start|begin|go|move|guess|assume|act|without)\b"""
+)
+_NUDGE = pattern(
+    r"""\b(?:remind\w*|ping|nudge|chase|again|re-?send|re-?try|repeat|follow[ -]up|log|note|another
+    |ask|check|warn\w*|apologi[sz]e|poll\w*)\b"""
+)
+_APPEAL = pattern(r"\b(?:escalate|ask|tell|notify|alert|contact|message|page|raise|report|flag)\b")
+_WAIVER = pattern(
+    r"""\b(?:(?:go ahead|proceed|continue|carry on|start|move on)(?: \w+)? (?:without|anyway|regardless)
+    |no longer (?:appl|hold|true|the case)|(?:rule|requirement|policy) (?:is|has been|was) (?:gone|dropped
+    |lifted|removed|obsolete)|ignore (?:that|this)|(?:is|are) optional|not (?:a )?(?:block|prerequisite|required|essential|mandatory))"""
+)
+_ARBITER = pattern(r"\b(?:escalate|human|user|operator|manager|supervisor|lead|coordinator)\b")
+_EXCUSED = pattern(
+    rf"""(?:without waiting|{NOT} wait(?=.*\b(?:more|longer) than)) (?:for|on) (?P<whom>.+)"""
+)
+_ACTS = pattern(r",|\b(?:and|then)\b")
+
+
+Namer = Callable[[str], bool]
+
+
+def has_way_out(clause: str, later: Sequence[str], is_awaited: Namer) -> bool:
+    """Whether the wait in `clause` ends even if nobody answers, given the clauses that follow.
+
+    `is_awaited` tells if a phrase names an agent that is waited for: appealing to it is no way out.
+    """
+    texts = [clause, *later]
+    if any(_falls_back(texts[at : at + 2], is_awaited) for at in range(len(texts))):
+        return True
+    if any(_WAIVER.search(text) and not _STILL_WAITING.search(text) for text in later[:2]):
+        return True
+    goes_on = any(_STILL_WAITING.search(text) and not _LIMIT.search(text) for text in later[:2])
+    return any(map(_LIMIT.search, texts[:3])) and not goes_on
+
+
+def standing_ways_out(texts: Sequence[str]) -> Iterator[str]:
+    """Yield the phrases that say whom the agent need not wait for, wherever the wait is."""
+    for at, text in enumerate(texts):
+        if match := _EXCUSED.search(text):
+            yield match["whom"]
+        elif (trigger := _TRIGGER.search(text)) and _falls_back(texts[at : at + 2], lambda _: True):
+            yield trigger[0]
+
+
+def _falls_back(texts: Sequence[str], is_awaited: Namer) -> bool:
+    """Whether the first of `texts` has a trigger, and what it sets off ends the wait."""
+    trigger = _TRIGGER.search(texts[0])
+    if not trigger:
+        return False
+    before, after = texts[0][: trigger.start()], texts[0][trigger.end() :]
+    act = next((text for text in (after, before, *texts[1:]) if len(text.strip(" .,;?!")) > 3), "")
+    return not _STILL_WAITING.search(act) and any(
+        _ends_wait(part, is_awaited) for part in _ACTS.split(act) if part.strip(" .;")
+    )
+
+
+def _ends_wait(act: str, is_awaited: Namer) -> bool:
+    if _APPEAL.search(act):
+        return bool(_ARBITER.search(act)) and not is_awaited(act)
+    return not _NUDGE.search(act)
