@@ -1,6 +1,7 @@
 """`deadlockguard report`: rank stored incidents by the time that they cost."""
 
 import argparse
+import gc
 import json
 import os
 import re
@@ -48,12 +49,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # Nothing here makes cycles, and searching 100,000 rows for them takes up to a third of the time.
+    gc.disable()
     try:
-        print(_report(args))
+        output = _report(args)
     except (GuardError, OSError) as error:
         return _refuse(str(error))
     except (sqlite3.Error, json.JSONDecodeError) as error:
         return _refuse(f"{args.store} cannot be read: {error}.")
+    finally:
+        gc.enable()
+    print(output)
     return 0
 
 

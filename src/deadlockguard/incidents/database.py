@@ -115,7 +115,8 @@ def _select(path: str, query: str, parameter: object) -> list[tuple[str, ...]]:
 @contextmanager
 def _transaction(path: str, mode: str, patience: float) -> Iterator[sqlite3.Connection]:
     uri = f"{Path(path).absolute().as_uri()}?mode={mode}"
-    with closing(sqlite3.connect(uri, patience, isolation_level=None, uri=True)) as db, db:
+    db = sqlite3.connect(uri, timeout=patience, isolation_level=None, uri=True)
+    with closing(db), db:
         db.execute("BEGIN")
         yield db
 

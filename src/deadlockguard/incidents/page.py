@@ -1,7 +1,9 @@
 """A summary as one HTML page. It runs no script and loads nothing."""
 
 from collections import Counter
+from collections.abc import Iterable
 from importlib.resources import files
+from itertools import zip_longest
 
 from deadlockguard.incidents import figures
 from deadlockguard.incidents import summary_text as text
@@ -10,7 +12,10 @@ from deadlockguard.incidents.summary import Cause, Summary
 
 _COLUMNS = 60
 _OPEN_CAUSES = 10
-_LEGEND = "Arrow: waits for. Dashed: held or owed by. Red: the victim."
+_LEGEND = (
+    "Each is drawn from its latest incident. Rounded boxes are resources, a dashed arrow leads to "
+    "whoever holds or owes one, and the victim is red."
+)
 
 
 def render(summary: Summary, store_name: str) -> str:
@@ -35,10 +40,12 @@ def render(summary: Summary, store_name: str) -> str:
 
 
 def _body(summary: Summary) -> str:
+    kinds = _table(text.kinds_table(summary), summary.kinds)
     parts = [
         _totals(summary),
-        f"<section>{_timeline(summary)}{_table(text.kinds_table(summary), summary)}</section>",
+        f"<section>{_timeline(summary)}{kinds}</section>",
         "<h2>Causes, by time lost</h2>",
+        _note(_LEGEND),
         *(_cause(summary, rank, cause) for rank, cause in enumerate(summary.causes, 1)),
         _note(text.left_out(summary.cause_count - len(summary.causes), "cause")),
     ]
@@ -92,12 +99,12 @@ def _stack(summary: Summary, column: Counter[str], peak: int) -> str:
     )
 
 
-def _table(table: text.Table, of_kinds: Summary | None = None) -> str:
+def _table(table: text.Table, kinds: Iterable[str] = ()) -> str:
     head, *body = table
-    marks = [f' data-kind="{escape(kind)}"' for kind in of_kinds.kinds] if of_kinds else []
+    marks = [f' data-kind="{escape(kind)}"' for kind in kinds]
     rows = "".join(
         f"<tr{mark}>{''.join(f'<td>{escape(cell)}</td>' for cell in row)}</tr>"
-        for row, mark in zip(body, marks or [""] * len(body), strict=True)
+        for row, mark in zip_longest(body, marks, fillvalue="")
     )
     return f"<table><tr>{''.join(f'<th>{cell}</th>' for cell in head)}</tr>{rows}</table>"
 
@@ -106,23 +113,24 @@ def _cause(summary: Summary, rank: int, cause: Cause) -> str:
     tally, latest = cause
     share = summary.share_of_time(tally)
     facts = {
-        "Incidents": text.outcomes(tally),
+        "Outcomes": text.outcomes(tally),
         "To detect (median / worst)": text.spread(tally.time_to_detect),
         "To recover": text.spread(tally.time_to_recover),
         "Last seen": f"{text.moment(latest.at)} UTC",
     }
+    if latest.detail:
+        facts["Detail"] = latest.detail
+    state = " open" if rank <= _OPEN_CAUSES else ""
     fix = f'<p class="fix"><b>Fix:</b> {escape(latest.fix)}</p>' if latest.fix else ""
-    return f"""<details class="cause" data-kind="{escape(latest.kind)}"\
-{" open" * (rank <= _OPEN_CAUSES)}>
+    return f"""<details class="cause" data-kind="{escape(latest.kind)}"{state}>
 <summary><span class="kind">{escape(text.words(latest.kind))}</span>
 <h3>{escape(text.short_chain(latest))}</h3>
 <span class="cost"><b>{escape(text.duration(tally.time_lost))}</b> \
 {escape(text.percent(share))} · {text.counted(tally.count, "incident")}</span></summary>
 <div class="share"><i style="width:{share:.1%}"></i></div>
 <div class="figures">
-<figure class="graph">{figures.wait_graph(latest)}\
-<figcaption>{_LEGEND if latest.resources else escape(latest.detail)}</figcaption></figure>
-<figure>{figures.timeline(latest)}<figcaption>The latest incident</figcaption></figure>
+<figure class="graph">{figures.wait_graph(latest)}</figure>
+<figure>{figures.timeline(latest)}</figure>
 </div>
 {_facts("facts", facts)}{fix}
 <details><summary>Report of the latest incident</summary>{figures.report_text(latest)}</details>

@@ -1,6 +1,7 @@
 """Stored incidents, grouped by cause and ranked by the time that they cost."""
 
 import json
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -131,7 +132,8 @@ def _rank(groups: dict[Key, list[Row]], top: int | None) -> dict[Key, Tally]:
 
 
 def _time_lost(rows: Iterable[Row]) -> float:
-    return sum(row.time_to_detect + row.time_to_recover for row in rows)
+    # Exact, so that a part that is the whole has a share of 1 in whatever order it is added up.
+    return math.fsum(row.time_to_detect + row.time_to_recover for row in rows)
 
 
 def _tally(rows: Sequence[Row]) -> Tally:

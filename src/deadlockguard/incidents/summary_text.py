@@ -51,11 +51,14 @@ def counted(count: int, noun: str) -> str:
 
 
 def left_out(count: int, noun: str) -> str:
-    return f"Not shown: {counted(count, f'cheaper {noun}')}. Raise --top to see more." * (count > 0)
+    more = counted(count, f"cheaper {noun}")
+    return f"Not shown: {more}. Raise --top to see more." if count else ""
 
 
 def percent(share: float) -> str:
-    return "<1%" if 0 < share < 0.01 else f"{share:.0%}"
+    if 0 < share < 0.01:
+        return "<1%"
+    return ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def spread(durations: Spread | None) -> str:
@@ -107,9 +110,9 @@ def _cause(summary: Summary, rank: int, cause: Cause) -> str:
         f"{duration(tally.time_lost)} lost ({percent(summary.share_of_time(tally))}) "
         f"in {counted(tally.count, 'incident')}: {outcomes(tally)}",
         f"To detect {spread(tally.time_to_detect)}{recovery} (median / worst)",
-        f"Last seen {moment(latest.at)} UTC" + f": {latest.detail}" * bool(latest.detail),
+        f"Last seen {moment(latest.at)} UTC" + (f": {latest.detail}" if latest.detail else ""),
         *(f"At {site}" for site in list(sites)[:3]),
-        f"Fix: {latest.fix}" * bool(latest.fix),
+        f"Fix: {latest.fix}" if latest.fix else "",
     ]
     return "\n   ".join(map(printable, filter(None, lines)))
 
