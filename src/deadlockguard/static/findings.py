@@ -1,9 +1,25 @@
 """What validation reports."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from deadlockguard.text import printable
+
+Level = Literal["error", "warning"]
+
+_MOST_NAMES = 12
+
+
+def listed(names: Sequence[str], separator: str = ", ") -> str:
+    """Join `names` for a message, leaving out the middle of a long list."""
+    if len(names) > _MOST_NAMES:
+        names = [*names[: _MOST_NAMES - 2], f"({len(names) - _MOST_NAMES + 1} more)", names[-1]]
+    return separator.join(names)
+
+
+def ring(cycle: Sequence[str]) -> str:
+    return listed([*cycle, cycle[0]], " → ")
 
 
 @dataclass(frozen=True)
@@ -11,7 +27,7 @@ class Finding:
     """One fault, the nodes that make it, and how to mend it."""
 
     rule: str
-    level: Literal["error", "warning"]
+    level: Level
     nodes: list[str]
     message: str
     fix: str
@@ -19,7 +35,9 @@ class Finding:
     line: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.level} [{self.rule}] {printable(self.message)}\n  Fix: {printable(self.fix)}"
+        place = "".join(f"{part}:" for part in (self.file, self.line) if part)
+        headline = f"{place} {self.level} [{self.rule}] {self.message}".lstrip()
+        return f"{printable(headline)}\n  Fix: {printable(self.fix)}"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,124 @@
+"""Reads a CrewAI crew or Flow into a topology."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from enum import Enum
+from typing import Any
+
+from crewai import Crew, Process, Task
+from crewai.agents.agent_builder.base_agent import BaseAgent
+from crewai.flow.runtime import Flow
+from crewai.tasks.conditional_task import ConditionalTask
+
+from deadlockguard.static.code import place_of, uses
+from deadlockguard.static.crews import CrewPlan, CrewTask, crew_topology
+from deadlockguard.static.flows import FlowMethod, flow_topology
+from deadlockguard.static.returns import Instance, Known, Vague, returned_by
+from deadlockguard.static.topology import Habits, Topology
+
+_NAME_WORDS = 6
+_LABEL = str | int | Enum | None
+_ASKING = {"ask", "input", "HumanFeedbackPending"}
+
+
+def read(app: object) -> Topology | None:
+    """Return the topology of a crew, Flow or agent, and None for anything else."""
+    if isinstance(app, Crew):
+        return read_crew(app)
+    if isinstance(app, BaseAgent):
+        return Topology("dependencies", [])
+    return read_flow(app) if issubclass(app if isinstance(app, type) else type(app), Flow) else None
+
+
+def task_name(task: Task) -> str:
+    """Return the task's name or, if it has none, the first words of its description."""
+    if task.name and task.name != task.description:
+        return task.name
+    return " ".join(task.description.split(maxsplit=_NAME_WORDS)[:_NAME_WORDS])
+
+
+def read_crew(crew: Crew) -> Topology:
+    reads = {id(t): t.context if isinstance(t.context, list) else None for t in crew.tasks}
+    outsiders = [t for context in reads.values() for t in context or () if id(t) not in reads]
+    names = _distinct((id(task), task_name(task)) for task in [*crew.tasks, *outsiders])
+    members = [*crew.agents, *(task.agent for task in crew.tasks), crew.manager_agent]
+    agents = {id(agent): agent for agent in members if agent is not None}
+    roles = _distinct((key, agent.role.strip()) for key, agent in agents.items())
+    tasks: dict[int, CrewTask] = {}
+    for task in crew.tasks:
+        context = reads[id(task)]
+        needed = [t for t in context or () if id(t) in reads or t.output is None]
+        tasks.setdefault(
+            id(task),
+            CrewTask(
+                names[id(task)],
+                None if context is None else [names[id(t)] for t in needed],
+                roles.get(id(task.agent)),
+                bool(task.async_execution),
+                isinstance(task, ConditionalTask),
+                f"{task.description}\n\n{task.expected_output}",
+            ),
+        )
+    prompts = {roles[key]: f"{a.role}\n\n{a.goal}\n\n{a.backstory}" for key, a in agents.items()}
+    return crew_topology(CrewPlan([*tasks.values()], prompts, crew.process == Process.hierarchical))
+
+
+def _distinct(named: Iterable[tuple[int, str]]) -> dict[int, str]:
+    """Number the objects that share a name."""
+    counts: Counter[str] = Counter()
+    names = {}
+    for key, name in dict(named).items():
+        counts[name] += 1
+        names[key] = name if counts[name] == 1 else f"{name} #{counts[name]}"
+    return names
+
+
+def read_flow(flow: Any) -> Topology:
+    """Return the topology of a Flow class or instance."""
+    cls = flow if isinstance(flow, type) else type(flow)
+    # A declarative or conversational Flow has methods that its class does not show.
+    definition = cls.flow_definition() if flow is cls else flow._definition
+    methods = [_read_method(cls, name, method) for name, method in definition.methods.items()]
+    resumable = bool(definition.persist or (flow is not cls and flow.persistence))
+    topology = flow_topology(methods, resumable)
+    declared = topology.habits
+
+    def habits(node: str) -> Habits:
+        names, raises = uses([_function(cls, node), cls])
+        return Habits(declared(node).pauses or not names.isdisjoint(_ASKING), raises=raises)
+
+    topology.habits = habits
+    return topology
+
+
+def _function(cls: type, name: str) -> object:
+    method: Any = getattr(cls, name, None)
+    while hasattr(method, "unwrap"):
+        method = method.unwrap()
+    return method
+
+
+def _read_method(cls: type, name: str, definition: Any) -> FlowMethod:
+    function = _function(cls, name)
+    feedback = definition.human_feedback
+    method = FlowMethod(
+        name,
+        definition.start,
+        definition.listen,
+        definition.router,
+        declared=tuple(definition.emit or ()),
+        asks_person=feedback is not None,
+        place=place_of(function),
+    )
+    if feedback and feedback.emit:
+        return replace(method, returns=tuple(feedback.emit), read=True)
+    if not definition.router:
+        return method
+    values = returned_by(function, [Known(Instance(cls)), Vague.ANYTHING])
+    known = [v.value for v in values if isinstance(v, Known) and isinstance(v.value, _LABEL)]
+    labels = [value.value if isinstance(value, Enum) else value for value in known]
+    returns = tuple(None if label is None else str(label) for label in labels)
+    return replace(method, returns=returns, read=len(known) == len(values) and feedback is None)

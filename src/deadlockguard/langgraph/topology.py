@@ -1,0 +1,212 @@
+"""Reads a LangGraph builder or compiled graph into a topology.
+
+It reads the builder, because `get_graph()` draws a join like plain edges, drops unreachable nodes
+and draws a router without a map as going to END.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from types import FunctionType
+from typing import Any
+
+from langgraph.constants import END
+from langgraph.graph import StateGraph
+
+from deadlockguard.langgraph.topology_code import (
+    functions_of,
+    graphs_named_by,
+    habits_of,
+    is_graph,
+    result_maker,
+)
+from deadlockguard.langgraph.topology_routes import Decision, Stray
+from deadlockguard.static.code import place_of, returns_only_data
+from deadlockguard.static.findings import Finding, Level, listed
+from deadlockguard.static.returns import Value
+from deadlockguard.static.topology import START, Habits, Join, Place, Route, Topology
+
+# Nearest-name hints compare with every node, so a graph full of mistakes gets only the first few.
+_MOST_HINTS = 20
+
+
+def is_readable(app: object) -> bool:
+    return isinstance(app, StateGraph) or is_graph(app)
+
+
+def read_graph(app: Any) -> Topology:
+    """Return the topology of `app`, with those of its subgraphs as children."""
+    return _Level(app, {}).topology
+
+
+class _Level:
+    """Reads one graph. `levels` holds those met so far, since subgraphs are shared and recur."""
+
+    def __init__(self, app: Any, levels: dict[int, _Level]) -> None:
+        levels[id(app)] = self
+        self._levels = levels
+        self._compiled = None if isinstance(app, StateGraph) else app
+        self._builder: Any = getattr(app, "builder", None) if self._compiled else app
+        self._specs: dict[str, Any] = self._builder.nodes if self._builder else {}
+        if self._compiled:  # The builder may have grown since.
+            self._specs = {name: spec for name, spec in self._specs.items() if name in app.nodes}
+        self._habits: dict[str, tuple[Habits, bool]] = {}
+        self._mapped: dict[object, set[object]] = {}
+        self.hands_over: list[Value] = []
+        self.topology = Topology(
+            "graph",
+            list(self._specs),
+            resumable=bool(getattr(app, "checkpointer", None)),
+            habits=self._habits_of,
+            place=self._place_of,
+        )
+        if self._builder:
+            self._read_edges()
+            for name, spec in self._specs.items():
+                self._read_node(name, spec)
+            self._read_routers()
+
+    def _read_edges(self) -> None:
+        specs, edges = self._specs, self.topology.edges
+        for source, target in self._builder.edges:
+            if target in specs and (source in specs or source == START):
+                edges.setdefault(source, []).append(target)
+            else:
+                self._check_declared(source, [source, target])
+        for targets in edges.values():
+            targets.sort()  # They came from a set.
+        self.topology.joins = [
+            Join(tuple(dict.fromkeys(sources)), target)
+            for sources, target in sorted(self._builder.waiting_edges)
+            if target in specs and sources and all(source in specs for source in sources)
+        ]
+
+    def _read_node(self, name: str, spec: Any) -> None:
+        topology = self.topology
+        if spec.defer:
+            topology.deferred.add(name)
+        if spec.error_handler_node in self._specs:
+            topology.handlers[name] = spec.error_handler_node
+        maker = result_maker(spec.runnable)
+        direct = is_graph(maker)
+        functions = [] if direct else functions_of(maker)
+        graphs = [maker] if direct else graphs_named_by(functions)
+        if self._compiled and (found := self._compiled.nodes[name].subgraphs) and not graphs:
+            graphs = [graph for graph in found if is_graph(graph)]
+        plain = direct or (bool(functions) and all(map(_is_plain, functions)))
+        if plain and not graphs and not spec.ends:
+            return
+        decision = Decision(self._specs)
+        if plain:
+            decision.options[()] = None
+        else:
+            decision.read_node(functions)
+        self.hands_over += decision.hands_over
+        if graphs:
+            self._read_subgraphs(name, graphs, decision)
+        declared = [*(spec.ends or ())]
+        self._check_declared(name, declared)
+        for stray in decision.strays:
+            self._report_stray(name, f"{name} sends the run to", stray, functions, self._specs)
+        suspect = not decision.read and self._inspect(name)[1]
+        if declared or decision.jumps or suspect:
+            topology.commanding.add(name)
+        # An unreadable node that nothing follows may well be routing by a Command.
+        last = name not in topology.edges and name not in self._builder.branches
+        self._add(name, decision.route(declared, open_if_unread=suspect or decision.jumps or last))
+
+    def _read_subgraphs(self, name: str, graphs: list[Any], decision: Decision) -> None:
+        levels = [self._levels.get(id(graph)) or _Level(graph, self._levels) for graph in graphs]
+        self.topology.children[name] = [level.topology for level in levels]
+        for goto in (goto for level in levels for goto in level.hands_over):
+            decision.add(goto)
+        if self._inspect(name)[0].leaves:
+            decision.read = False
+            decision.jumps = True
+
+    def _read_routers(self) -> None:
+        routers = [
+            (source, branch, functions_of(result_maker(branch.path)))
+            for source, branches in self._builder.branches.items()
+            for branch in branches.values()
+        ]
+        for _, branch, functions in routers:
+            if functions and branch.ends:
+                self._mapped.setdefault(id(functions[0]), set()).update(branch.ends)
+        for source, branch, functions in routers:
+            declared = [*(branch.ends or {}).values()]
+            self._check_declared(source, [source, *declared])
+            if source not in self._specs and source != START:
+                continue
+            decision = Decision(self._specs, branch.ends, is_router=True)
+            decision.read_router(functions)
+            for stray in decision.strays:
+                # A router that several nodes share may return this label only after another one.
+                if stray.label in self._mapped.get(id(functions[0]), ()):
+                    stray.certain = False
+                subject = f"The router after {source} returns"
+                self._report_stray(source, subject, stray, functions, branch.ends or self._specs)
+            self.topology.routed.add(source)
+            self._add(source, decision.route(declared, open_if_unread=True))
+
+    def _add(self, node: str, route: Route) -> None:
+        if not route.read or any(route.options) or any(route.unused):
+            self.topology.routes.setdefault(node, []).append(route)
+
+    def _check_declared(self, node: str, names: list[str]) -> None:
+        for name in names:
+            if name not in self._specs and name not in (START, END) and not self._compiled:
+                message = f"A link from {node} names {name!r}, which is not a node."
+                fix = self._hint(name, self._specs)
+                self._report(self.topology.finding("unknown-target", "error", [node], message, fix))
+
+    def _report_stray(
+        self, node: str, subject: str, stray: Stray, functions: list[object], valid: Iterable[Any]
+    ) -> None:
+        level: Level = "error" if stray.raises and stray.certain else "warning"
+        outcome = "raises on it" if stray.raises else "ignores it, and the branch ends there"
+        message = f"{subject} {stray.label!r}, which leads nowhere. LangGraph {outcome}."
+        file, line = next(filter(None, map(place_of, functions)), (None, None))
+        fix = self._hint(stray.label, valid)
+        self._report(Finding("unknown-target", level, [node], message, fix, file, line))
+
+    def _report(self, finding: Finding) -> None:
+        if finding not in self.topology.findings[-_MOST_HINTS:]:
+            self.topology.findings.append(finding)
+
+    def _hint(self, label: object, valid: Iterable[Any]) -> str:
+        if str(label).upper() == "END" and valid is self._specs:
+            return "To end the run, use the constant END from langgraph.graph, not a string."
+        if len(self.topology.findings) >= _MOST_HINTS:
+            return "Correct the name, or add what it names."
+        names = [repr(name) for name in valid]
+        close = get_close_matches(repr(label), names, n=1, cutoff=0.75)
+        guess = f"Did you mean {close[0]}? " if close else ""
+        return f"{guess}Use one of {listed(names)}, or add {label!r} to them."
+
+    def _inspect(self, node: str) -> tuple[Habits, bool]:
+        if node not in self._habits:
+            code = [branch.path for branch in self._builder.branches.get(node, {}).values()]
+            if node in self._specs:
+                code.append(self._specs[node].runnable)
+            self._habits[node] = habits_of(code)
+        return self._habits[node]
+
+    def _habits_of(self, node: str) -> Habits:
+        if not self._builder:
+            return Habits()
+        habits = self._inspect(node)[0]
+        if graph := self._compiled:
+            stops = graph.interrupt_before_nodes, graph.interrupt_after_nodes
+            if any(names == "*" or node in names for names in stops):
+                return habits._replace(pauses=True)
+        return habits
+
+    def _place_of(self, node: str) -> Place | None:
+        functions = functions_of(self._specs[node].runnable) if node in self._specs else []
+        return place_of(functions[0]) if functions else None
+
+
+def _is_plain(function: object) -> bool:
+    return isinstance(function, FunctionType) and returns_only_data(function.__code__)

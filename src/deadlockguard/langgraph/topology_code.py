@@ -1,0 +1,75 @@
+"""Finds the user's code inside LangChain's and LangGraph's runnables."""
+
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any
+
+from langchain_core.runnables import Runnable, RunnableSequence
+from langchain_core.runnables.base import RunnableBindingBase
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
+from langgraph.types import Command, interrupt
+
+from deadlockguard.static.code import named_by, unwrapped, uses
+from deadlockguard.static.topology import Habits
+
+_PAUSING = {"interrupt", "GraphInterrupt", "NodeInterrupt", "input"}
+_LEAVING = {"PARENT", Command.PARENT, "ParentCommand"}
+_HOLDERS = ("coroutine", "steps", "steps__", "bound", "runnable", "fallbacks")
+
+
+def result_maker(runnable: Any) -> object:
+    """Return the part of `runnable` whose result is its own."""
+    bases = type(runnable).__mro__  # isinstance is slow on these abstract classes
+    if RunnableBindingBase in bases:
+        return result_maker(runnable.bound)
+    return result_maker(runnable.last) if RunnableSequence in bases else runnable
+
+
+def is_graph(thing: object) -> bool:
+    return Pregel in type(thing).__mro__
+
+
+def functions_of(runnable: Any) -> list[object]:
+    """Return the sync and async functions that make `runnable`'s result; none if unknown."""
+    if ToolNode in type(runnable).__mro__:
+        return []
+    func, afunc = getattr(runnable, "func", None), getattr(runnable, "afunc", None)
+    if func is None or afunc is None:
+        return [func or afunc] if func or afunc else []
+    return [func] if getattr(afunc, "__wrapped__", None) is func else [func, afunc]
+
+
+def graphs_named_by(functions: list[object]) -> list[Any]:
+    own = (unwrapped(function)[0] for function in functions)
+    return [
+        value
+        for function in own
+        if isinstance(function, FunctionType)
+        for value in named_by(function)
+        if is_graph(value)
+    ]
+
+
+def habits_of(runnables: list[object]) -> tuple[Habits, bool]:
+    """Return what the code in `runnables` may do, and whether it mentions `Command`."""
+    names, raises = uses(runnables, _parts)
+    habits = Habits(not names.isdisjoint(_PAUSING), not names.isdisjoint(_LEAVING), raises)
+    return habits, "Command" in names
+
+
+def _parts(thing: Any) -> Iterable[object]:
+    if is_graph(thing):
+        builder = getattr(thing, "builder", None)
+        if builder is None:
+            return [node.bound for node in thing.nodes.values()]
+        routers = [branch.path for named in builder.branches.values() for branch in named.values()]
+        stops = [interrupt] if thing.interrupt_before_nodes or thing.interrupt_after_nodes else []
+        return [*(spec.runnable for spec in builder.nodes.values()), *routers, *stops]
+    if Runnable not in type(thing).__mro__:
+        return ()
+    if ToolNode in type(thing).__mro__:
+        return [*thing.tools_by_name.values(), None]
+    if functions := functions_of(thing):
+        return [*functions, getattr(thing, "coroutine", None)]
+    return [getattr(thing, name, None) for name in _HOLDERS]
