@@ -3,6 +3,7 @@
 A way out has a trigger (time passes, or nothing comes) and then something other than more waiting.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 from deadlockguard.static.prompts.words import NOT, pattern
@@ -14,25 +15,27 @@ _SPAN = rf"""\b(?:{_COUNT}[ -]?(?:\w+ )?(?:ms|s|secs?|seconds?|m|mins?|minutes?|
     |twice|noon|midday|midnight|\d\d?(?::\d\d| ?[ap]\.?m)|end of (?:the )?\w+|\w+day(?<!today)
     (?<!yesterday)|deadline|time-?out|time limit|cut-?off)\b"""
 _LIMIT = pattern(
-    rf"""\b(?:up to|at most|(?:no|not|never)(?: \w+)? (?:more|longer|later) than|max(?:imum)?(?: of)?
-    |(?:time-?out|limit|deadline)(?: of| is)?|time out after|or(?: for| until| after)?(?: the)?
-    |wait(?: for| until)?(?: only)?|give (?:it|them|the \w+))\s{_SPAN}
+    rf"""\b(?:up to|at most|(?:no|not|never)(?: \w+){{0,3}} (?:more|longer|later) than|max(?:imum)?(?: of)?|(?:capped|limited) (?:at|to)
+    |(?:time-?out|limit|deadline)(?: of| is|:)?|time out after|or(?: for| until| after)?(?: the)?
+    |wait(?: for| until)?(?: only)?|give (?:it|them|the \w+)
+    |(?:ask|check|try|retry|poll|allow)(?: (?!every)\w+){{0,2}})\s{_SPAN}
     |{_SPAN},? (?:at (?:the )?(?:most|latest)|max)|whichever (?:comes|is|happens)"""
 )
 _SILENCE = rf"""(?:{NOT}(?: \w+){{0,3}}? (?:arriv|come|came|repl|respon|answer|hear|receiv|get|got|sen[dt]
     |deliver|ready|availab|there|forthcoming|show|appear|land|turn|word|news|happen|back|in time)
     |{NOT}\W*$|\b(?:silen|quiet|late\b|slow|delayed|overdue|unavailab|unreachab|unrespons|offline|absent
-    |missing|busy|away|too long|times? out|expire|elapse|still waiting|fails? to))"""
+    |each other|deadlock|stuck|missing|busy|away|too long|times? out|limit is|expire|elapse|still waiting|fails? to))"""
 _TRIGGER = pattern(
-    rf"""\b(?:if|should|when|once|in case)\b[^,]*?(?:{_SILENCE}|{_SPAN})[^,]*?(?:,|$|(?= (?:go|proceed
+    rf"""\b(?:if|should|when|once|unless|in case)\b[^,]*?(?:{_SILENCE}|{_SPAN})[^,]*?(?:,|$|(?= (?:go|proceed
     |use|continue|carry|assume)\b))|\bif {NOT},|\b(?:otherwise|or else|failing (?:that|which)
     |after (?:that long|{_SPAN})|on (?:a )?time-?out|in (?:its|their|the) absence|past that)\b
-    |^\W*(?:still )?no (?:answer|reply|response|word)\b[^,]*|^\W*(?:at|by) {_SPAN}|\b(?=fall(?:ing)? ?back|meanwhile|in the meantime|until then)"""
+    |^\W*(?:still )?no (?:answer|reply|response|word)\b[^,]*|^\W*(?:at|by) {_SPAN}|\b(?=fall(?:ing)? ?back|meanwhile|in the meantime|(?<!not )until then)"""
 )
 _STILL_WAITING = pattern(
     rf"""(?<!not )(?<!n't )(?<!stop )(?<!without )(?<!of )(?<!than )\b(?:a?wait(?:ing)?\b(?! no)|until(?! then))
     |\b(?:hold(?:ing)?|stay|remain|stand by|sit tight|start over|as long as|however long|indefinitely
-    |(?:restart|reset) (?:the|your) (?:timer|clock|count)|only (?:if|when|after|once|with)|do nothing)\b
+    |(?:restart|reset) (?:the|your) (?:timer|clock|count)|only (?:if|when|after|once|with)|do nothing|provided
+    |must (?:\w+ ){{1,3}}first)\b
     |{NOT} (?:\w+ ){{0,2}}(?:proceed|continue|start|begin|go|move|guess|assume|act|without)\b"""
 )
 _NUDGE = pattern(
@@ -43,9 +46,16 @@ _APPEAL = pattern(r"\b(?:escalate|ask|tell|notify|alert|contact|message|page|rai
 _WAIVER = pattern(
     r"""\b(?:(?:go ahead|proceed|continue|carry on|start|move on)(?: \w+)? (?:without|anyway|regardless)
     |no longer (?:appl|hold|true|the case)|(?:rule|requirement|policy) (?:is|has been|was) (?:gone|dropped
-    |lifted|removed|obsolete)|ignore (?:that|this)|(?:is|are) optional|not (?:a )?(?:block|prerequisite|required|essential|mandatory))"""
+    |lifted|removed|obsolete)|ignore (?:that|this)|feel free to (?:start|begin|go|proceed|use)|ideally|preferably
+    |if (?:possible|you can)|(?:is|are) optional|not (?:a )?(?:block|prerequisite|required|essential|mandatory))"""
 )
 _ARBITER = pattern(r"\b(?:escalate|human|user|operator|manager|supervisor|lead|coordinator)\b")
+# "If the customer does not reply" bounds some other wait, unless the customer is awaited.
+_OWN_SUBJECT = pattern(
+    r"""^(?:if|should|when|once) (?:the|an?) (?!(?:\w+ )?(?:deadline|time|wait|clock|limit|cut|reply
+    |answer|response|two|other|minute|hour|day|week|turn|round|request|remind))"""
+)
+_EVERY_WAIT = pattern(r"\b(?:(?:no|any|every|each|all|your) waits?|never wait (?:more|longer))\b(?!.* for )")
 _EXCUSED = pattern(
     rf"""(?:without waiting|{NOT} wait(?=.*\b(?:more|longer) than)) (?:for|on) (?P<whom>.+)"""
 )
@@ -63,6 +73,8 @@ def has_way_out(clause: str, later: Sequence[str], is_awaited: Namer) -> bool:
     texts = [clause, *later]
     if any(_falls_back(texts[at : at + 2], is_awaited) for at in range(len(texts))):
         return True
+    if _WAIVER.search(clause) and not re.search(NOT, clause):
+        return True
     if any(_WAIVER.search(text) and not _STILL_WAITING.search(text) for text in later[:2]):
         return True
     goes_on = any(_STILL_WAITING.search(text) and not _LIMIT.search(text) for text in later[:2])
@@ -74,6 +86,8 @@ def standing_ways_out(texts: Sequence[str]) -> Iterator[str]:
     for at, text in enumerate(texts):
         if match := _EXCUSED.search(text):
             yield match["whom"]
+        elif _EVERY_WAIT.search(text) and has_way_out(text, texts[at + 1 : at + 3], lambda _: False):
+            yield "anyone"
         elif (trigger := _TRIGGER.search(text)) and _falls_back(texts[at : at + 2], lambda _: True):
             yield trigger[0]
 
@@ -81,7 +95,7 @@ def standing_ways_out(texts: Sequence[str]) -> Iterator[str]:
 def _falls_back(texts: Sequence[str], is_awaited: Namer) -> bool:
     """Whether the first of `texts` has a trigger, and what it sets off ends the wait."""
     trigger = _TRIGGER.search(texts[0])
-    if not trigger:
+    if not trigger or (_OWN_SUBJECT.search(trigger[0]) and not is_awaited(trigger[0])):
         return False
     before, after = texts[0][: trigger.start()], texts[0][trigger.end() :]
     act = next((text for text in (after, before, *texts[1:]) if len(text.strip(" .,;?!")) > 3), "")

@@ -17,10 +17,10 @@ _PAUSE = r"""\b(?:wait(?:s|ing)?|h[eo]ld(?:s|ing)?|pause[sd]?|stand(?:s|ing)? ?b
     |leave|keep(?! \w+ing\b)|poll\w*|keep (?:check|ask)ing|shelve\w*|gated|dormant)\b"""
 _UNTIL = r"\b(?:until|till|til)\b"
 _BEFORE = r"\b(?:before|prior to|ahead of|in advance of)\b"
-_AFTER = r"\b(?:after|once|when|as soon as|upon|following(?= the| \w+'s))\b"
+_AFTER = r"(?<!/)\b(?:after|once|when|as soon as|upon|following(?= the| \w+'s))\b"
 _OBTAIN = r"""\b(?:get|obtain|secure|receive|have(?! to)|hear|ask|request|seek|collect(?=.* from )
     |check with|consult|confirm with|make sure|ensure|(?:verify|check|confirm) that|let)\b"""
-_NEED = r"\b(?:needs?|requires?)\b(?! to (?!have|get|receive|hear|see|know|obtain))"
+_NEED = r"\b(?:needs?|requires?)\b(?!,| of| to (?!have|get|receive|hear|see|know|obtain))"
 _MUST = r"""\b(?:must|ha(?:s|ve) to|needs? to|should|(?:is|are) (?:required|needed|mandatory
     |necessary))\b"""
 _REST = rf"(?P<until>.+?)(?:(?:{_BEFORE}|\bin order to\b)(?P<held>.*)|$)"
@@ -29,9 +29,9 @@ _STOPPED = rf"(?P<held>.*(?:{_REFUSE}|(?P<verb>{_PAUSE})).*)"
 # Each form is listed under the words that it cannot do without, so most clauses try none.
 _ORDERS = [
     (
-        "before earlier sooner",
-        rf"""^(?P<held>.*?){_AFTER}(?P<until>.+?),? (?:and )?(?:not|never|no)(?: a \w+)?
-        \s(?:before|earlier|sooner)\W*$""",
+        "before earlier sooner until",
+        rf"""^(?P<held>.*?){_AFTER}(?P<until>.+?),? (?:and |but )?(?:not|never|no)(?: a \w+)?
+        \s(?:before|earlier|sooner|until)(?: then| that)?\W*$""",
     ),
     ("until till", rf"^\W*{_UNTIL}(?P<until>[^,]+),{_STOPPED}"),
     (
@@ -57,7 +57,12 @@ _ORDERS = [
     (
         "until till til before prior ahead advance without unless except",
         rf"""^(?P<held>.*{_REFUSE}.*?)(?:{_UNTIL}|{_BEFORE}|\b(?:without|unless|except)\b)
-        (?P<until>.+)""",
+        (?P<until> .+)""",
+    ),
+    (
+        "while long if",
+        rf"""^(?P<held>.*{_REFUSE}.*?)\b(?:while|as long as|if)(?P<until> .+?)
+        (?:{NOT}|\b(?:empty|missing|pending|outstanding|unfinished)\b)""",
     ),
     (
         "only",
@@ -66,10 +71,11 @@ _ORDERS = [
     ),
     (
         "only earlier sooner strictly provided condition",
-        rf"""^(?P<held>.*?)\b(?:only (?:{_AFTER}|if|on|with|in response to)|no (?:earlier|sooner)
+        rf"""^(?P<held>.*?)\b(?:only (?:{_AFTER}|if|on|with|against|in response to)|no (?:earlier|sooner)
         \sthan|strictly after|provided that|on condition that)(?P<until>.+)""",
     ),
-    ("only", rf"^(?P<held>.*\bonly\b.+?)(?:{_AFTER}|\bif\b)(?P<until>.+)"),
+    ("only", rf"""^(?P<held>(?:\W*|.*\b(?:you|I|we|and|may|can|should|will|must|be|is|are|to) )only\b.+?)
+        (?:{_AFTER}|\bif\b)(?P<until>.+)"""),
     (
         "depend depends dependent contingent conditional conditioned gated hinges",
         r"""^(?P<held>.*?)(?P<verb>\b(?:depends?|dependent|contingent|condition(?:al|ed)|gated
@@ -86,6 +92,7 @@ _ORDERS = [
         rf"""(?P<verb>{_OBTAIN}|{_NEED})(?P<until>.+?)
         (?:{_BEFORE}|\bfirst(?:\W*$|,)|\bto (?=start|begin|proceed))(?P<held>.*)""",
     ),
+    ("first", rf"^\W*first,? (?:you )?(?P<verb>get|obtain|secure|{_NEED})(?P<until>.+)"),
     (
         "before prior first precede",
         rf"""^(?P<until>.+?(?P<verb>{_MUST}|\b(?:comes?|goes)\b).*?)
@@ -119,21 +126,29 @@ _FORMS = [
 _MARKS = str.maketrans("’‘“”", "''\"\"", "*`\ufeff")
 _SPEECH = re.compile(r"""(?<=[\w:,] )(["'])(?:(?!\1)\S+ ){2}.+?(?:\1(?!\w)|$)""")
 _JOINT = pattern(
-    r""",? \b(?:but|so(?! that)|because|however)\b,?|(?<!site)(?<!sites)(?<!tion)(?<!\bon)(?<!for):\s
-    |\s[-–—]+\s|—|(?:,| and|, and) (?=then\b|only then\b|otherwise\b|after (?:that|which)\b)
-    |(?:,| and|, and) (?=(?:you )?(?:do not|don't|never|must not|wait|await|hold|if|once|when)\b)
-    (?=.*\b(?:until|before|without|unless|for|await|if|once|when)\b)"""
+    r"""\s(?:but(?! not (?:until|before) ?(?:then|that)?\W*$)|so(?! that)|because|however)\b,?
+    |(?<!site)(?<!sites)(?<!tion)(?<!\bon)(?<!for)(?<!timeout):\s|\s[-–—]+\s|—
+    |(?:,|\sand)\s(?=(?:only )?then\b|otherwise\b|after (?:that|which)\b|(?:if|once|when)\b.*,
+    |(?:you )?(?:a?wait\b|(?:do not|don't|never|must not|hold|block|pause|stop|stand)\b
+    .*\b(?:until|before|without|unless) \w))"""
 )
 _DENIED = pattern(
     rf"""(?:{NOT}|\b(?:without|rather than|instead of|avoid|stop|skip|used to))
-    (?: (?!forget|fail|skip)[\w']+){{0,4}} $"""
+    (?:, ever)?(?: (?!forget|fail|skip)[\w']+){{0,5}} $"""
 )
 _HEARSAY = pattern(
     r"""\b(?:(?:tell|ask|remind|instruct|advise|teach)s? (?!you|me)[^,]+ to
     |(?:they|he|she|who)(?: \w+)?|eagerly|(?:in which|where|about|whose) [\w ]+|(?:make|keep|leave) \w+(?: \w+)?
     |while(?: you(?: are|'re)?)?) $"""
 )
-_NO_NEED = pattern(rf"{NOT} (?:\w+ ){{0,2}}(?:wait|need|have to|required?|needed)\b")
+_NO_NEED = pattern(
+    rf"""{NOT} (?:\w+ ){{0,2}}(?:wait|need|have to|required?|needed|afraid|hesitate|harm|stops|forget)\b
+    |^\W*(?:he|she|they (?:start|begin|proceed))\b"""
+)
+_REMARK = pattern(
+    r"""^\W*waiting\b(?!.*\b(?:is|be) (?:required|mandatory|essential|necessary))
+    |\b\w+[^s\W]s(?<!always)(?: often| may| \w+ly)? a?wait\b|(?<!you)(?<!we) are waiting"""
+)
 
 
 @dataclass(frozen=True)
@@ -181,7 +196,9 @@ def read_wait(clause: str) -> Phrase | None:
             subject = clause[: match.start("verb")] if parts.get("verb") else held
             if parts.get("verb") and (_DENIED.search(subject) or _HEARSAY.search(subject)):
                 return None
-            if _NO_NEED.search(held) or (not firm and re.search(NOT, held)):
+            if match.start("until") < len(subject):  # "the editor must approve first"
+                subject = held
+            if _REMARK.search(clause) or _NO_NEED.search(held) or (not firm and re.search(NOT, held)):
                 return None
             return Phrase(parts["until"], held, subject, firm)
     return None

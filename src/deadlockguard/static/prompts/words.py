@@ -23,7 +23,7 @@ _WORD = re.compile(r"[^\W_]+")
 _CONSENT = re.compile(
     r"\bsign\w*[ -](?:\w+ )?off|\bsignoff|green[ -]?li\w+|go-ahead|thumbs[ -]up|all[ -]clear", re.I
 )
-_ENDING = re.compile(r"(?<=...)(?:(?<=[^s])s|ing|ed|ations?|ions?|ments?|als?|es?|ie[sd]|y)$")
+_ENDING = re.compile(r"(?<=...)(?:(?<=[^s])s|at(?:e[sd]?|ing|ions?)|ing|ed|ions?|ments?|als?|es?|ie[sd]|y)$")
 
 SYNONYMS = {
     "send": "sent give gave given deliver hand provide share supply pass submit forward receive "
