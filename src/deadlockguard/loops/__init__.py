@@ -1,1 +1,1 @@
-"""The loop detector, for live runs and recorded ones."""
+"""Repetition, progress and meaning, for live runs and recorded ones."""

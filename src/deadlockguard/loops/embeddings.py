@@ -1,0 +1,133 @@
+"""Turns texts into unit vectors, with a local ONNX model or any LangChain `Embeddings`."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+import os
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+from deadlockguard.errors import GuardError
+
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+#: The smallest first: it is as accurate here, and twice as fast.
+_WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx")
+_PACKAGES = ("onnxruntime", "tokenizers", "huggingface_hub", "numpy")
+_TOKENS = 128
+
+
+class Embeddings(Protocol):
+    def embed_documents(self, texts: list[str]) -> list[list[float]]: ...
+
+
+Model: TypeAlias = bool | str | os.PathLike[str] | Embeddings
+Vector: TypeAlias = Sequence[float]
+Embed: TypeAlias = Callable[[str], Vector]
+
+
+class ModelError(GuardError):
+    """The embedding model cannot be loaded."""
+
+
+def is_installed() -> bool:
+    return all(importlib.util.find_spec(package) for package in _PACKAGES)
+
+
+def check(model: Model) -> None:
+    """Raise now for a model that could never load."""
+    if hasattr(model, "embed_documents"):
+        return
+    if not isinstance(model, bool | str | os.PathLike):
+        raise TypeError(
+            "semantic must be True, a model's name or folder, or a LangChain Embeddings, "
+            f"not {type(model).__name__}"
+        )
+    if not is_installed():
+        raise ModelError("A local model needs the extra: pip install 'deadlockguard[semantic]'")
+
+
+def name_of(model: Model) -> str:
+    if isinstance(model, bool):
+        return DEFAULT_MODEL
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else type(model).__name__
+
+
+def load(model: Model) -> Embed:
+    """Return the function that embeds one text. A named model is downloaded on first use."""
+    check(model)
+    embedder: Any = model if hasattr(model, "embed_documents") else _local(name_of(model))
+    return lambda text: _unit(embedder.embed_documents([text])[0])
+
+
+def cosine(one: Vector, other: Vector) -> float:
+    return sum(map(float.__mul__, one, other))
+
+
+def _unit(vector: Vector) -> list[float]:
+    length = math.hypot(*vector) or 1.0
+    return [float(part) / length for part in vector]
+
+
+@lru_cache(maxsize=2)
+def _local(name: str) -> Embeddings:
+    try:
+        return _LocalModel(_fetch(name, _WEIGHTS), _fetch(name, ("tokenizer.json",)))
+    except Exception as error:  # the hub, the tokenizer and the runtime share no base class
+        raise ModelError(f"Cannot load the embedding model {name!r}: {error}") from error
+
+
+def _fetch(name: str, candidates: tuple[str, ...]) -> str:
+    """The path of the first of these files that the folder, the cache or the hub has."""
+    if Path(name).is_dir():
+        paths: list[object] = [str(p) for file in candidates if (p := Path(name, file)).is_file()]
+    else:
+        import huggingface_hub as hub
+
+        paths = [hub.try_to_load_from_cache(name, file) for file in candidates]
+        if not any(isinstance(path, str) for path in paths):
+            for file in candidates:
+                try:
+                    return str(hub.hf_hub_download(name, file))
+                except hub.errors.EntryNotFoundError as error:
+                    if isinstance(error, hub.errors.LocalEntryNotFoundError):
+                        raise  # offline, which says nothing about the file
+    for path in paths:
+        if isinstance(path, str):
+            return path
+    raise FileNotFoundError(f"it has no {' or '.join(candidates)}")
+
+
+class _LocalModel:
+    """A sentence-transformers model, exported to ONNX, with mean pooling."""
+
+    def __init__(self, weights: str, tokenizer: str) -> None:
+        import onnxruntime
+        from tokenizers import Tokenizer
+
+        self._tokenizer = Tokenizer.from_file(tokenizer)
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(_TOKENS)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # leave the other cores to the agents
+        self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
+        self._inputs = [given.name for given in self._session.get_inputs()]
+
+    def embed_documents(self, texts: list[str]) -> list[list[float]]:
+        # One at a time: in a batch, quantisation makes each vector depend on its neighbours.
+        return [self._embed(text) for text in texts]
+
+    def _embed(self, text: str) -> list[float]:
+        import numpy
+
+        tokens = self._tokenizer.encode(text)
+        known = {
+            "input_ids": tokens.ids,
+            "attention_mask": tokens.attention_mask,
+            "token_type_ids": tokens.type_ids,
+        }
+        feed = {name: numpy.array([known[name]], dtype=numpy.int64) for name in self._inputs}
+        vector: list[float] = self._session.run(None, feed)[0][0].mean(axis=0).tolist()
+        return vector
