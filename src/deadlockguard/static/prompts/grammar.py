@@ -7,7 +7,7 @@ done without it, and `verb`, the word that a "not" would cancel. The first form 
 import re
 from dataclasses import dataclass
 
-from deadlockguard.static.prompts.words import NOT, pattern, words
+from deadlockguard.static.prompts.words import NOT, is_negative, pattern, sentences, words
 
 _REFUSE = rf"""(?:{NOT}|\b(?:refus|declin|refrain|avoid|forbid|prohibit|unable|impossible|premature
     |pointless|withh[eo]ld|off[ -]limits))"""
@@ -71,16 +71,20 @@ _ORDERS = [
     ),
     (
         "only earlier sooner strictly provided condition",
-        rf"""^(?P<held>.*?)\b(?:only (?:{_AFTER}|if|on|with|against|in response to)|no (?:earlier|sooner)
-        \sthan|strictly after|provided that|on condition that)(?P<until>.+)""",
+        rf"""^(?P<held>.*?)\b(?:only (?:{_AFTER}|if|on|with|against|in response to)
+        |no (?:earlier|sooner) than|strictly after|provided that|on condition that)(?P<until>.+)""",
     ),
-    ("only", rf"""^(?P<held>(?:\W*|.*\b(?:you|I|we|and|may|can|should|will|must|be|is|are|to) )only\b.+?)
-        (?:{_AFTER}|\bif\b)(?P<until>.+)"""),
+    (
+        "only",
+        rf"""^(?P<held>(?:\W*|.*\b(?:you|I|we|and|may|can|should|will|must|be|is|are|to) )only\b.+?)
+        (?:{_AFTER}|\bif\b)(?P<until>.+)""",
+    ),
     (
         "depend depends dependent contingent conditional conditioned gated hinges",
         r"""^(?P<held>.*?)(?P<verb>\b(?:depends?|dependent|contingent|condition(?:al|ed)|gated
         |hinges) (?:\w+ly )?(?:up)?on)\b(?P<until>.+)""",
     ),
+    ("comes happens", r"^(?P<held>.+?)(?P<verb>\b(?:comes|happens) after)\b(?P<until>.+)"),
     (
         "before prior need needs require",
         rf"""^\W*(?:{_BEFORE}|(?:in order )?to )(?P<held>[^,]+),[^,]*?
@@ -123,7 +127,15 @@ _FORMS = [
     for cues, form in forms
 ]
 
-_MARKS = str.maketrans("’‘“”", "''\"\"", "*`\ufeff")
+# Lower case and without IGNORECASE, which would make the search several times slower.
+_CUE = re.compile(
+    r"\W(?:a?wait|until|till|once|after|before|prior to|without|unless|pending|depend|contingent"
+    r"|conditional|blocked|gated|prerequisite|precondition|first[.,]|only (?:when|if|on|with|upon)"
+    r"|(?:start|begin)s? (?:when|as soon)|(?:stand by|hold out|pause) for)"
+)
+_CUE_REACH = 250  # characters
+
+_MARKS = str.maketrans("’‘“”", "''\"\"", "*`")
 _SPEECH = re.compile(r"""(?<=[\w:,] )(["'])(?:(?!\1)\S+ ){2}.+?(?:\1(?!\w)|$)""")
 _JOINT = pattern(
     r"""\s(?:but(?! not (?:until|before) ?(?:then|that)?\W*$)|so(?! that)|because|however)\b,?
@@ -132,18 +144,22 @@ _JOINT = pattern(
     |(?:you )?(?:a?wait\b|(?:do not|don't|never|must not|hold|block|pause|stop|stand)\b
     .*\b(?:until|before|without|unless) \w))"""
 )
+
+# What precedes a verb that is denied, or that is somebody else's.
 _DENIED = pattern(
     rf"""(?:{NOT}|\b(?:without|rather than|instead of|avoid|stop|skip|used to))
     (?:, ever)?(?: (?!forget|fail|skip)[\w']+){{0,5}} $"""
 )
 _HEARSAY = pattern(
-    r"""\b(?:(?:tell|ask|remind|instruct|advise|teach)s? (?!you|me)[^,]+ to
-    |(?:they|he|she|who)(?: \w+)?|eagerly|(?:in which|where|about|whose) [\w ]+|(?:make|keep|leave) \w+(?: \w+)?
-    |while(?: you(?: are|'re)?)?) $"""
+    r"""\b(?:(?:tell|ask|remind|instruct|advise|teach)s? (?!you|me)[^,]+ to|eagerly
+    |(?:they|he|she|who)(?: \w+)?|(?:make|keep|leave) \w+(?: \w+)?|while(?: you(?: are|'re)?)?
+    |(?:in which|where|about|whose|for example,?|e\.g\.,?|imagine|suppose) [\w ]+) $"""
 )
+# In "do not freeze the API until..." and "never lift the hold until...", these are the work.
+_OTHER_SENSE = pattern(r"\b(?:(?:the|an?|any) \w+|fr[eo]eze|leave|park|poll|locked)$")
 _NO_NEED = pattern(
-    rf"""{NOT} (?:\w+ ){{0,2}}(?:wait|need|have to|required?|needed|afraid|hesitate|harm|stops|forget)\b
-    |^\W*(?:he|she|they (?:start|begin|proceed))\b"""
+    rf"""{NOT} (?!forget to wait)(?:\w+ ){{0,2}}(?:wait|need|have to|required?|needed|afraid
+    |hesitate|harm|stops|forget)\b|^\W*(?:he|she|they (?:start|begin|proceed))\b"""
 )
 _REMARK = pattern(
     r"""^\W*waiting\b(?!.*\b(?:is|be) (?:required|mandatory|essential|necessary))
@@ -157,26 +173,19 @@ class Phrase:
 
     until: str
     held: str
-    subject: str  # what the clause says before its verb
+    subject: str  # the words that may say who waits
     firm: bool  # an order to wait, not a sequel
 
 
-_CUE = re.compile(
-    r"""\W(?:a?wait|until|till|once|after|before|prior to|without|unless|pending|depend|contingent
-    |conditional|blocked|gated|prerequisite|precondition|first[.,]|only\ (?:when|if|on|with|upon)
-    |(?:start|begin)s?\ (?:when|as\ soon)|(?:stand\ by|hold\ out|pause)\ for)""".replace("r to", r"r\ to"),
-    re.X,
-)
-
-
 def may_wait(prompt: str) -> bool:
-    """A quick look at the sentences with a word of waiting, which spares most prompts the rest."""
+    """Look quickly at the sentences with a word of waiting, to spare most prompts a full read."""
     lower, end = " " + prompt.lower(), 0
     while cue := _CUE.search(lower, end):
-        start = max(end, cue.start() - 250)
+        start = max(end, cue.start() - _CUE_REACH)
         start = max(start, lower.rfind(". ", start, cue.start() + 1))
-        end = lower.find(". ", cue.end() - 1, cue.end() + 250) + 1 or cue.end() + 250
-        if any(map(read_wait, clauses(" ".join(lower[start:end].split())))):
+        end = lower.find(". ", cue.end() - 1, cue.end() + _CUE_REACH) + 1 or cue.end() + _CUE_REACH
+        around = lower[start:end].lstrip(". ")
+        if any(read_wait(clause) for line in sentences(around) for clause in clauses(line)):
             return True
     return False
 
@@ -190,15 +199,18 @@ def read_wait(clause: str) -> Phrase | None:
     """Return the wait in `clause`, unless it has none, denies it or only tells of it."""
     present = words(clause)
     for cues, form, firm in _FORMS:
-        if not cues.isdisjoint(present) and (match := form.search(clause)):
-            parts = match.groupdict("")
-            held = parts.get("held", "")
-            subject = clause[: match.start("verb")] if parts.get("verb") else held
-            if parts.get("verb") and (_DENIED.search(subject) or _HEARSAY.search(subject)):
-                return None
-            if match.start("until") < len(subject):  # "the editor must approve first"
-                subject = held
-            if _REMARK.search(clause) or _NO_NEED.search(held) or (not firm and re.search(NOT, held)):
-                return None
-            return Phrase(parts["until"], held, subject, firm)
+        if cues.isdisjoint(present) or not (match := form.search(clause)):
+            continue
+        parts = match.groupdict("")
+        held, verb = parts.get("held", ""), parts.get("verb", "")
+        opening = clause[: match.start("verb")] if verb else ""
+        if _DENIED.search(opening) and _OTHER_SENSE.search(opening + verb):
+            continue
+        if _DENIED.search(opening) or _HEARSAY.search(opening) or _REMARK.search(clause):
+            return None
+        if _NO_NEED.search(held) or (not firm and is_negative(held)):
+            return None
+        # In "the editor must approve first", the opening is not the one who waits.
+        subject = opening if verb and match.start("until") >= len(opening) else held
+        return Phrase(parts["until"], held, subject, firm)
     return None

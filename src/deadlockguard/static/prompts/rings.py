@@ -7,6 +7,8 @@ healthy exchange.
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from deadlockguard.static.cycles import cycle_through, loops
+
 
 @dataclass(eq=False)
 class Wait:
@@ -25,19 +27,12 @@ class Wait:
 def rings(waits: list[Wait]) -> list[list[Wait]]:
     """Return a short ring from each knot of waits, starting at the first in `waits`."""
     stuck = _never_ending(waits)
-    if not stuck:
-        return []
-    import networkx as nx  # slow to import, and a healthy team never needs it
-
-    graph = nx.DiGraph([(w, b) for w in waits if w in stuck for b in w.behind if b in stuck])
-    knots = {wait: knot for knot in nx.strongly_connected_components(graph) for wait in knot}
+    keys = {wait: str(index) for index, wait in enumerate(waits) if wait in stuck}
+    links = {key: [keys[b] for b in wait.behind if b in stuck] for wait, key in keys.items()}
     found: dict[frozenset[str], list[Wait]] = {}
-    for first in waits:
-        if len(knot := knots.get(first, set())) > 1:
-            way_back = next(wait for wait in first.behind if wait in knot)
-            ring = [first, *nx.shortest_path(graph, way_back, first)[:-1]]
-            found.setdefault(frozenset(wait.agent for wait in ring), ring)
-            knot.clear()
+    for loop in loops(links):
+        ring = [waits[int(key)] for key in cycle_through(loop[0], links, loop)]
+        found.setdefault(frozenset(wait.agent for wait in ring), ring)
     return list(found.values())
 
 

@@ -1,13 +1,15 @@
 """Builds the wait graph of a team from the wording of its prompts."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import groupby, islice
 from operator import itemgetter
 
 from deadlockguard.static.prompts.escapes import has_way_out, standing_ways_out
 from deadlockguard.static.prompts.grammar import Phrase
+from deadlockguard.static.prompts.order import Gate, is_last_step
 from deadlockguard.static.prompts.rings import Wait
-from deadlockguard.static.prompts.script import Step, holds_up, is_last_step, job, read_steps
+from deadlockguard.static.prompts.script import Step, read_steps
 from deadlockguard.static.prompts.team import Team
 from deadlockguard.static.prompts.words import SEND, pattern, stems
 
@@ -19,68 +21,74 @@ NEARBY_STEPS = 60
 _EITHER = pattern(r"\b(?:or|any of|one of|at least one)\b")
 _PRONOUN = pattern(
     r"""^\W*(?:(?:they|he|she|their|his|her)\b|(?:the|an?) (?:reply|answer|response)\W*$
-    |(?:(?:you|I)(?:'ve| have)? (?:have|get|got|receive|received|see|seen) )?(?:it|them|that|this|those
-    |these|both|one|then)(?:\W*$|'s| (?:is|are|has|have|arrives?|exists?|lands?|comes?|to \w+)\b))"""
+    |(?:(?:you|I)(?:'ve| have)? (?:have|get|got|received?|seen?) )?
+    (?:it|them|that|this|those|these|both|one|then)
+    (?:\W*$|'s| (?:is|are|has|have|arrives?|exists?|lands?|comes?|to \w+)\b))"""
 )
-_ANYONE = pattern(r"\b(?:any(?:one|body)|(?:any|another)(?: other)? (?:agent|teammate|wait)|ever)\b")
+_ANYONE = pattern(
+    r"\b(?:any(?:one|body)|(?:any|another)(?: other)? (?:agent|teammate|wait)|ever)\b"
+)
 
 
 def read_waits(prompts: Mapping[str, str]) -> list[Wait]:
     """Return the waits that have no way out, each linked to the waits that it is behind."""
     team = Team({agent: read_steps(prompt) for agent, prompt in prompts.items()})
     found = {agent: list(islice(_waits_of(agent, team), MOST_WAITS)) for agent in prompts}
+    gates = {agent: _gates(team.scripts[agent], own) for agent, own in found.items()}
     every = [wait for own in found.values() for _, wait in own]
     for wait in every:
-        steps = team.scripts[wait.awaited]
         event = team.event(wait.until, wait.awaited)
-        if event <= {SEND}:
-            event |= job(steps)
         is_last = is_last_step(wait.until)
-        for at, own in groupby(found[wait.awaited], key=itemgetter(0)):
-            start = max(0, at - NEARBY_STEPS)
-            if holds_up(steps[start : at + NEARBY_STEPS], at - start, event, is_last):
-                wait.behind += [obstacle for _, obstacle in own]
+        for gate, obstacles in gates[wait.awaited]:
+            if gate.holds_up(event, is_last):
+                wait.behind += obstacles
     return every
 
 
+def _gates(steps: list[Step], found: list[tuple[int, Wait]]) -> list[tuple[Gate, list[Wait]]]:
+    """Group an agent's waits by the step that orders them."""
+    waiting = {steps[at] for at, _ in found}
+    gates = []
+    for at, group in groupby(found, key=itemgetter(0)):
+        start = max(0, at - NEARBY_STEPS)
+        gate = Gate(steps[start : at + NEARBY_STEPS], at - start, waiting)
+        gates.append((gate, [wait for _, wait in group]))
+    return gates
+
+
 def _waits_of(agent: str, team: Team) -> Iterator[tuple[int, Wait]]:
+    """Yield an agent's waits for its teammates, each with the index of its step."""
     steps = team.scripts[agent]
-    excused: set[str] | None = None
+    excused = cache(lambda: _excused(steps, team))
     for at, step in enumerate(steps):
         if not step.wait or team.is_about_another(agent, step.wait):
             continue
-        until = _spelled_out(step.wait, steps[max(0, at - 1) : at], team)
-        awaited = team.awaited(agent, until)
-        if not awaited:
+        readings = ((u, team.awaited(agent, u)) for u in _readings(step.wait, steps[at - 1 : at]))
+        until, awaited = next((reading for reading in readings if reading[1]), ("", set()))
+        if not awaited or _is_bounded(steps[at : at + 6], until, awaited, team):
             continue
-        if excused is None:
-            excused = _excused(steps, team)
-        later = [s.text for s in steps[at + 1 : at + 6]]
-        awaited = [other for other in awaited if other not in excused]
-        if awaited and not has_way_out(step.text, later, _concerns(team, awaited, until)):
-            waits = [Wait(agent, other, step.sentence, until) for other in awaited[:MOST_WAITS]]
-            for wait in waits:
-                wait.alternatives = waits if _EITHER.search(until) else []
-                yield at, wait
+        others = sorted(awaited - excused())[:MOST_WAITS]
+        waits = [Wait(agent, other, step.sentence, until) for other in others]
+        for wait in waits:
+            wait.alternatives = waits if _EITHER.search(until) else []
+            yield at, wait
 
 
-def _spelled_out(wait: Phrase, previous: list[Step], team: Team) -> str:
+def _readings(wait: Phrase, previous: list[Step]) -> Iterator[str]:
     """In "ask the editor for notes and wait for them", the wait is for what was just said."""
-    if not wait.firm or not _PRONOUN.search(wait.until):
-        return wait.until
-    said = [wait.held, *(s.wait.until if s.wait else s.text for s in previous)]
-    return "the " + next((text for text in said if team.named(text)), said[-1])
+    yield wait.until
+    if wait.firm and _PRONOUN.search(wait.until):
+        said = [step.wait.until if step.wait else step.text for step in previous]
+        yield from (f"the {text}" for text in [*wait.held.split(",")[:-1], *said])
 
 
-def _concerns(team: Team, awaited: list[str], until: str) -> Callable[[str], bool]:
-    """Return a test of whether a phrase is about the agents or the thing awaited."""
+def _is_bounded(steps: list[Step], until: str, awaited: set[str], team: Team) -> bool:
     thing = stems(until) - {SEND}
-    return lambda text: bool(team.named(text).intersection(awaited) or stems(text) & thing)
+    texts = [step.text for step in steps]
+    return has_way_out(texts, lambda text: bool(team.named(text) & awaited or stems(text) & thing))
 
 
 def _excused(steps: list[Step], team: Team) -> set[str]:
     """Return the agents that a rule anywhere in the prompt lets this one stop waiting for."""
-    excused: set[str] = set()
-    for whom in standing_ways_out([step.text for step in steps]):
-        excused |= set(team.scripts) if _ANYONE.search(whom) else team.named(whom)
-    return excused
+    whom = ", ".join(standing_ways_out([step.text for step in steps]))
+    return set(team.scripts) if _ANYONE.search(whom) else team.named(whom)

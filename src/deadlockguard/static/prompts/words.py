@@ -5,7 +5,7 @@ import textwrap
 from functools import lru_cache
 
 # No pattern sees more than one sentence, so this cap keeps the whole lint linear.
-LONGEST_SENTENCE = 500
+_LONGEST = 500
 
 NOT = r"(?:\b(?:not|never|no|nothing|none|cannot|nor|neither|nobody|dont|cant)\b|n't\b)"
 
@@ -23,9 +23,11 @@ _WORD = re.compile(r"[^\W_]+")
 _CONSENT = re.compile(
     r"\bsign\w*[ -](?:\w+ )?off|\bsignoff|green[ -]?li\w+|go-ahead|thumbs[ -]up|all[ -]clear", re.I
 )
-_ENDING = re.compile(r"(?<=...)(?:(?<=[^s])s|at(?:e[sd]?|ing|ions?)|ing|ed|ions?|ments?|als?|es?|ie[sd]|y)$")
+_ENDING = re.compile(
+    r"(?<=...)(?:(?<=[^s])s|at(?:e[sd]?|ing|ions?)|ing|ed|ions?|ments?|als?|es?|ie[sd]|y)$"
+)
 
-SYNONYMS = {
+_SYNONYMS = {
     "send": "sent give gave given deliver hand provide share supply pass submit forward receive "
     "arrive post tell told return get got hear heard show shown land notify inform",
     "approve": "ok okay okayed authorise authorize consent permission bless clearance cleared",
@@ -45,21 +47,23 @@ SYNONYMS = {
     "summary": "summarise summarize",
     "review": "feedback comment critique",
 }
-FILLER = """the an this that these those it its them they their he she his her him you your yours
-    we our us i me my s t ve ll re d m of to for from by on in at with as into up out over back off
+_FILLER_WORDS = """the an this that these those it its them they their he she his her him
+    you your yours we our us i me my s t ve ll re d m
+    of to for from by on in at with as into up out over back off
     and or but so then than if when once after before until till unless without is are was were be
     been being has have had having do does did done don not no never can cannot could may might must
     will won would shall should any all each every both either some anything nothing something only
     which what who how where there here first yet also just own please agent wait await ready finish
-    complete available work start begin go ahead proceed explicit explicitly full fully"""
+    complete available work start begin commence go ahead proceed explicit explicitly full fully
+    hold block pause stay sit tight stand"""
 
 
 def sentences(text: str) -> list[str]:
     """Return the sentences and list items of `text`, each on one line."""
-    found = []
-    for part in _BREAK.split(text.replace("\r\n", "\n")):
+    found: list[str] = []
+    for part in _BREAK.split("\n".join(text.removeprefix("\ufeff").splitlines())):
         if line := " ".join(part.split()):
-            found += textwrap.wrap(line, LONGEST_SENTENCE) if line[LONGEST_SENTENCE:] else [line]
+            found += textwrap.wrap(line, _LONGEST) if line[_LONGEST:] else [line]
     return found
 
 
@@ -75,8 +79,8 @@ def _root(word: str) -> str:
     return word[:-1] if word[-1] == word[-2:-1] else word
 
 
-_FILLER = {_root(word) for word in FILLER.split()}
-_SAME = {_root(word): _root(key) for key, same in SYNONYMS.items() for word in same.split()}
+_FILLER = {_root(word) for word in _FILLER_WORDS.split()}
+_SAME = {_root(word): _root(key) for key, same in _SYNONYMS.items() for word in same.split()}
 
 
 def stems(text: str) -> frozenset[str]:
@@ -97,3 +101,10 @@ def likeness(one: frozenset[str], other: frozenset[str]) -> int:
 def pattern(source: str) -> re.Pattern[str]:
     """Compile a phrase pattern. Case is ignored, and so is a line break with its indent."""
     return re.compile(re.sub(r"\n\s*", "", source), re.I)
+
+
+_NEGATIVE = pattern(NOT)
+
+
+def is_negative(text: str) -> bool:
+    return _NEGATIVE.search(text) is not None
