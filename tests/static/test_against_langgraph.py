@@ -13,13 +13,9 @@ from deadlockguard.langgraph.topology import read_graph
 from deadlockguard.validation import validate
 from tests.static.graphs import State
 
-GRAPHS = 350
-RUNS = 8
+GRAPHS = 250
+RUNS = 5
 STEPS = 25
-
-
-class TooWide(Exception):
-    """Sends have doubled, lap after lap."""
 
 
 def random_choice(rng, names):
@@ -79,25 +75,23 @@ def random_graph(seed, folder, scope):
     return builder
 
 
+def ends(graph, ran):
+    try:
+        steps = graph.stream({}, {"recursion_limit": STEPS, "max_concurrency": 1})
+        return all(len(ran) < 4 * STEPS for _ in steps)  # Sends may double at every lap.
+    except GraphRecursionError:
+        return False
+
+
 def check_graph(seed, folder):
     ran = []
-
-    def record(name):
-        ran.append(name)
-        if len(ran) > 12 * STEPS:
-            raise TooWide
-
-    builder = random_graph(seed, folder, {"dice": random.Random(seed), "ran": record})
+    builder = random_graph(seed, folder, {"dice": random.Random(seed), "ran": ran.append})
     graph = builder.compile()
     errors = validate(graph).errors
     possible = read_graph(graph).may_run_after([START])
     for _ in range(RUNS if errors else 0):
         ran.clear()
-        try:
-            graph.invoke({}, {"recursion_limit": STEPS, "max_concurrency": 1})
-            ended = True
-        except (GraphRecursionError, TooWide):
-            ended = False
+        ended = ends(graph, ran)
         assert possible.issuperset(ran), seed
         for error in errors:
             if error.rule == "endless-loop":

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from deadlockguard.static.cycles import forward_order
 from deadlockguard.static.topology import START, Join, Route, Topology, reach
 
 # How many splits back two branches are compared. The limit keeps the work linear.
@@ -62,7 +63,7 @@ def follow_lap(topology: Topology) -> Lap:
     waiting: list[list[_Arrival]] = [[] for _ in topology.joins]
     links = topology.successors()
     entered: dict[str, _Branch] = {}
-    for node in _lap_order(links):
+    for node in forward_order(links, [START]):
         if node not in arrivals:
             continue
         branch, time = _enter(node, arrivals.pop(node), node in topology.deferred, lap)
@@ -102,22 +103,6 @@ def forks(topology: Topology) -> Iterator[str]:
             len(option) > 1 for route in deciding for option in route.options
         ):
             yield node
-
-
-def _lap_order(links: dict[str, list[str]]) -> list[str]:
-    """Order the nodes so that only a link that closes a loop points backwards."""
-    finished = []
-    seen = {START}
-    stack = [(START, iter(links[START]))]
-    while stack:
-        for target in stack[-1][1]:
-            if target not in seen:
-                seen.add(target)
-                stack.append((target, iter(links[target])))
-                break
-        else:
-            finished.append(stack.pop()[0])
-    return finished[::-1]
 
 
 def _ways_out(node: str, route: Route | None, count: int, branch: _Branch) -> Iterator[_Branch]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from deadlockguard.static.cycles import cycle_through, loops
+from deadlockguard.static.cycles import cycle_through, loops, reverse
 from deadlockguard.static.findings import Finding, Level, listed, ring
 from deadlockguard.static.topology import Option, Topology, reach
 
@@ -25,10 +25,7 @@ def endless_loops(topology: Topology, live: set[str], resumable: bool) -> Iterat
         return
     links = topology.successors()
     habits = {node: topology.habits(node) for node in live}
-    before: dict[str, list[str]] = {}
-    for node, targets in links.items():
-        for target in targets:
-            before.setdefault(target, []).append(node)
+    before = reverse(links)
     relieved = reach(before, (n for n, habit in habits.items() if habit.pauses or habit.leaves))
     failing = reach(before, (n for n in live if habits[n].raises or n in topology.handlers))
     unread = reach(before, (node for node in live if not topology.is_read(node)))

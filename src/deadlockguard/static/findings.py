@@ -63,3 +63,8 @@ class Report:
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.errors + self.warnings)) or "No findings."
+
+    def _repr_html_(self) -> str:
+        from deadlockguard.static.drawing import draw_report
+
+        return draw_report(self)

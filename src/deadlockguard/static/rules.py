@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from deadlockguard.static.branches import follow_lap
-from deadlockguard.static.cycles import cycle_through, loops
+from deadlockguard.static.cycles import distinct_cycles
 from deadlockguard.static.endless import endless_loops
 from deadlockguard.static.findings import Finding, ring
 from deadlockguard.static.topology import Topology
@@ -22,6 +22,7 @@ RULES = (
     "prompt-wait-cycle",
     "cycle",
 )
+_MOST_CYCLES = 10
 
 
 def allowed_rules(allow: str | Iterable[str]) -> frozenset[str]:
@@ -35,16 +36,22 @@ def allowed_rules(allow: str | Iterable[str]) -> frozenset[str]:
 
 def find_faults(topology: Topology, *, acyclic: bool = False) -> Iterator[Finding]:
     """Yield the findings of every level, with nested nodes named as "parent/child"."""
-    seen = {id(topology)}
-    queue = [("", topology, topology.resumable)]
-    for path, level, resumable in queue:
+    for path, level, resumable in levels(topology):
         for finding in _faults_of_level(level, acyclic, resumable):
             yield _nested(finding, path) if path else finding
+
+
+def levels(topology: Topology) -> list[tuple[str, Topology, bool]]:
+    """Return each nested topology once, with its path and whether it can be resumed."""
+    seen = {id(topology)}
+    found = [("", topology, topology.resumable)]
+    for path, level, resumable in found:
         for node, children in level.children.items():
             for child in children:
                 if id(child) not in seen:
                     seen.add(id(child))
-                    queue.append((f"{path}{node}/", child, resumable or child.resumable))
+                    found.append((f"{path}{node}/", child, resumable or child.resumable))
+    return found
 
 
 def _nested(finding: Finding, path: str) -> Finding:
@@ -78,9 +85,7 @@ def _double_run(topology: Topology, node: str, sources: list[str]) -> Finding:
 
 
 def _cycles(topology: Topology) -> Iterator[Finding]:
-    links = topology.successors()
-    for loop in loops(links):
-        cycle = cycle_through(loop[0], links, loop)
+    for cycle in distinct_cycles(topology.successors(), _MOST_CYCLES):
         if topology.kind == "dependencies":  # Named as they were given: each needs the next.
             cycle[1:] = cycle[:0:-1]
         message = f"{ring(cycle)} is a cycle, and acyclic=True forbids any."

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from deadlockguard.static.branches import Exclusion, forks
-from deadlockguard.static.cycles import cycle_through, loops
+from deadlockguard.static.cycles import cycle_through, loops, reverse
 from deadlockguard.static.findings import Finding, Level, listed, ring
 from deadlockguard.static.topology import START, Join, Topology, reach
 
@@ -91,11 +91,7 @@ def _goes_anywhere(topology: Topology, node: str) -> bool:
 
 
 def _wait_cycles(topology: Topology, links: dict[str, list[str]]) -> Iterator[list[str]]:
-    waits: dict[str, list[str]] = {node: [] for node in links}
-    for node, targets in links.items():
-        for target in targets:
-            if target in waits:
-                waits[target].append(node)
+    waits = reverse(links)
     joined: dict[str, list[str]] = {}
     for join in topology.joins:
         joined.setdefault(join.target, []).extend(join.sources)

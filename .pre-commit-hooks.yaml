@@ -1,0 +1,14 @@
+- id: deadlockguard
+  name: deadlockguard check
+  description: Finds CrewAI crews and Flows that can never finish, from their config files.
+  entry: deadlockguard check
+  language: python
+  files: (^|/)((tasks|agents|flow)\.ya?ml|crew\.jsonc?)$
+
+- id: deadlockguard-project
+  name: deadlockguard check (project)
+  description: Also imports graphs, so it runs in the project's own environment.
+  entry: deadlockguard check
+  language: system
+  files: \.(py|ya?ml|jsonc?)$
+  pass_filenames: false

@@ -1,0 +1,1 @@
+"""What `deadlockguard check` reads and writes."""

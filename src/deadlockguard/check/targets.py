@@ -1,0 +1,128 @@
+"""Works out what each target is, and finds the projects in a folder."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+
+from deadlockguard.check.crew_files import read_flow_file, read_json_crew, read_yaml_crew
+from deadlockguard.check.documents import Entries, load
+from deadlockguard.check.subject import BadInput, Subject
+from deadlockguard.static.topology import Place
+from deadlockguard.validation import read_topology
+
+_TARGETS = (
+    "A target is module:attr, file.py:attr, a langgraph.json, a CrewAI project or config folder "
+    "(tasks.yaml, crew.jsonc, flow.yaml), or a JSON edge list."
+)
+_CONFIG_NAME = re.compile(r"langgraph\.json|crew\.jsonc?|flow\.ya?ml|tasks\.ya?ml")
+_SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
+_NOT_SOURCE = {"node_modules", "site-packages", "__pycache__", "build", "dist"}
+
+
+def looks_like_one(word: str) -> bool:
+    return os.path.isdir(word) or word.lower().endswith((".py", *_SUFFIXES)) or _names_object(word)
+
+
+def _names_object(word: str) -> bool:
+    return re.fullmatch(r".+:[\w.]+", word) is not None
+
+
+def expand(target: str) -> list[str]:
+    """Return the config files in a folder, and any other target as it is."""
+    if not os.path.isdir(target):
+        return [target]
+    found = dict.fromkeys(os.path.normpath(path) for path in _configs_under(Path(target)))
+    if not found:
+        raise BadInput(f"Nothing to check in {os.path.abspath(target)}. {_TARGETS}")
+    return list(found)
+
+
+def _configs_under(root: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(root):
+        folder = Path(parent)
+        if "pyvenv.cfg" in files and folder != root:
+            folders.clear()
+            continue
+        folders[:] = sorted(f for f in folders if f not in _NOT_SOURCE and not f.startswith("."))
+        for name in sorted(filter(_CONFIG_NAME.fullmatch, files)):
+            if not _is_foreign(folder / name):
+                yield folder / name
+        if "pyproject.toml" in files:
+            yield from _declared_in(folder / "pyproject.toml")
+
+
+def _is_foreign(path: Path) -> bool:
+    """Other tools use these file names too."""
+    if path.stem == "tasks":
+        return not any(path.parent.glob("agents.y*ml")) and not _mentions(path, b"expected_output")
+    return path.stem == "flow" and not _mentions(path, b"methods")
+
+
+def _mentions(path: Path, word: bytes) -> bool:
+    try:
+        return word in path.read_bytes()
+    except OSError:
+        return True  # Reading it will say what is wrong.
+
+
+def _declared_in(pyproject: Path) -> list[Path]:
+    if not _mentions(pyproject, b"crewai"):
+        return []
+    try:
+        settings = tomllib.loads(pyproject.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{pyproject}: {error}.") from error
+    match settings:
+        case {"tool": {"crewai": {"type": "crew" | "flow", "definition": str(definition)}}}:
+            return [pyproject.parent / definition]
+    return []
+
+
+def read(target: str) -> list[Subject]:
+    path = Path(target)
+    if os.path.isfile(target) and path.suffix != ".py":
+        return _read_file(path)
+    if path.suffix == ".py" or _names_object(target):
+        from deadlockguard.check.objects import read_objects
+
+        return read_objects(target, [Path()])
+    raise BadInput(f"{target}: no such file or folder. {_TARGETS}")
+
+
+def _read_file(path: Path) -> list[Subject]:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise BadInput(f"{path}: not a YAML, JSON or Python file. {_TARGETS}")
+    if path.name in ("agents.yaml", "agents.yml"):
+        return [read_yaml_crew(path.with_stem("tasks"))]
+    if path.name in ("tasks.yaml", "tasks.yml"):
+        return [read_yaml_crew(path)]
+    match load(path):
+        case list(edges) | {"edges": edges}:
+            return [_read_edges(edges, path)]
+        case Entries() as config if "graphs" in config:
+            from deadlockguard.check.objects import read_langgraph_json
+
+            return list(read_langgraph_json(config, path))
+        case Entries() as flow if "methods" in flow:
+            return list(read_flow_file(flow, path))
+        case Entries() as crew if "tasks" in crew:
+            return [read_json_crew(crew, path.parent, str(path))]
+        case Entries() as tasks if any(
+            isinstance(t, dict) and "description" in t for t in tasks.values()
+        ):
+            return [read_yaml_crew(path)]
+        case None:
+            raise BadInput(f"{path}: the file is empty.")
+    raise BadInput(f"{path}: it has no graphs, tasks, methods or edges. {_TARGETS}")
+
+
+def _read_edges(edges: object, path: Path) -> Subject:
+    try:
+        topology = read_topology({"edges": edges})
+    except ValueError as error:
+        raise BadInput(f"{path}: {error}") from error
+    if not topology.nodes:
+        raise BadInput(f"{path}: it lists no edges.")
+    return Subject(str(path), topology, Place(str(path), 1))

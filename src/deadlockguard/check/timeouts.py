@@ -1,0 +1,30 @@
+"""`--require-timeouts`: every node and task must have a deadline."""
+
+import importlib
+
+from deadlockguard.check.subject import BadInput, Subject
+from deadlockguard.frameworks import framework_of
+from deadlockguard.static.findings import Finding
+
+
+def missing_timeouts(subject: Subject) -> list[Finding]:
+    framework = framework_of(subject.app)
+    if framework is None:
+        if not subject.topology.nodes:  # It was refused as it was built, and that is reported.
+            return []
+        raise BadInput(
+            f"{subject.name}: config files alone cannot show a deadline. For --require-timeouts, "
+            "name the guarded object, as module:attr or file.py:attr."
+        )
+    adapter = importlib.import_module(f"deadlockguard.{framework}.deadlines")
+    return [
+        subject.topology.finding(
+            "no-timeout",
+            "error",
+            [name],
+            f"{name} has no deadline, so it can hang for ever.",
+            f"Use guard(app, timeout=...), or per={{{name!r}: Policy(timeout=...)}}.",
+        )
+        for name, seconds in adapter.deadlines(subject.app).items()
+        if seconds is None
+    ]
