@@ -1,5 +1,11 @@
 import os
 import tempfile
+import threading
+
+import pytest
+
+from deadlockguard.runtime import watchdog
+from tests.support import FakeClock
 
 # Set before any framework is imported: tests send nothing anywhere.
 os.environ.update(
@@ -14,3 +20,19 @@ os.environ.update(
 )
 for name in ("REDIS_URL", "DEADLOCKGUARD_REDIS_URL", "DEADLOCKGUARD_STORE"):
     os.environ.pop(name, None)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Stops the guard's clock. `clock.advance(seconds)` moves it and runs the watchdog."""
+    yield FakeClock().install(monkeypatch)
+    monkeypatch.undo()
+    watchdog.do_round()
+
+
+@pytest.fixture
+def never():
+    """An event to block on. It is set only when the test is over, so that its threads end."""
+    event = threading.Event()
+    yield event
+    event.set()

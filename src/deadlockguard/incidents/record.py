@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from deadlockguard.incidents import wording
 
@@ -73,6 +73,9 @@ class Incident:
     #: The name of the run.
     run: str | None = None
     id: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    #: A stopped loop's latest result, for its fallback. It is no field, so it is never stored.
+    latest = cast(Any, None)
 
     @property
     def action(self) -> Action:

@@ -66,8 +66,10 @@ def _doing(party: Party) -> str:
 
 
 def _outcome(incident: Incident) -> str:
-    actions = [step.action for step in incident.steps if step.action != "stopped"]
+    actions: list[str] = [step.action for step in incident.steps if step.action != "stopped"]
     outcome = " ".join(_OUTCOMES[action] for action in dict.fromkeys(actions or [incident.action]))
+    if actions[-2:] == ["fallback", "raised"]:
+        outcome = "A fallback ran, and the error was raised."
     if incident.victim is None:
         return outcome
     reason = f" ({incident.reason})" if incident.reason else ""

@@ -1,0 +1,30 @@
+"""`guard`: hands a graph, crew or Flow to its framework's adapter."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TypeVar, Unpack
+
+from deadlockguard.frameworks import framework_of
+from deadlockguard.runtime.settings import GuardFields, Settings
+
+App = TypeVar("App")
+
+
+def guard(app: App, /, **settings: Unpack[GuardFields]) -> App:
+    """Validate a compiled graph, a Crew, an Agent or a Flow instance, and return it guarded.
+
+    A graph is copied, and the others are guarded in place. The keywords are those of `Policy`,
+    for the whole of it, and `per`, `run_timeout`, `max_steps`, `on_incident`, `acyclic`, `allow`,
+    `degrade` and `semantic`.
+    """
+    checked = Settings(**settings)
+    framework = framework_of(app)
+    if framework is None:
+        raise TypeError(
+            f"guard() cannot guard {type(app).__name__} objects. It takes a compiled LangGraph "
+            "graph, or a CrewAI Crew, Agent or Flow instance. For a function, use @agent_endpoint."
+        )
+    adapter = importlib.import_module(f"deadlockguard.{framework}.guarding")
+    guarded: App = adapter.guard(app, checked)
+    return guarded

@@ -1,0 +1,265 @@
+"""An activity: one guarded call in progress.
+
+Every guarded call passes through here, so the healthy path takes no lock. It relies on single dict
+and list operations being atomic, and on readers taking copies.
+
+The life of an activity: `with activity:` is the time that its clocks run and it can be stopped.
+Within that, `enter` and `leave` bracket each stretch in which a caller waits for it, of which a
+generator has many. `close` ends its membership of the run, after any recovery.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar, copy_context
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, Self
+
+from deadlockguard.errors import Abandoned
+from deadlockguard.runtime import clock, watchdog
+from deadlockguard.runtime.clock import NEVER
+from deadlockguard.runtime.runs import Run
+from deadlockguard.runtime.strands import Strand, this_strand
+from deadlockguard.runtime.watchdog import mutex
+
+if TYPE_CHECKING:
+    from deadlockguard.incidents.record import Incident
+    from deadlockguard.runtime.work import Work
+
+#: Seconds of silence after which the watchdog starts to read an activity's stack.
+QUIET = 0.5
+
+active: ContextVar[Activity | None] = ContextVar("deadlockguard_activity", default=None)
+live: dict[Activity, None] = {}
+#: The innermost activity that each strand is running or waiting for.
+inside: dict[Strand, Activity] = {}
+#: The open `run()` blocks of the main thread, each with the threads that are older than it.
+main_blocks: list[tuple[Activity, frozenset[threading.Thread]]] = []
+
+
+def current() -> Activity | None:
+    """The activity that this code belongs to."""
+    activity = active.get()
+    if activity is None and main_blocks:
+        # A plain thread inherits no context, yet one started in a script's block is part of it.
+        thread = threading.current_thread()
+        return next((block for block, older in main_blocks[::-1] if thread not in older), None)
+    return activity
+
+
+class Activity:
+    __slots__ = (
+        *("work", "name", "parent", "run", "children", "priority", "context", "covers"),
+        *("caller", "strand", "thread", "outer", "lender", "is_async", "moved", "resumed", "wake"),
+        *("born", "started", "progress", "note", "deadline", "due", "pauses", "paused_at"),
+        *("verdicts", "fenced", "lost", "over", "attempt", "unsettled", "seen", "expiries"),
+        *("yielded", "lap"),
+    )
+
+    def __init__(self, work: Work, after: Activity | None = None) -> None:
+        """`after` is the failed attempt that this one retries or is the fallback for."""
+        self.name = work.name
+        self.work = work
+        self.born = self.started = self.progress = clock.now()
+        self.children: dict[Activity, None] = {}
+        self.context = copy_context()
+        self.covers = work.endpoint
+        self.caller: Strand = 0
+        self.strand: Strand = 0
+        self.thread = self.attempt = self.pauses = 0
+        self.outer: Activity | None = None
+        self.lender: Activity | None = None
+        self.is_async = self.moved = self.fenced = self.over = self.yielded = False
+        #: When its coroutine was resumed, for as long as that is running.
+        self.resumed: float | None = None
+        #: Gives its caller control back.
+        self.wake: Callable[[], object] | None = None
+        self.note: str | None = None
+        #: The loop detector's state.
+        self.lap: Any = None
+        #: `lost` is when, having been stopped, it counts as left running with what it holds.
+        self.deadline = self.due = self.paused_at = self.lost = NEVER
+        #: The first entry decides the race between finishing (None) and being stopped.
+        self.verdicts: list[BaseException | None] = []
+        #: The incidents that an outermost activity sees delivered before it returns.
+        self.unsettled: list[Incident] = []
+        #: What the watchdog remembers of it.
+        self.seen: dict[str, float] | None = None
+        #: Its progress when its waits began to expire, and the times at which they did.
+        self.expiries: tuple[float, list[float]] | None = None
+        self.parent: Activity | None = current() if after is None else after.parent
+        self.run: Run = self._find_run() if after is None else after.run
+        if after is not None:
+            self.born, self.attempt, self.unsettled = after.born, after.attempt + 1, after.unsettled
+        if work.is_leaf and self.run.lent is not None:
+            self.work = work.under(self.run.lent)
+        inherited = self.parent.priority if self.parent else 0
+        self.priority: int = inherited if work.priority is None else work.priority
+
+    def _find_run(self) -> Run:
+        parent = self.parent
+        if parent is None:
+            return Run(self, None, self.work.opens)
+        if self.work.kind in ("run", "block"):
+            return Run(self, parent.run, self.work.opens)
+        return parent.run
+
+    def join(self) -> None:
+        """Become a member of the parent and of the runs around it."""
+        if self.parent is not None:
+            self.parent.children[self] = None
+        run: Run | None = self.run
+        while run is not None:
+            run.members.setdefault(self.name, {})[self] = None
+            run = run.parent
+
+    def close(self) -> None:
+        parent = self.parent
+        if parent is not None:
+            parent.children.pop(self, None)
+            if parent.over and not parent.fenced:
+                self.parent = parent.parent  # or a call that schedules its successor would leak
+        run: Run | None = self.run
+        while run is not None:
+            run.ended[self.name] = self.caller
+            run.members.get(self.name, {}).pop(self, None)
+            if run.expecting:
+                soon = clock.now() + 0.01  # by when the framework has moved on from this activity
+                for wait in list(run.expecting):
+                    wait.review_by(soon)
+            run = run.parent
+
+    def __enter__(self) -> Self:
+        self.join()  # before the check: a stop either finds this child or is seen by it
+        if self.parent is not None and self.parent.fenced:
+            self.over = True
+            raise Abandoned
+        timeout = self.work.policy.timeout
+        now = self.started = clock.now()
+        if timeout is not None:
+            self.deadline = now + timeout
+        self.touch(now)
+        live[self] = None
+        self._schedule()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Finish. If it was stopped first, its outcome gives way to the reason for that."""
+        self.verdicts.append(None)
+        self.over = True
+        live.pop(self, None)
+        verdict = self.verdicts[0]
+        if verdict is None:
+            self.touch(clock.now())
+        elif error is None or isinstance(error, Exception | Abandoned):
+            with mutex:  # the stop has recorded its incident once it lets go
+                raise verdict from None
+
+    def enter(self) -> None:
+        strand = self.caller = this_strand()
+        if not self.moved:
+            self.strand, self.thread = strand, get_ident()
+        self.outer = inside.get(strand)
+        inside[strand] = self
+        if self.parent is not None and (self.work.is_leaf or self.work.opens):
+            self._take_over_clock(self.parent)
+
+    def leave(self) -> None:
+        self.wake = None
+        if inside.get(self.caller) is self:  # not so for a coroutine that was left behind
+            if self.outer is None:
+                del inside[self.caller]
+            else:
+                inside[self.caller] = self.outer
+        self.outer = None
+        if self.lender is not None:
+            self.lender.resume()
+            self.lender = None
+
+    def _take_over_clock(self, above: Activity | None) -> None:
+        while above is not None and not above.work.is_leaf and not above.work.opens:
+            above = above.parent
+        if above is not None and above.work.lends:
+            above.pause()
+            self.lender = above
+
+    def touch(self, now: float) -> None:
+        """Note progress, which is also progress for everything that waits on this."""
+        activity: Activity | None = self
+        while activity is not None:
+            activity.progress = now
+            activity = activity.parent
+
+    def pause(self) -> None:
+        with mutex:
+            if not self.pauses:
+                self.paused_at = clock.now()
+            self.pauses += 1
+
+    def resume(self) -> None:
+        with mutex:
+            if self.pauses == 1:
+                now = self.progress = clock.now()
+                self.deadline += now - self.paused_at
+            self.pauses -= 1
+        self._schedule()
+
+    def _schedule(self) -> None:
+        idle = self.work.policy.idle_timeout
+        self.due = min(self.deadline, self.progress + (QUIET if idle is None else min(idle, QUIET)))
+        watchdog.wake_by(self.due)
+
+    def lineage(self) -> Iterator[Activity]:
+        """This activity and those that it was called from, innermost first."""
+        activity: Activity | None = self
+        while activity is not None:
+            yield activity
+            activity = activity.parent
+
+    def family(self) -> list[Activity]:
+        """This activity and all that are in progress under it, outermost first."""
+        found = [self]
+        for activity in found:
+            found.extend(list(activity.children))
+        return found
+
+    def __repr__(self) -> str:
+        return f"<Activity {self.name!r}>"
+
+
+def within(inner: Activity | None, outer: Activity | None) -> bool:
+    """Whether `inner` is `outer` or was called from it. Everything is within None."""
+    while inner is not outer and inner is not None:
+        inner = inner.parent
+    return inner is outer
+
+
+def check_fence() -> None:
+    """Unwind this code if its activity has been stopped."""
+    activity = active.get()
+    if activity is not None and activity.fenced:
+        raise Abandoned
+
+
+def heartbeat(note: str | None = None) -> None:
+    """Report progress, which postpones `idle_timeout`. Outside an activity it does nothing."""
+    activity = current()
+    if activity is None:
+        return
+    if activity.fenced:
+        raise Abandoned
+    if note is not None:
+        activity.note = note
+    activity.touch(clock.now())
+
+
+def _forget_in_child() -> None:
+    # The parent process is watching these. Their threads and callers do not exist here.
+    live.clear()
+    inside.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

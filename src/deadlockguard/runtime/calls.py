@@ -1,0 +1,159 @@
+"""Makes a call as an activity, with its retries and its fallback. Adapters call these."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from deadlockguard.runtime import orchestrator, reporting
+from deadlockguard.runtime.activity import Activity
+from deadlockguard.runtime.blocking import ablock, block
+from deadlockguard.runtime.coroutines import run_inline
+from deadlockguard.runtime.recovery import FAILURES, Fallback, decide
+from deadlockguard.runtime.threads import Move, must_move, run_here
+from deadlockguard.runtime.work import Args, Kwargs, Work
+
+Function = Callable[..., Any]
+_Runner = Callable[[Activity, Function, Args, Kwargs], Awaitable[Any]]
+
+
+def call(
+    work: Work, function: Function, args: Args, kwargs: Kwargs, *, movable: bool = False
+) -> Any:
+    """Call a sync function. `movable` says that a framework has already taken it off its thread."""
+    activity = Activity(work)
+    try:
+        while True:
+            try:
+                if work.ladder is not None:
+                    work.ladder.admit(activity)
+                return _attempt(activity, function, args, kwargs, movable)
+            except FAILURES as error:
+                step = decide(activity, error, args, kwargs)
+                if step is None:
+                    raise
+            if isinstance(step, Fallback):
+                with step:
+                    return step.result(answer(step, activity))
+            block(step)
+            activity = successor(work, activity)
+    finally:
+        close(activity)
+        reporting.see_delivered(activity)
+
+
+async def acall(
+    work: Work, function: Function, args: Args, kwargs: Kwargs, *, sync: bool = False
+) -> Any:
+    """Await an async function, or with `sync`, a sync one that runs on a worker."""
+    activity = Activity(work)
+    try:
+        while True:
+            try:
+                if work.ladder is not None:
+                    await work.ladder.aadmit(activity)
+                with activity:
+                    result = await (_run_moved if sync else run_inline)(
+                        activity, function, args, kwargs
+                    )
+                _succeeded(activity)
+                return result
+            except FAILURES as error:
+                step = decide(activity, error, args, kwargs)
+                if step is None:
+                    raise
+            if isinstance(step, Fallback):
+                with step:
+                    return step.result(await aanswer(step, activity))
+            await ablock(step)
+            activity = successor(work, activity)
+    except GeneratorExit:
+        activity.unsettled = []  # a coroutine that is being closed may not await
+        raise
+    finally:
+        close(activity)
+        if activity.unsettled:
+            await reporting.asee_delivered(activity)
+
+
+def _attempt(
+    activity: Activity, function: Function, args: Args, kwargs: Kwargs, movable: bool
+) -> Any:
+    with activity:
+        if must_move(activity, movable):
+            move = Move(activity)
+            try:
+                result = move.run(function, args, kwargs)
+                move.share_context()
+            finally:
+                move.end()
+        else:
+            result = run_here(activity, function, args, kwargs)
+    _succeeded(activity)
+    return result
+
+
+async def _run_moved(activity: Activity, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    move = Move(activity)
+    try:
+        return await move.arun(function, args, kwargs)
+    finally:
+        move.end()
+
+
+def _succeeded(activity: Activity) -> None:
+    run = activity.run
+    if run.stand_ins and activity.work.kind != "fallback":
+        orchestrator.restore(activity)
+    if run.fallbacks and activity.work.kind == "function":
+        run.fallbacks.pop(activity.name, None)
+
+
+def successor(work: Work, failed: Activity) -> Activity:
+    """Take a failed attempt's place in its run, with no moment at which neither is there."""
+    activity = Activity(work, failed)
+    activity.join()
+    close(failed)
+    return activity
+
+
+def close(activity: Activity) -> None:
+    activity.close()
+    if activity.work.ladder is not None:
+        activity.work.ladder.dismiss(activity)
+
+
+def answer(fallback: Fallback, failed: Activity) -> Any:
+    """Run a fallback for sync code, under its own deadline."""
+    if fallback.is_skip:
+        return fallback.function()
+    activity = successor(fallback.work, failed)
+    try:
+        return _attempt(activity, _to_its_end, (fallback,), {}, movable=False)
+    finally:
+        activity.close()
+
+
+def _to_its_end(fallback: Fallback) -> Any:
+    result = fallback.function(*fallback.args, **fallback.kwargs)
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+async def aanswer(fallback: Fallback, failed: Activity) -> Any:
+    """Run a fallback for async code. A sync one goes to a worker, where it can be left behind."""
+    if fallback.is_skip:
+        return fallback.function()
+    inline = inspect.iscoroutinefunction(fallback.function)
+    runner: _Runner = run_inline if inline else _run_moved
+    activity = successor(fallback.work, failed)
+    try:
+        with activity:
+            result = await runner(activity, fallback.function, fallback.args, fallback.kwargs)
+            if inspect.isawaitable(result):
+                activity.moved = False
+                result = await run_inline(activity, lambda: result, (), {})
+            return result
+    finally:
+        activity.close()

@@ -1,0 +1,183 @@
+"""The watchdog's round of the live activities: deadlines, silence and blocked event loops."""
+
+from __future__ import annotations
+
+import asyncio
+
+from deadlockguard.errors import StallError
+from deadlockguard.incidents.record import Incident, Kind, Party
+from deadlockguard.incidents.wording import seconds
+from deadlockguard.runtime import reporting, stacks, stopping, watchdog
+from deadlockguard.runtime.activity import QUIET, Activity, inside, live, within
+from deadlockguard.runtime.clock import NEVER
+from deadlockguard.runtime.plain import scene
+from deadlockguard.runtime.queues import holdings
+from deadlockguard.runtime.waits import Owner, View, is_running, waits, who
+from deadlockguard.runtime.watchdog import mutex
+
+#: Seconds of silence that are reported where no `idle_timeout` is set.
+STALL = 300.0
+#: A coroutine that has not yielded for this long is blocking its event loop.
+_BLOCKING = 0.05
+_LONGEST_CHAIN = 20
+
+#: The activities that were silent in the last round.
+silent: list[Activity] = []
+
+
+def _patrol(now: float) -> float:
+    due = NEVER
+    overdue = []
+    silent.clear()
+    for activity in reversed(list(live)):  # children first: their stop is their caller's progress
+        if activity.pauses or activity.fenced:
+            continue
+        if now - activity.progress >= QUIET:
+            silent.append(activity)
+        if activity.due <= now:
+            if _limit(activity) <= now:
+                overdue.append(activity)
+            activity.due = min(_limit(activity), now + QUIET)
+        if now < activity.due < due:
+            due = activity.due
+    debugging = bool(silent or overdue) and stacks.debugger_is_stopped()
+    for activity in {*silent, *overdue} if debugging else ():
+        _excuse(activity, now - activity.progress, now)
+    for activity in overdue:
+        if _limit(activity) <= now and not activity.fenced:
+            _enforce(activity, now)
+        if not activity.fenced:
+            activity.due = min(max(_limit(activity), now + _BLOCKING), now + QUIET)
+            due = min(due, activity.due)
+    return due
+
+
+def _limit(activity: Activity) -> float:
+    idle = activity.work.policy.idle_timeout
+    if idle is None:
+        reported = activity.seen is not None and activity.seen.get("stall") == activity.progress
+        idle = NEVER if reported else STALL
+    return min(activity.deadline, activity.progress + idle)
+
+
+def _excuse(activity: Activity, lost: float, now: float) -> None:
+    """Give back time that was not the activity's own."""
+    with mutex:
+        activity.deadline += lost
+        activity.progress = now
+
+
+def _enforce(activity: Activity, now: float) -> None:
+    blocker = _loop_blocker(activity, now)
+    if blocker is not None and not within(blocker, activity) and _wait_out(activity, blocker, now):
+        return
+    if any(stacks.blocked_in(stacks.frames_in(a)) == "a prompt" for a in _leaves(activity)):
+        _excuse(activity, QUIET, now)  # it waits for a person, in `input()`
+        return
+    policy = activity.work.policy
+    if activity.deadline <= now:
+        setting = "run_timeout" if activity.work.kind == "run" else "timeout"
+        whose = "its fallback is " if activity.work.kind == "fallback" else ""
+        detail = f"{whose}past its {setting} of {seconds(policy.timeout or 0)}"
+        _stop(activity, describe("timeout", activity, detail, now - activity.started, now))
+        return
+    silence = now - activity.progress
+    detail = f"no progress for {seconds(silence)}"
+    if policy.idle_timeout is not None:
+        _stop(activity, describe("stall", activity, f"{detail} (idle_timeout)", silence, now))
+    elif _first_time(activity, "stall", activity.progress) and _leaves(activity) == [activity]:
+        reporting.report(describe("stall", activity, detail, silence, now), activity)
+
+
+def _stop(activity: Activity, incident: Incident) -> None:
+    incident.victim = activity.name
+    stopping.stop(activity, StallError(incident))
+
+
+def _leaves(activity: Activity) -> list[Activity]:
+    family = [a for a in activity.family() if is_running(a)]
+    return [a for a in family if not any(map(is_running, list(a.children)))]
+
+
+def _first_time(activity: Activity, what: str, occasion: float) -> bool:
+    activity.seen = activity.seen or {}
+    first = activity.seen.get(what) != occasion
+    activity.seen[what] = occasion
+    return first
+
+
+def _loop_blocker(activity: Activity, now: float) -> Activity | None:
+    """The activity whose coroutine has kept this one's event loop from running."""
+    if not isinstance(activity.strand, asyncio.Task):
+        return None
+    running = asyncio.current_task(activity.strand.get_loop())
+    inner = None if running is None else inside.get(running)
+    while inner is not None and inner.resumed is None:
+        inner = inner.outer
+    resumed = None if inner is None else inner.resumed
+    return inner if resumed is not None and now - resumed >= _BLOCKING else None
+
+
+def _wait_out(bystander: Activity, blocker: Activity, now: float) -> bool:
+    """Name the blocker, and stop the bystander's clocks. It is excused for one blockage only."""
+    since = blocker.resumed or now
+    bystander.seen = bystander.seen or {}
+    if bystander.seen.setdefault("blocked since", since) != since:
+        return False
+    excused_until = bystander.seen.get("excused until", max(since, bystander.started))
+    bystander.seen["excused until"] = now
+    _excuse(bystander, now - excused_until, now)
+    if not blocker.fenced and _limit(blocker) > now + QUIET and _first_time(blocker, "loop", since):
+        detail = f"it keeps {bystander.name} from running"
+        reporting.report(describe("stall", blocker, detail, now - since, now), blocker, bystander)
+    return True
+
+
+def describe(kind: Kind, activity: Activity, detail: str, lasted: float, now: float) -> Incident:
+    """An incident whose chain leads from `activity` to whatever it is stuck behind."""
+    incident = Incident(kind, [], detail=detail, time_to_detect=lasted)
+    incident.fix = "find out why that call is slow, or give it a longer limit or a fallback."
+    visited: set[Owner] = set()
+    at: Owner | None = (activity.strand, activity)
+    with mutex:
+        while at is not None and at not in visited and len(visited) < _LONGEST_CHAIN:
+            visited.add(at)
+            at = _follow(at, incident, now)
+    return incident
+
+
+def _follow(at: Owner, incident: Incident, now: float) -> Owner | None:
+    """Add one owner to the incident, and return the next."""
+    strand, activity = at
+    party = Party(who(strand, activity))
+    incident.chain.append(party.name)
+    incident.parties.append(party)
+    wait = waits.get(strand)
+    if activity is not None:
+        frames = stacks.frames_in(activity)
+        party.holds = [lock.name for lock in holdings(activity)]
+        party.holds += [claim.label for claim in scene.held_in(frames)]
+        party.site = stacks.best_site(frames)
+        children = [child for child in list(activity.children) if is_running(child)]
+        if children and not (wait and wait.activity is activity):
+            child = min(children, key=lambda c: c.progress)
+            party.waits_for, party.waited = child.name, now - child.started
+            return child.strand, child
+        if wait is None:
+            party.stack = stacks.trace(frames)
+            if (blocker := _loop_blocker(activity, now)) and within(activity, blocker):
+                party.note = "blocks the event loop"
+                incident.fix = "await that call, or move it to a thread with asyncio.to_thread."
+            elif blocked := stacks.blocked_in(frames):
+                party.note = f"is blocked in {blocked}"
+            if wanted := scene.wanted_in(frames):
+                party.waits_for, party.waited = wanted.label, now - activity.progress
+    if wait is None:
+        return None
+    party.waits_for, party.waited, party.site = wait.label, now - wait.began, wait.site
+    incident.chain.append(wait.label)
+    incident.resources.append(wait.label)
+    return next((v for v in wait.needs(View())[1] if isinstance(v, tuple) and v[0]), None)
+
+
+watchdog.duties.append(_patrol)

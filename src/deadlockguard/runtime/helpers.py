@@ -1,0 +1,144 @@
+"""Finds the tasks and threads that an activity's code has started.
+
+We do not patch whatever starts them, so this reads what asyncio, `threading` and
+`concurrent.futures` keep for themselves. Every private name of theirs that we rely on is in this
+module, and has a test.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import gc
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import thread as pools
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+from deadlockguard.runtime import stacks
+from deadlockguard.runtime.activity import Activity, active, within
+from deadlockguard.runtime.strands import Strand
+
+_RUNS_WORK_ITEM = pools._WorkItem.run.__code__
+_RUNS_POOL = pools._worker.__code__
+
+
+def owners(root: Activity) -> Iterator[tuple[Strand, Activity]]:
+    """Every task and thread that carries the context of `root` or of an activity under it."""
+    loops = {a.strand.get_loop() for a in root.family() if isinstance(a.strand, asyncio.Task)}
+    running = asyncio._get_running_loop()
+    found: list[tuple[Strand, Activity | None]] = [*thread_activities().items()]
+    found += [(t, task_activity(t)) for t in tasks_of(loops | ({running} if running else set()))]
+    return ((strand, a) for strand, a in found if a is not None and within(a, root))
+
+
+def tasks_of(loops: Iterable[asyncio.AbstractEventLoop]) -> list[asyncio.Task[Any]]:
+    return [task for loop in loops for task in asyncio.all_tasks(loop)]
+
+
+def task_activity(task: asyncio.Task[Any]) -> Activity | None:
+    # `Task.get_context` is new in Python 3.12.
+    context = next((c for c in gc.get_referents(task) if isinstance(c, Context)), None)
+    return None if context is None else context.get(active)
+
+
+def thread_activities() -> dict[int, Activity | None]:
+    """For each thread that runs a function in a copied context, the activity in that context."""
+    targets = {t.ident: getattr(t, "_target", None) for t in threading.enumerate() if t.ident}
+    targets |= {ident: item.fn for ident, item in work_items().items()}
+    contexts = {ident: _context_of(target) for ident, target in targets.items()}
+    return {
+        ident: context.get(active) for ident, context in contexts.items() if context is not None
+    }
+
+
+def _context_of(function: object) -> Context | None:
+    while isinstance(function, partial):
+        function = function.func
+    context = getattr(function, "__self__", None)
+    return context if isinstance(context, Context) else None
+
+
+def work_items() -> dict[int, Any]:
+    """What each busy thread of a standard pool is running."""
+    innermost = sys._current_frames()
+    items = {}
+    for thread in list(pools._threads_queues):
+        for frame in stacks.thread_frames(innermost.get(thread.ident or 0))[:6]:
+            if frame.f_code is _RUNS_WORK_ITEM and thread.ident:
+                items[thread.ident] = frame.f_locals.get("self")
+    return {ident: item for ident, item in items.items() if item is not None}
+
+
+def awaited_by(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
+    awaited: asyncio.Future[Any] | None = getattr(task, "_fut_waiter", None)
+    return awaited
+
+
+def parts_of(future: asyncio.Future[Any] | None) -> list[Any]:
+    """The unfinished tasks and pool futures that an asyncio future stands for."""
+    if future is None or future.done():
+        return []
+    if isinstance(future, asyncio.Task):
+        return [future]
+    if hasattr(future, "_children"):  # a gather
+        return [part for child in future._children for part in parts_of(child)]
+    cells = (cell for c, _ in _callbacks(future) for cell in getattr(c, "__closure__", None) or ())
+    with suppress(ValueError):  # an empty cell
+        held = [cell.cell_contents for cell in cells]
+        return [source for source in held if isinstance(source, concurrent.futures.Future)]
+    return []
+
+
+def _callbacks(future: asyncio.Future[Any]) -> list[tuple[Callable[..., Any], Context]]:
+    return list(future._callbacks or ())
+
+
+def force_awake(task: asyncio.Task[Any]) -> None:
+    """On its own loop: resume a task now, although what it awaits has not finished."""
+    awaited = awaited_by(task)
+    if awaited is None or awaited.done():
+        return
+    for callback, context in _callbacks(awaited):
+        if getattr(callback, "__self__", None) is task:
+            awaited.remove_done_callback(callback)
+            finished = task.get_loop().create_future()
+            finished.set_result(None)
+            context.run(callback, finished)
+
+
+def detach_pool_threads(stopped: list[Activity]) -> None:
+    """Keep the pool threads that run stopped work from holding up `asyncio.run` and the exit."""
+    items = work_items()
+    tasks = [a.strand for a in stopped if isinstance(a.strand, asyncio.Task)]
+    awaited = [part for task in tasks for part in parts_of(awaited_by(task))]
+    threads = {a.strand for a in stopped if not a.moved and a.caller != a.run.root.caller}
+    for thread in list(pools._threads_queues):
+        item = items.get(thread.ident or 0)
+        if item is None:
+            continue
+        context = _context_of(item.fn)
+        activity = None if context is None else context.get(active)
+        if item.future in awaited or thread.ident in threads or within(activity, stopped[0]):
+            _detach(thread)
+
+
+def _detach(thread: threading.Thread) -> None:
+    pools._threads_queues.pop(thread, None)  # type: ignore[attr-defined]
+    if sys.version_info >= (3, 13):
+        _leave_shutdown_list(thread)
+    else:
+        threading._shutdown_locks.discard(thread._tstate_lock)  # type: ignore[attr-defined]
+    if thread.name.startswith("asyncio_"):  # the loop's own pool, which `asyncio.run` joins
+        for frame in stacks.frames_of(thread.ident or 0):
+            if frame.f_code is _RUNS_POOL and (pool := frame.f_locals["executor_reference"]()):
+                pool._threads = pool._threads - {thread}
+
+
+def _leave_shutdown_list(thread: Any) -> None:
+    if not thread.daemon:
+        thread._handle._set_done()  # the list is in C, and this is the only way off it

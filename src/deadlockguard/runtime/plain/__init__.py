@@ -1,0 +1,1 @@
+"""Deadlocks on the locks that users already have, found by reading stacks and source."""

@@ -1,0 +1,261 @@
+"""One look at every strand: who is blocked on a plain lock, thread or task, and who holds what."""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import concurrent.futures
+import gc
+import re
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from types import BuiltinMethodType, FrameType, MethodType
+from typing import Any
+
+from deadlockguard.errors import IncidentError
+from deadlockguard.runtime import helpers, stacks, stopping
+from deadlockguard.runtime.activity import Activity, inside
+from deadlockguard.runtime.plain import names, source
+from deadlockguard.runtime.rules import Need
+from deadlockguard.runtime.strands import Strand
+from deadlockguard.runtime.waits import Owner, Vertex, View, Wait, is_running, who
+
+_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
+_ASYNC_ACQUIRE = asyncio.Lock.acquire.__code__
+_JOIN = threading.Thread.join.__code__
+_RESULT = concurrent.futures.Future.result.__code__
+_RUN_LOOP = asyncio.BaseEventLoop.run_until_complete.__code__
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A frame's dealing with one real lock."""
+
+    lock: Any
+    use: source.Use
+    frame: FrameType
+
+    @property
+    def label(self) -> str:
+        return names.label(self.use.lock, self.lock, self.frame)
+
+
+def held_in(frames: list[FrameType]) -> Iterator[Claim]:
+    for frame in frames:
+        if stacks.origin(frame.f_code.co_filename) in ("user", "library"):
+            for use in source.read(frame).held:
+                lock = names.evaluate(use.lock, frame)
+                if _is_locked(lock) and not names.may_have_let_go(use, lock, frame):
+                    yield Claim(lock, use, frame)
+
+
+def wanted_in(frames: list[FrameType]) -> Claim | None:
+    """The lock on which the innermost frame is blocked, with no limit on its wait."""
+    if not frames:
+        return None
+    if frames[-1].f_code is _ASYNC_ACQUIRE:
+        lock = frames[-1].f_locals.get("self")
+        by_with = len(frames) > 1 and frames[-2].f_code.co_name == "__aenter__"
+        frame = frames[max(len(frames) - 2 - by_with, 0)]
+        use = source.read(frame).wanted
+        node = use.lock if use else ast.Name("an asyncio.Lock")
+        return Claim(lock, source.Use(node, by_with), frame) if _is_locked(lock) else None
+    frame = frames[-1]
+    if stacks.origin(frame.f_code.co_filename) not in ("user", "library"):
+        return None
+    use = source.read(frame).wanted
+    lock = None if use is None else names.evaluate(use.lock, frame)
+    is_sync = type(lock) in (_LOCK, _RLOCK)
+    return Claim(lock, use, frame) if use and is_sync and _is_locked(lock) else None
+
+
+def _is_locked(lock: Any) -> bool:
+    if type(lock) is _RLOCK:
+        return _rlock_owner(lock) != 0
+    return type(lock) in (_LOCK, asyncio.Lock) and bool(lock.locked())
+
+
+def _rlock_owner(lock: Any) -> int:
+    found = re.search(r"owner=(\d+)", repr(lock))  # which it tells in no other way
+    return int(found[1]) if found else 0
+
+
+class Sighted(Wait):
+    """A wait that was read from a stack. It has no label if it is for a thread or a task."""
+
+    def __init__(self, scene: Scene, strand: Strand, blockers: Sequence[Vertex]) -> None:
+        frames, claim = scene.frames(strand), scene.wants.get(strand)
+        activity = scene.activity(strand)
+        self.strand, self.activity, self.claim, self.blockers = strand, activity, claim, blockers
+        self.name = who(strand, activity)
+        self.label = claim.label if claim else ""
+        self.site = stacks.site(claim.frame) if claim else stacks.best_site(frames)
+        self.priority = activity.priority if activity else 0
+        self.began = activity.progress if activity else scene.now
+        self.is_lock = claim is not None
+        self.is_async = not isinstance(strand, int) and strand not in scene.running
+        self.unwinds = self.is_lock and self.is_async and bool(activity and is_running(activity))
+        #: Equal in two looks only if the strand has not moved between them.
+        self.place = strand, id(claim and claim.lock), *((id(f), f.f_lasti) for f in frames)
+
+    def needs(self, view: View) -> Need[Vertex]:
+        return False, self.blockers
+
+    def fail(self, error: IncidentError) -> None:
+        assert self.activity is not None
+        stopping.stop(self.activity, error)
+        if (
+            self.is_async
+            and not isinstance(self.strand, int)
+            and self.strand != self.activity.strand
+        ):
+            with suppress(RuntimeError):  # the loop has closed
+                self.strand.get_loop().call_soon_threadsafe(self.strand.cancel)
+
+
+class Scene:
+    """Reads each strand only when the search for a deadlock gets to it."""
+
+    def __init__(self, silent: list[Activity], now: float) -> None:
+        self.now = now
+        loops = {a.strand.get_loop(): a.thread for a in silent if not isinstance(a.strand, int)}
+        #: The tasks that are running, and so perhaps blocking their loop, with their threads.
+        self.running = {
+            t: thread for lp, thread in loops.items() if (t := asyncio.current_task(lp))
+        }
+        self._innermost = sys._current_frames()
+        del self._innermost[threading.get_ident()]
+        threads = self._innermost.keys() - set(self.running.values())
+        self._strands: list[Strand] = [*threads, *helpers.tasks_of(loops)]
+        self._sighted: dict[Strand, Sighted | None] = {}
+        wants = ((strand, wanted_in(self.frames(strand))) for strand in self._strands)
+        self.wants = {strand: claim for strand, claim in wants if claim is not None}
+
+    def frames(self, strand: Strand) -> list[FrameType]:
+        if isinstance(strand, int):
+            return stacks.thread_frames(self._innermost.get(strand))
+        if strand in self.running:
+            return self.frames(self.running[strand])
+        return list(stacks.task_frames(strand))
+
+    def activity(self, strand: Strand) -> Activity | None:
+        activity = inside.get(strand)
+        if activity is not None and activity.strand != strand:
+            activity = activity.outer
+        if activity is not None:
+            return activity
+        return (
+            self._by_thread.get(strand)
+            if isinstance(strand, int)
+            else helpers.task_activity(strand)
+        )
+
+    def sighted(self, strand: Strand) -> Sighted | None:
+        if strand not in self._sighted:
+            claim = self.wants.get(strand)
+            blockers = self._holder(strand, claim) if claim else self._joined(strand)
+            certain = blockers and not self._is_bounded(strand)
+            self._sighted[strand] = Sighted(self, strand, blockers) if certain else None
+        return self._sighted[strand]
+
+    def _holder(self, waiter: Strand, wanted: Claim) -> list[Owner]:
+        if type(wanted.lock) is _RLOCK:
+            thread = _rlock_owner(wanted.lock)
+            holders = {next((t for t, on in self.running.items() if on == thread), thread)}
+            holders.discard(waiter)
+        else:
+            holders = {strand for strand, claim in self._claims.get(id(wanted.lock), ())}
+        # Taking by hand a lock that one holds is a way to wait for another thread's signal.
+        if len(holders) != 1 or (waiter in holders and not wanted.use.by_with):
+            return []
+        return [(strand, self.activity(strand)) for strand in holders]
+
+    def _joined(self, strand: Strand) -> list[Owner]:
+        """The threads and tasks for whose end a strand is waiting."""
+        if isinstance(strand, int) or strand in self.running:
+            parts = _joined_in(self.frames(strand))
+        else:
+            parts = helpers.parts_of(helpers.awaited_by(strand))
+        others = [
+            self._by_future.get(p) if isinstance(p, concurrent.futures.Future) else p for p in parts
+        ]
+        return [(other, None) for other in others if other is not None]
+
+    def _is_bounded(self, strand: Strand) -> bool:
+        """Whether the activity's own code will cancel this task's wait after a time."""
+        activity = self.activity(strand)
+        if isinstance(strand, int) or strand in self.running:
+            return False
+        frames = [] if activity is None else stacks.frames_in(activity)
+        if activity is None or activity.strand is not strand:
+            frames += self.frames(strand)
+        return any(map(_limits_time, frames))
+
+    @cached_property
+    def _claims(self) -> dict[int, list[tuple[Strand, Claim]]]:
+        """By lock, its holders among the strands that wait. A running one's names can change."""
+        claims: dict[int, list[tuple[Strand, Claim]]] = {}
+        for strand in self._strands:
+            if self._is_waiting(strand):
+                for claim in held_in(self.frames(strand)):
+                    claims.setdefault(id(claim.lock), []).append((strand, claim))
+        return claims
+
+    def _is_waiting(self, strand: Strand) -> bool:
+        return bool(strand in self.wants or View().blockers(strand, None) or self._joined(strand))
+
+    @cached_property
+    def _by_thread(self) -> dict[int, Activity | None]:
+        return helpers.thread_activities()
+
+    @cached_property
+    def _by_future(self) -> dict[object, int]:
+        return {item.future: thread for thread, item in helpers.work_items().items()}
+
+    def is_as_read(self, locks: list[Any]) -> bool:
+        """Whether these locks are in exactly the `with` statements that we took them to be in.
+
+        Each such statement keeps its lock's bound `__exit__` alive. Counting those shows a name
+        that was rebound elsewhere, and a holder that we missed. It walks the heap: do it last.
+        """
+        exits = [
+            method.__self__
+            for method in gc.get_referrers(*locks)
+            if issubclass(type(method), MethodType | BuiltinMethodType)
+            and method.__name__ in ("__exit__", "__aexit__")
+        ]
+        for lock in locks:
+            claims = [claim for _, claim in self._claims.get(id(lock), ())]
+            wanted = [claim for claim in self.wants.values() if claim.lock is lock]
+            actual = sum(other is lock for other in exits)
+            waiting = sum(claim.use.by_with for claim in wanted)
+            if type(lock) is _RLOCK:  # its holder is known for certain
+                if actual < waiting:
+                    return False
+            elif actual != waiting + sum(claim.use.by_with for claim in claims):
+                return False
+        return True
+
+
+def _joined_in(frames: list[FrameType]) -> list[Any]:
+    """What the standard library's innermost frames are waiting for, with no time limit."""
+    for frame in reversed(frames):
+        if stacks.origin(frame.f_code.co_filename) != "standard":
+            break
+        if frame.f_code is _RUN_LOOP:
+            return helpers.parts_of(frame.f_locals.get("future"))
+        if frame.f_code in (_JOIN, _RESULT) and frame.f_locals.get("timeout") is None:
+            target = frame.f_locals.get("self")
+            return [target.ident if isinstance(target, threading.Thread) else target]
+    return []
+
+
+def _limits_time(frame: FrameType) -> bool:
+    if stacks.origin(frame.f_code.co_filename) == "standard":
+        in_wait = frame.f_code.co_name in ("wait_for", "wait")
+        return in_wait and frame.f_locals.get("timeout") is not None
+    return source.read(frame).bounded

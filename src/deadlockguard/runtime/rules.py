@@ -1,0 +1,141 @@
+"""What a deadlock is, who its victim is, and how priority is inherited.
+
+These are written over any kind of vertex, so that waits in this process, waits read from stacks
+and waits shared between workers all answer to the same rules.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+V = TypeVar("V", bound=Hashable)
+
+#: `(any_of, blockers)`: a vertex goes on when any one of its blockers does, or only when all do.
+#: One that has no blockers is free.
+Need = tuple[bool, Sequence[V]]
+FREE: Need = (False, ())  # type: ignore[type-arg]
+
+#: A waiter gains one point of priority in this many seconds.
+AGEING = 5.0
+
+
+def find_deadlock(start: V, needs: Callable[[V], Need[V]]) -> dict[V, Sequence[V]]:
+    """The deadlock that `start` is in or behind, as each member's blockers. Empty if none.
+
+    A cycle is not enough: a semaphore's waiter goes on if any one holder does. What merely waits
+    behind the deadlock is left out, since failing it would free nobody.
+    """
+    path: dict[V, Sequence[V]] = {}
+    vertex = start
+    while vertex not in path:  # most waits have one blocker each, and need no search
+        blockers = needs(vertex)[1]
+        if not blockers:
+            return {}
+        if len(blockers) > 1:
+            stuck = _stuck(vertex, needs)
+            return _knot(vertex, stuck) if vertex in stuck else {}
+        path[vertex] = blockers
+        vertex = blockers[0]
+    while (first := next(iter(path))) != vertex:
+        del path[first]
+    return path
+
+
+def _stuck(start: V, needs: Callable[[V], Need[V]]) -> dict[V, Sequence[V]]:
+    blockers_of: dict[V, Sequence[V]] = {}
+    waiters: dict[V, list[V]] = defaultdict(list)
+    missing: dict[V, int] = {}
+    unread = [start]
+    while unread:
+        vertex = unread.pop()
+        if vertex not in blockers_of:
+            any_of, blockers = needs(vertex)
+            blockers_of[vertex] = blockers
+            missing[vertex] = min(1, len(blockers)) if any_of else len(blockers)
+            for blocker in blockers:
+                waiters[blocker].append(vertex)
+            unread.extend(blockers)
+    free = [vertex for vertex, count in missing.items() if count == 0]
+    for vertex in free:
+        for waiter in waiters[vertex]:
+            missing[waiter] -= 1
+            if missing[waiter] == 0:
+                free.append(waiter)
+    return {
+        vertex: [blocker for blocker in blockers if missing[blocker] > 0]
+        for vertex, blockers in blockers_of.items()
+        if missing[vertex] > 0
+    }
+
+
+def _knot(start: V, stuck: Mapping[V, Sequence[V]]) -> dict[V, Sequence[V]]:
+    """Descend to a part of `stuck` whose members all wait for each other and for nothing else."""
+    waiters: dict[V, list[V]] = defaultdict(list)
+    for vertex, blockers in stuck.items():
+        for blocker in blockers:
+            waiters[blocker].append(vertex)
+    while True:
+        ahead, behind = reach(start, stuck.__getitem__), reach(start, waiters.__getitem__)
+        further = [vertex for vertex in ahead if vertex not in behind]
+        if not further:
+            return {vertex: stuck[vertex] for vertex in ahead}
+        start = further[-1]
+
+
+def reach(start: V, following: Callable[[V], Iterable[V]]) -> dict[V, V]:
+    """Everything that can be reached from `start`, nearest first, each with what led to it."""
+    came_from = {start: start}
+    queue = [start]
+    for vertex in queue:
+        for successor in following(vertex):
+            if successor not in came_from:
+                came_from[successor] = vertex
+                queue.append(successor)
+    return came_from
+
+
+def cycle_through(member: V, deadlock: Mapping[V, Sequence[V]]) -> list[V]:
+    """The shortest cycle from `member` back to it, with `member` first."""
+    came_from = reach(member, deadlock.__getitem__)
+    cycle = [next(vertex for vertex in came_from if member in deadlock[vertex])]
+    while cycle[-1] != member:
+        cycle.append(came_from[cycle[-1]])
+    return cycle[::-1]
+
+
+class Standing(NamedTuple):
+    """A candidate's claim to be spared. The least is the victim."""
+
+    priority: int
+    #: 0 with a fallback or retries of its own, 1 with a caller that has them, 2 with neither.
+    helpless: int
+    #: Its start time, negated.
+    age: float
+
+
+def choose_victim(candidates: Mapping[V, Standing]) -> tuple[V, str]:
+    """The lowest priority, then one that can recover, then the most recently started. And why."""
+    victim, *others = sorted(candidates, key=candidates.__getitem__)
+    if not others:
+        return victim, "the only one that can give way"
+    chosen, runner_up = candidates[victim], candidates[others[0]]
+    if chosen.priority < runner_up.priority:
+        return victim, "lowest priority"
+    if chosen.helpless < runner_up.helpless:
+        return victim, "it has a fallback or retries"
+    return victim, "most recently started"
+
+
+def inherited_priority(
+    waiter: V, priority: Callable[[V], int], behind: Callable[[V], Iterable[V]]
+) -> int:
+    """The highest priority of `waiter` and of all that wait, at any remove, for what it holds.
+
+    It is worked out when needed and never stored, so there is no boost to take back.
+    """
+    return max(map(priority, reach(waiter, behind)))
+
+
+def rank(priority: int, waited: float) -> float:
+    """A waiter's place in a queue: the highest is served first."""
+    return priority + waited / AGEING

@@ -1,0 +1,60 @@
+"""What every live activity is doing right now."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from deadlockguard.runtime import clock, queues
+from deadlockguard.runtime.activity import Activity, live
+from deadlockguard.runtime.waits import Wait, is_running, waits
+from deadlockguard.runtime.watchdog import mutex
+
+
+@dataclass(frozen=True)
+class ActivityState:
+    """One live activity. Times are in seconds."""
+
+    name: str
+    kind: str
+    run: str
+    parent: str | None
+    #: With what it inherits from the waiters for its locks.
+    priority: int
+    running_for: float
+    silent_for: float
+    #: The note of its last heartbeat.
+    heartbeat: str | None
+    holds: list[str]
+    #: The locks, values, people and child activities that it waits for.
+    waits_for: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def snapshot() -> list[ActivityState]:
+    """Every live activity in this process, oldest first."""
+    with mutex:
+        blocked: dict[Activity | None, list[Wait]] = {}
+        for wait in waits.values():
+            blocked.setdefault(wait.activity, []).append(wait)
+        now = clock.now()
+        return [_state(a, blocked.get(a, []), now) for a in list(live)]
+
+
+def _state(activity: Activity, blocked: list[Wait], now: float) -> ActivityState:
+    inherited = map(queues.priority_of, queues.behind(activity.strand, activity))
+    children = [child.name for child in list(activity.children) if is_running(child)]
+    return ActivityState(
+        name=activity.name,
+        kind=activity.work.kind,
+        run=activity.run.name,
+        parent=activity.parent.name if activity.parent else None,
+        priority=max([activity.priority, *inherited]),
+        running_for=now - activity.started,
+        silent_for=now - activity.progress,
+        heartbeat=activity.note,
+        holds=[lock.name for lock in queues.holdings(activity)],
+        waits_for=[wait.label for wait in blocked] + children,
+    )

@@ -1,0 +1,23 @@
+"""A strand is a thread or an asyncio task: the thing that runs code, and that blocks."""
+
+import asyncio
+import threading
+from asyncio import _get_running_loop, current_task
+from threading import get_ident
+from typing import Any, TypeAlias
+
+Strand: TypeAlias = "int | asyncio.Task[Any]"
+
+
+def this_strand() -> Strand:
+    loop = _get_running_loop()
+    return get_ident() if loop is None else current_task(loop) or get_ident()
+
+
+def name_of(strand: Strand) -> str:
+    """What to call code that runs outside any activity."""
+    if not isinstance(strand, int):
+        return strand.get_name()
+    if strand == get_ident():
+        return threading.current_thread().name
+    return next((t.name for t in threading.enumerate() if t.ident == strand), f"thread {strand}")

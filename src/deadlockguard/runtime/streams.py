@@ -1,0 +1,173 @@
+"""Runs a generator as one activity. Its clocks stop while the consumer has an item.
+
+A retry starts it again, so there is none once it has yielded. A fallback's items follow its own.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from typing import Any
+
+from deadlockguard.errors import Abandoned
+from deadlockguard.runtime import calls, reporting
+from deadlockguard.runtime.activity import Activity
+from deadlockguard.runtime.blocking import ablock, block
+from deadlockguard.runtime.coroutines import run_inline
+from deadlockguard.runtime.recovery import FAILURES, Fallback, decide
+from deadlockguard.runtime.threads import Move, must_move, run_here
+from deadlockguard.runtime.work import Args, Kwargs, Work
+
+Items = Generator[Any, Any, Any]
+AsyncItems = AsyncGenerator[Any, Any]
+
+
+def iterate(
+    work: Work, function: Callable[..., Any], args: Args, kwargs: Kwargs, *, movable: bool = False
+) -> Items:
+    """Iterate over what `function` returns. `send`, `throw` and `close` are passed on."""
+    activity = Activity(work)
+    try:
+        while True:
+            try:
+                if work.ladder is not None:
+                    work.ladder.admit(activity)
+                return (yield from _attempt(activity, _start(function, args, kwargs), movable))
+            except FAILURES as error:
+                step = decide(activity, error, args, kwargs, may_retry=not activity.yielded)
+                if step is None:
+                    raise
+            if isinstance(step, Fallback):
+                with step:
+                    result = step.result(calls.answer(step, activity))
+                return (yield from iterate(step.work, _items, (result,), {}))
+            block(step)
+            activity = calls.successor(work, activity)
+    finally:
+        calls.close(activity)
+        reporting.see_delivered(activity)
+
+
+def _start(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Items:
+    return (yield from function(*args, **kwargs))
+
+
+def _attempt(activity: Activity, items: Items, movable: bool) -> Items:
+    with activity:
+        move = Move(activity) if must_move(activity, movable) else None
+        resume: Callable[[Any], Any] = items.send
+        value = None
+        try:
+            while True:
+                try:
+                    item = _run(activity, move, resume, value)
+                except StopIteration as end:
+                    return end.value
+                _hand_over(activity)
+                try:
+                    resume, value = items.send, (yield item)
+                except GeneratorExit:
+                    activity.resume()
+                    if not sys.is_finalizing():  # by then the worker is frozen
+                        _run(activity, move, lambda _: items.close(), None)
+                    raise
+                except BaseException as error:
+                    resume, value = items.throw, error
+                _take_back(activity)
+        finally:
+            if move is not None:
+                move.end(items.close if activity.fenced else None)
+            elif activity.fenced:
+                run_here(activity, items.close, (), {})
+
+
+def _run(activity: Activity, move: Move | None, resume: Callable[[Any], Any], value: Any) -> Any:
+    if move is None:
+        return run_here(activity, resume, (value,), {})
+    return move.run(resume, (value,), {})
+
+
+def _hand_over(activity: Activity) -> None:
+    if activity.fenced:
+        raise Abandoned
+    activity.yielded = True
+    activity.pause()
+
+
+def _take_back(activity: Activity) -> None:
+    activity.resume()
+    if activity.fenced:
+        raise Abandoned
+
+
+async def aiterate(
+    work: Work, function: Callable[..., Any], args: Args, kwargs: Kwargs
+) -> AsyncItems:
+    """`iterate`, for a function that returns an async generator."""
+    activity = Activity(work)
+    step: Any = None
+    try:
+        while True:
+            try:
+                if work.ladder is not None and not isinstance(step, Fallback):
+                    await work.ladder.aadmit(activity)
+                with activity:
+                    items = function(*args, **kwargs)
+                    resume, value = items.asend, None
+                    try:
+                        while True:
+                            item = await run_inline(activity, resume, (value,), {})
+                            _hand_over(activity)
+                            try:
+                                resume, value = items.asend, (yield item)
+                            except GeneratorExit:
+                                activity.resume()
+                                raise
+                            except BaseException as error:
+                                resume, value = items.athrow, error
+                            _take_back(activity)
+                    except StopAsyncIteration:
+                        return
+                    finally:
+                        await _aclose(activity, items)
+            except FAILURES as error:
+                step = decide(activity, error, args, kwargs, may_retry=not activity.yielded)
+                if step is None:
+                    raise
+            if isinstance(step, Fallback):
+                with step:
+                    result = step.result(await calls.aanswer(step, activity))
+                work, function, args, kwargs = step.work, _aitems, (result,), {}
+            else:
+                await ablock(step)
+            activity = calls.successor(work, activity)
+    finally:
+        calls.close(activity)
+        if activity.unsettled:
+            await reporting.asee_delivered(activity)
+
+
+async def _aclose(activity: Activity, items: Any) -> None:
+    if getattr(items, "ag_frame", items) is None or getattr(items, "ag_running", False):
+        return  # it has ended, or it was left behind
+    if activity.fenced:
+        await items.aclose()
+    else:
+        await run_inline(activity, items.aclose, (), {})
+
+
+def _items(result: Any) -> Items:
+    """A fallback's result as items: an iterator or a list gives its own, and None gives none."""
+    if isinstance(result, Iterator | list | tuple):
+        return (yield from result)
+    if result is not None:
+        yield result
+
+
+async def _aitems(result: Any) -> AsyncItems:
+    if isinstance(result, AsyncIterator):
+        async for item in result:
+            yield item
+    else:
+        for item in _items(result):
+            yield item

@@ -1,0 +1,88 @@
+"""Ways for a test to force an interleaving: a clock that it moves, and waits on conditions."""
+
+import asyncio
+import contextvars
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from concurrent.futures import Future
+
+import deadlockguard as dg
+from deadlockguard.runtime import clock, watchdog
+
+PATIENCE = 20
+
+
+class FakeClock:
+    """Stands still until it is advanced. Use the `clock` fixture."""
+
+    def __init__(self):
+        self.time = time.monotonic()
+
+    def advance(self, seconds):
+        """Move on, and return once the watchdog has done what fell due."""
+        self.time += seconds
+        watchdog.do_round()
+
+    def run_until(self, condition, step=0.3, most=50):
+        """Let time pass in steps, for what takes the watchdog several looks."""
+        for _ in range(most):
+            if condition():
+                return
+            self.advance(step)
+            time.sleep(0.01)  # lets the threads that were woken run
+        until(condition)
+
+    def install(self, monkeypatch):
+        monkeypatch.setattr(clock, "now", lambda: self.time)
+        return self
+
+
+def until(condition):
+    """Wait for another thread to bring `condition` about, and return its value."""
+    end = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < end, "the condition never held"
+        time.sleep(0.001)
+    return value
+
+
+async def auntil(condition):
+    end = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < end, "the condition never held"
+        await asyncio.sleep(0.001)
+    return value
+
+
+def is_waiting(name, label=None):
+    """Whether an activity called `name` is waiting, for `label` if that is given."""
+    waits = [w for state in dg.snapshot() if state.name == name for w in state.waits_for]
+    return label in waits if label else bool(waits)
+
+
+def spawn(function, *args, **kwargs):
+    """Call a function on a daemon thread, in this context. Returns its future."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return future
+
+
+def run_script(folder, text, timeout=50):
+    """Run a program in a process of its own, which must exit by itself. Returns its output."""
+    script = folder / "script.py"
+    script.write_text(textwrap.dedent(text))
+    done = subprocess.run(
+        [sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=timeout
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
