@@ -93,11 +93,6 @@ class Circling:
         recent.append(said)
         return loop or _copying(said, copies) or self._rebuffing(recent)
 
-    def forget(self) -> None:
-        """Start every score afresh, still knowing which words have been said."""
-        self._last = None
-        self._recent.clear()
-
     def _weigh(self, turn: Turn, words: set[bytes], earlier: list[_Said], is_copy: bool) -> _Said:
         new = self._take_in(words)
         own = turn.terms.difference(*(said.turn.terms for said in earlier))

@@ -83,7 +83,7 @@ def _record(record: Mapping[str, Any]) -> Entry:
         waits = [] if waits in (None, "") else [waits]
     return Entry(
         _name(record["agent_id"], "agent_id"),
-        None if output is None else _as_text(output),
+        None if output is None else as_text(output),
         (state or "").strip().lower(),
         tuple(_name(other, "blocked_on") for other in waits),
     )
@@ -100,10 +100,10 @@ def _call(call: Any) -> str:
     if not isinstance(function, Mapping):
         raise TypeError(f"a tool call must be an object, not {_named(call)}")
     arguments = function.get("arguments", function.get("args", ""))
-    return f"{function.get('name')}({_as_text(arguments)})"
+    return f"{function.get('name')}({as_text(arguments)})"
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 

@@ -14,7 +14,7 @@ from datetime import date, datetime, time, timedelta
 from enum import Enum
 from numbers import Number
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 from uuid import UUID
 
 from deadlockguard.loops import stamps
@@ -36,7 +36,17 @@ unique = itertools.count(1).__next__
 class Fingerprint:
     """Reads values. `alike` leaves round counters out, and `exact` takes them in."""
 
-    __slots__ = ("_counters", "_in_full", "_left", "_parts", "_verbatim", "sampled", "worded")
+    __slots__ = (
+        "_counters",
+        "_in_full",
+        "_left",
+        "_parts",
+        "_verbatim",
+        "alike",
+        "exact",
+        "sampled",
+        "worded",
+    )
 
     def __init__(self, name: str, *, in_full: bool = False) -> None:
         self._parts: list[object] = [name]
@@ -49,39 +59,45 @@ class Fingerprint:
         #: A round counter was met in a text.
         self.worded = False
 
-    def numbers(self) -> tuple[int, int]:
-        """`exact` and `alike`."""
-        alike = hash(tuple(self._parts))
-        return hash((alike, *self._counters)) if self._counters else alike, alike
+    def read(
+        self, arguments: Any, outputs: tuple[Any, ...], state: Mapping[Any, Any] | None, ends: Ends
+    ) -> Self:
+        """Read a step, given the state that it began with. This sets `exact` and `alike`."""
+        if arguments is not None:
+            self._read_arguments(arguments)
+        for output in outputs:
+            self._read_output(output, state, ends)
+        alike = self.alike = hash(tuple(self._parts))
+        self.exact = hash((alike, *self._counters)) if self._counters else alike
+        return self
 
-    def read_arguments(self, arguments: object) -> None:
+    def _read_arguments(self, arguments: object) -> None:
         """Read what a call was asked to do. Ids and times are data here: somebody chose them."""
         self._verbatim = True
         self._allow(_SAMPLE)
         self._read(arguments, 0)
         self._verbatim = False
 
-    def read_output(self, output: Any, state: Mapping[Any, Any] | None, ends: Ends) -> None:
-        """Read what is new in an output, given the state that its step began with."""
+    def _read_output(self, output: Any, state: Mapping[Any, Any] | None, ends: Ends) -> None:
         fields = output if type(output) is dict else fields_of(output)
         if fields is not None and len(fields) <= _SAMPLE and not is_message(output):
             self._read_update(fields, state or _NO_STATE, ends)
         elif _is_command(output):
-            self.read_output(output.update, state, ends)
-            self.read_arguments(output.goto)
+            self._read_output(output.update, state, ends)
+            self._read_arguments(output.goto)
         elif type(output) in (list, tuple) and output and _is_command(output[0]):
             for command in output:
-                self.read_output(command, state, ends)
+                self._read_output(command, state, ends)
         else:
             self._allow(_SAMPLE)
-            self._read(_new_items(output, state, ends, None) if type(output) is list else output, 0)
+            self._read(new_items(output, state, ends, None) if type(output) is list else output, 0)
 
     def _read_update(self, update: Mapping[Any, Any], state: Mapping[Any, Any], ends: Ends) -> None:
         for key, value in update.items():
             before = state.get(key)
             kind = type(value)
             if kind is list:
-                value = _new_items(value, before, ends, key)
+                value = new_items(value, before, ends, key)
             elif kind is int and before and type(before) is int:
                 self._counters.append(before)  # a reducer may be adding the same number up
             self._allow(_CARRIED_SAMPLE if value is before else _SAMPLE)
@@ -133,8 +149,9 @@ class Fingerprint:
         self._parts.append(words)
         if counters:
             self.worded = True
-        if counters or self._verbatim:
             self._counters.append(text if self._verbatim else counters)
+        elif self._verbatim:
+            self._parts.append(text)
 
     def _read_items(self, items: Any, depth: int) -> None:
         if self._verbatim and len(items) > 1 and is_message(items[-1]):
@@ -217,7 +234,7 @@ def _is_command(value: object) -> bool:
     return shape_of(kind) == "command"
 
 
-def _new_items(items: list[Any], before: object, ends: Ends, key: object) -> list[Any]:
+def new_items(items: list[Any], before: object, ends: Ends, key: object) -> list[Any]:
     """The items that a list has gained, or all of them if it has not simply grown."""
     if len(items) < 2:
         return items

@@ -42,6 +42,7 @@ _ROLES: list[tuple[Role, re.Pattern[str]]] = [
 ]
 _is_uuid = re.compile(_UUID, re.IGNORECASE).fullmatch
 _is_moment = re.compile(_MOMENT).fullmatch
+words_in = re.compile(r"\w+").findall
 _has_digit = re.compile(r"[0-9]").search
 
 _SHORT = 256

@@ -1,0 +1,219 @@
+"""What becomes of laps that repeat: a stop on proof, a report on suspicion, or a wait."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, NoReturn
+
+from deadlockguard.errors import Abandoned, LivelockError, StallError
+from deadlockguard.incidents.record import Incident, Step
+from deadlockguard.loops import stamps
+from deadlockguard.loops.laps import Branch, Lap, Sentence, Streak
+from deadlockguard.runtime import clock, deadlines, reporting, stopping
+
+if TYPE_CHECKING:
+    from deadlockguard.runtime.activity import Activity
+    from deadlockguard.runtime.policy import Policy
+
+_GROWING_LAPS, _WIDE = 5, 100  # a fan-out is runaway after so many wider laps, at so many steps
+_LEAST_SLEEP = 0.002  # seconds
+_PLAIN_SLEEP = 0.1  # seconds in a step that no framework's own work explains
+_MOSTLY = 0.8  # of the laps: a busy machine holds up some, and polling sleeps in all
+_NAMES_SHOWN = 12
+
+_WAY_OUT = "give the loop a way out. If it is meant to repeat, raise max_repeats or set it to None."
+_PROGRESS = "check that the loop makes progress. To cap it, set max_steps."
+
+
+def end_lap(branch: Branch, activity: Activity) -> None:
+    """Close the lap that `activity` follows, and decide what its loop deserves."""
+    if branch.sentence is not None:  # a whole lap, and the step with the fallback never came
+        branch.sentence.waits_for_fallback = False
+    lap = branch.close_lap(activity.name)
+    _time(branch, lap)
+    if branch.growth >= _GROWING_LAPS and lap.width >= _WIDE:
+        detail = f"grown to {lap.width} steps a lap"
+        _report(branch, "growth", activity, _incident([lap], activity, detail, _PROGRESS))
+    if branch.alike.repeats > 1:
+        _judge(branch, activity)
+    elif branch.reported:
+        branch.reported &= {"growth"}
+    if branch.conversation is not None and branch.sentence is None:
+        _judge_meaning(branch, activity)
+
+
+def carry_out(branch: Branch, activity: Activity) -> None:
+    """Stop this step, if it is the one that the branch's sentence falls on."""
+    sentence = branch.sentence
+    assert sentence is not None
+    if activity.name not in sentence.names:
+        branch.sentence = None  # it has left the loop after all
+        return
+    if not sentence.falls_on(activity):
+        return
+    branch.sentence, branch.answered = None, sentence.keys
+    stop(activity, sentence.incident, past_fallback=sentence.past_fallback)
+
+
+def stop(activity: Activity, incident: Incident, *, past_fallback: bool = False) -> NoReturn:
+    """Raise an incident. `past_fallback` passes over the fallback of the activity itself."""
+    error = (StallError if incident.kind == "stall" else LivelockError)(incident)
+    incident.victim = activity.name
+    if past_fallback:
+        for caller in list(activity.lineage())[1:]:
+            if caller.work.policy.fallback is not None and not caller.over:
+                incident.victim = caller.name
+                stopping.stop(caller, error)
+                raise Abandoned
+        error.final = True
+    if not incident.steps:
+        incident.steps.append(Step("stopped"))
+    reporting.record(incident, activity)
+    raise error
+
+
+def _judge(branch: Branch, activity: Activity) -> None:
+    exact = branch.exact
+    streak = exact if exact.repeats > 1 else branch.alike
+    laps = branch.loop(streak.period)
+    limit = _limit("max_repeats", laps, activity)
+    is_back = streak is exact and branch.answered.issuperset(lap.exact for lap in laps)
+    is_due = is_back or (limit is not None and streak.repeats >= limit)
+    idle = _limit("idle_timeout", laps, activity)
+    waited = branch.began - branch.same_since
+    is_late = streak is exact and waited >= (deadlines.STALL if idle is None else idle)
+    if not (is_due or is_late) or not _prompts_repeat(branch, streak, 1):
+        return
+    if _is_polling(branch, streak):
+        if is_late and _prompts_repeat(branch, streak, 0):
+            _bound_polling(branch, activity, laps, waited, idle is not None, is_back)
+    elif is_due:
+        _meet_spinning(branch, activity, streak, is_back)
+
+
+def _meet_spinning(branch: Branch, activity: Activity, streak: Streak, is_back: bool) -> None:
+    laps, count = branch.loop(streak.period), f"{streak.repeats} laps"
+    if streak is branch.alike or not _prompts_repeat(branch, streak, 0):
+        detail = f"{count} that differ only by a counter"
+        _report(branch, "counter", activity, _incident(laps, activity, detail, _PROGRESS))
+    elif not any(lap.model_calls for lap in laps):
+        detail = f"{count} with no model call"
+        _report(branch, "no model", activity, _incident(laps, activity, detail, _PROGRESS))
+    else:
+        detail = f"{count} more after its fallback" if is_back else count
+        incident = _incident(laps, activity, detail, _WAY_OUT)
+        incident.time_to_detect = branch.began - branch.same_since
+        branch.sentence = Sentence(incident, laps, past_fallback=is_back)
+
+
+def _bound_polling(
+    branch: Branch, activity: Activity, laps: list[Lap], waited: float, stops: bool, is_back: bool
+) -> None:
+    detail = f"has polled for {waited:.1f} s with no change" + (" (idle_timeout)" * stops)
+    fix = "check on what it waits for" + (", or allow more time." if stops else ".")
+    incident = _incident(laps, activity, detail, fix)
+    incident.kind, incident.time_to_detect = "stall", waited
+    if stops:
+        branch.sentence = Sentence(incident, laps, past_fallback=is_back)
+    else:
+        _report(branch, "polling", activity, incident)
+
+
+def _judge_meaning(branch: Branch, activity: Activity) -> None:
+    conversation, lap, exact = branch.conversation, branch.laps[-1], branch.exact
+    assert conversation is not None
+    repeats = branch.alike.repeats > 1
+    if not lap.model_calls or (repeats and not _prompts_repeat(branch, branch.alike, 1)):
+        conversation.start_afresh()  # draining a queue
+    elif exact.repeats > 1 and _is_polling(branch, exact):
+        conversation.start_afresh()
+    elif _limit("max_repeats", [lap], activity) is not None and (trouble := conversation.tell(lap)):
+        incident = _incident([lap], activity, trouble.detail, _WAY_OUT)
+        if trouble.strikes == 1:
+            incident.steps.append(Step("corrected"))
+            reporting.report(incident, activity)
+        else:
+            incident.detail += ", even after a correction"
+            incident.latest = trouble.latest
+            branch.sentence = Sentence(incident, [lap], past_fallback=trouble.strikes > 2)
+
+
+def _time(branch: Branch, lap: Lap) -> None:
+    now = clock.now()
+    lap.wall, branch.began = now - branch.began, now
+    if branch.exact.repeats == 1:
+        branch.same_since = now - lap.wall
+    if branch.alike.repeats > 1:  # a system call, so only where it may be needed
+        cpu = time.process_time()
+        lap.cpu, branch.cpu_began = cpu - branch.cpu_began if branch.cpu_began else None, cpu
+    else:
+        branch.cpu_began = 0.0
+
+
+def _is_polling(branch: Branch, streak: Streak) -> bool:
+    """Whether the laps mostly sleep in a node or tool, and not in a model or the framework."""
+    period = streak.period
+    laps = branch.loop(min(len(branch.laps) // period, streak.repeats) * period)
+    rounds = [laps[start : start + period] for start in range(0, len(laps), period)]
+    timed = [laps for laps in rounds if all(lap.cpu is not None for lap in laps)] or rounds[-1:]
+    return sum(map(_sleeps, timed)) >= _MOSTLY * len(timed)
+
+
+def _sleeps(laps: list[Lap]) -> bool:
+    model = sum(lap.model_time for lap in laps)
+    wall = sum(lap.wall for lap in laps)
+    asleep = sum(lap.time_outside_models for lap in laps)
+    if asleep < _PLAIN_SLEEP:
+        asleep = min(asleep, wall - model - sum(lap.cpu or 0.0 for lap in laps))
+    return asleep > max(model, wall / 3, _LEAST_SLEEP)
+
+
+def _prompts_repeat(branch: Branch, streak: Streak, part: int) -> bool:
+    """Whether the models were asked the same each time: exactly (0), or counters aside (1).
+
+    A step that takes its work from outside and returns nothing shows its progress only here.
+    """
+    period, laps = streak.period, branch.laps
+    # A prompt that quotes the history takes a lap or two to hold every word of the loop.
+    settled = min(len(laps), max(2, streak.repeats - 2) * period)
+    return all(
+        _asked(laps[-back])[part] == _asked(laps[-back - period])[part]
+        for back in range(1, settled - period + 1)
+    )
+
+
+def _asked(lap: Lap) -> tuple[int, int]:
+    if lap.asked is None:
+        text = stamps.without_stamps("\n".join(lap.prompts))
+        texts = text, stamps.without_counters(text)
+        exact, alike = (hash(frozenset(stamps.words_in(each))) for each in texts)
+        lap.asked, lap.prompts = (exact, alike), ()
+    return lap.asked
+
+
+def _limit(field: str, laps: list[Lap], activity: Activity) -> float | None:
+    """A setting for a whole loop: the most lenient that any step has of its own, if any has."""
+    own: list[Policy] = [p for lap in laps for p in lap.policies if p.sets(field)]
+    values = [getattr(policy, field) for policy in own or [_agent_of(activity, field)]]
+    return None if None in values else max(values)
+
+
+def _agent_of(activity: Activity, field: str) -> Policy:
+    """The policy that binds a step: a tool goes round on behalf of whoever calls it."""
+    caller = activity.parent
+    if activity.work.kind == "tool" and caller is not None and caller.work.own.sets(field):
+        return caller.work.own
+    return activity.work.policy
+
+
+def _incident(laps: list[Lap], activity: Activity, detail: str, fix: str) -> Incident:
+    names = [name for lap in laps for name in lap.turns][:_NAMES_SHOWN]
+    if activity.work.kind == "tool" and activity.parent is not None:
+        names = [activity.parent.name, *dict.fromkeys(names)]
+    return Incident("livelock", [*names, names[0]], detail=detail, fix=fix)
+
+
+def _report(branch: Branch, topic: str, activity: Activity, incident: Incident) -> None:
+    if topic not in branch.reported:
+        branch.reported |= {topic}
+        reporting.report(incident, activity)
