@@ -47,9 +47,9 @@ def _by_model(prompts: Mapping[str, str], llm: Any) -> list[Wait] | None:
 
 
 def _by_grammar(prompts: Mapping[str, str]) -> list[Wait]:
-    from deadlockguard.static.prompts.grammar import may_wait
+    from deadlockguard.static.prompts.grammar import may_have_ring
 
-    if not any(map(may_wait, prompts.values())):
+    if not may_have_ring(prompts.values()):
         return []
     from deadlockguard.static.prompts.waits import read_waits
 

@@ -24,7 +24,7 @@ _SILENCE = rf"""(?:{NOT}(?: \w+){{0,3}}? (?:arriv|come|came|repl|respon|answer|h
     |sen[dt]|deliver|ready|availab|there|forthcoming|show|appear|land|turn|word|news|happen|back
     |in time)|{NOT}\W*(?:$|(?=,))|\b(?:silen|quiet|late\b|slow|delayed|overdue|unavailab|unreachab
     |unrespons|offline|absent|missing|busy|away|too long|times? out|runs? out|is up|limit is|expire
-    |elapse|still waiting|fails? to|each other|deadlock|stuck))"""
+    |spent|exhausted|used up|elapse|still waiting|fails? to|each other|deadlock|stuck))"""
 _TRIGGER = pattern(
     rf"""\b(?:if|should|when|once|unless|in case)\b[^,]*?(?:{_SILENCE}|{_SPAN})[^,]*?
     (?:,|$|(?= (?:go|proceed|use|continue|carry|assume)\b))
@@ -41,11 +41,12 @@ _OWN_SUBJECT = pattern(
 _STILL_WAITING = pattern(
     rf"""(?<!not )(?<!n't )(?<!stop )(?<!without )(?<!of )(?<!than )(?<!the )(?<!to )
     \b(?:a?wait(?:ing)?\b(?! no)|until(?! then))|\b(?:hold(?:ing)?|stay|remain|stand by|sit tight
-    |continue to wait|have to wait|start over|as long as|however long|indefinitely|do nothing
-    |(?:restart|reset) (?:the|your) (?:timer|clock|count)|only (?:if|when|after|once|with)|provided
-    |must (?:\w+ ){{1,3}}first)\b
+    |be patient|continue to wait|have to wait|start over|as long as|however long|indefinitely
+    |do nothing|(?:restart|reset) (?:the|your) (?:timer|clock|count)
+    |only (?:if|when|after|once|with)|provided|must (?:\w+ ){{1,3}}first)\b
     |{NOT} (?:\w+ ){{0,2}}(?:proceed|continue|start|begin|go|move|guess|assume|act|without)\b"""
 )
+_NEW_WAIT = pattern(r"^\W*(?:then )?(?:wait for|await) (?!another|it\b|them|\d)")
 _NUDGE = pattern(
     r"""\b(?:remind\w*|ping|nudge|chase|again|re-?send|re-?try|repeat|follow[ -]up|log|note|another
     |check|warn\w*|apologi[sz]e|poll\w*)\b"""
@@ -76,7 +77,7 @@ def has_way_out(texts: Sequence[str], is_awaited: PhraseTest) -> bool:
     `is_awaited` tells if a phrase is about what is waited for: appealing to that is no way out.
     """
     wait, *following = texts[:3]
-    goes_on = [text for text in following if _STILL_WAITING.search(text)]
+    goes_on = [text for text in following if _STILL_WAITING.search(_NEW_WAIT.sub("", text))]
     return (
         any(_falls_back(texts[at : at + 2], is_awaited) for at in range(len(texts)))
         or (bool(_WAIVER.search(wait)) and not is_negative(wait))

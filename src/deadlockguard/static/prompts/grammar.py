@@ -5,6 +5,7 @@ done without it, and `verb`, the word that a "not" would cancel. The first form 
 """
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from deadlockguard.static.prompts.words import NOT, is_negative, pattern, sentences, words
@@ -23,7 +24,8 @@ _OBTAIN = r"""\b(?:get|obtain|secure|receive|have(?! to)|hear|ask|request|seek|c
 _NEED = r"\b(?:needs?|requires?)\b(?!,| of| to (?!have|get|receive|hear|see|know|obtain))"
 _MUST = r"""\b(?:must|ha(?:s|ve) to|needs? to|should|(?:is|are) (?:required|needed|mandatory
     |necessary))\b"""
-_REST = rf"(?P<until>.+?)(?:(?:{_BEFORE}|\bin order to\b)(?P<held>.*)|$)"
+_REST = rf"""(?P<until>.+?)(?:(?:{_BEFORE}|\bin order to\b|,(?= (?!and|or)\w+ (?:it|them|the)\b))
+    (?P<held>.*)|$)"""
 _STOPPED = rf"(?P<held>.*(?:{_REFUSE}|(?P<verb>{_PAUSE})).*)"
 
 # Each form is listed under the words that it cannot do without, so most clauses try none.
@@ -43,6 +45,10 @@ _ORDERS = [
         "wait waiting nothing",
         rf"""^\W*if (?=[^,]*(?:{NOT}|missing))(?P<until>[^,]+),(?: just| you must)?
         \s(?:wait(?: for (?:it|them))?\W*$|do nothing|keep waiting)""",
+    ),
+    (
+        "before prior",
+        rf"^\W*{_BEFORE}(?P<held>[^,]+),[^,]*?(?P<verb>\bwait (?:for|until)|\bawait)(?P<until>.+)",
     ),
     (
         "wait waits waiting await awaits awaiting stand hold pause listen block blocks blocked",
@@ -83,6 +89,10 @@ _ORDERS = [
         "depend depends dependent contingent conditional conditioned gated hinges",
         r"""^(?P<held>.*?)(?P<verb>\b(?:depends?|dependent|contingent|condition(?:al|ed)|gated
         |hinges) (?:\w+ly )?(?:up)?on)\b(?P<until>.+)""",
+    ),
+    (
+        "require requires",
+        r"^(?P<held>.+?)(?P<verb>\brequires?) (?=that\b|.*\b(?:first|prior)\b)(?P<until>.+)",
     ),
     ("comes happens", r"^(?P<held>.+?)(?P<verb>\b(?:comes|happens) after)\b(?P<until>.+)"),
     (
@@ -133,6 +143,7 @@ _CUE = re.compile(
     r"|conditional|blocked|gated|prerequisite|precondition|first[.,]|only (?:when|if|on|with|upon)"
     r"|(?:start|begin)s? (?:when|as soon)|(?:stand by|hold out|pause) for)"
 )
+_ANY_CUE = re.compile(rf"{_CUE.pattern}|\W(?:only|when|as soon as|upon|while|need|require|first)")
 _CUE_REACH = 250  # characters
 
 _MARKS = str.maketrans("’‘“”", "''\"\"", "*`")
@@ -144,15 +155,17 @@ _JOINT = pattern(
     |(?:you )?(?:a?wait\b|(?:do not|don't|never|must not|hold|block|pause|stop|stand)\b
     .*\b(?:until|before|without|unless) \w))"""
 )
+_PREAMBLE = pattern(r"^\W*(?:ideally|preferably|first|(?:if|before|until|unless|without) [^,]+)$")
 
 # What precedes a verb that is denied, or that is somebody else's.
 _DENIED = pattern(
-    rf"""(?:{NOT}|\b(?:without|rather than|instead of|avoid|stop|skip|used to))
+    rf"""(?:{NOT}|\b(?:without|rather than|instead of|avoid|stop|skip|used to|had to|how long
+    |wrong|mistake|unnecessary|needless))
     (?:, ever)?(?: (?!forget|fail|skip)[\w']+){{0,5}} $"""
 )
 _HEARSAY = pattern(
     r"""\b(?:(?:tell|ask|remind|instruct|advise|teach)s? (?!you|me)[^,]+ to|eagerly
-    |(?:they|he|she|who)(?: \w+)?|(?:make|keep|leave) \w+(?: \w+)?|while(?: you(?: are|'re)?)?
+    |(?:they|he|she|who)(?: \w+){0,3}|(?:make|keep|leave) \w+(?: \w+)?|while(?: you(?: are|'re)?)?
     |(?:in which|where|about|whose|for example,?|e\.g\.,?|imagine|suppose) [\w ]+) $"""
 )
 # In "do not freeze the API until..." and "never lift the hold until...", these are the work.
@@ -177,10 +190,17 @@ class Phrase:
     firm: bool  # an order to wait, not a sequel
 
 
-def may_wait(prompt: str) -> bool:
-    """Look quickly at the sentences with a word of waiting, to spare most prompts a full read."""
+def may_have_ring(prompts: Collection[str]) -> bool:
+    """Look quickly for two waits, one of them plainly worded, to spare most teams a full read."""
+    return (
+        any(_has_wait(prompt, _CUE) for prompt in prompts)
+        and sum(_has_wait(prompt, _ANY_CUE) for prompt in prompts) > 1
+    )
+
+
+def _has_wait(prompt: str, cues: re.Pattern[str]) -> bool:
     lower, end = " " + prompt.lower(), 0
-    while cue := _CUE.search(lower, end):
+    while cue := cues.search(lower, end):
         start = max(end, cue.start() - _CUE_REACH)
         start = max(start, lower.rfind(". ", start, cue.start() + 1))
         end = lower.find(". ", cue.end() - 1, cue.end() + _CUE_REACH) + 1 or cue.end() + _CUE_REACH
@@ -192,7 +212,10 @@ def may_wait(prompt: str) -> bool:
 
 def clauses(sentence: str) -> list[str]:
     """Return the clauses of `sentence`, without emphasis or quoted speech, which orders nobody."""
-    return _JOINT.split(_SPEECH.sub("", sentence.translate(_MARKS)))
+    first, *rest = _JOINT.split(_SPEECH.sub("", sentence.translate(_MARKS)))
+    if rest and _PREAMBLE.search(first):
+        first += ", " + rest.pop(0)
+    return [first, *rest]
 
 
 def read_wait(clause: str) -> Phrase | None:

@@ -8,7 +8,7 @@ from deadlockguard.static.prompts.script import Step, job
 from deadlockguard.static.prompts.words import APPROVE, SEND, pattern, stems, words
 
 # How strongly a word in a prompt says that the agent makes the thing.
-_ALSO_AWAITED, _MENTIONED, _MAIN_WORK, _DECLARED = 1, 2, 3, 4
+_MENTIONED, _MAIN_WORK, _DECLARED = 2, 3, 4
 _OPENING_STEPS = 10  # further into a prompt, a passing mention says nothing
 _MOST_MAKERS = 20  # a word in more agents' work than this tells none of them apart
 
@@ -59,14 +59,18 @@ class Makers:
         (best, score), (_, second), *_ = [*scores.most_common(2), ("", 0), ("", 0)]
         known = {stem for stem in thing if best in self._weights.get(stem, ())}
         # One shared word is not enough: the sales export is not the sales report.
-        is_same = known & _noun(text) or 2 * len(known) > len(thing) or score > 2 * _MAIN_WORK
-        return best if score > second and is_same else None
+        is_same = known & _noun(text) or 2 * len(known) > len(thing) or score >= 2 * _MAIN_WORK
+        return best if score > max(second, _MENTIONED) and is_same else None
+
+
+def _noun_phrase(text: str) -> list[str]:
+    phrase = _END_OF_NOUN.split(text.strip(), maxsplit=1)[0]
+    return [word for word in words(phrase) if stems(word) - {SEND}]
 
 
 def _noun(text: str) -> frozenset[str]:
     """Return what a phrase is about: in "the sales export is ready", the export."""
-    phrase = _END_OF_NOUN.split(text.strip(), maxsplit=1)[0]
-    said = [word for word in words(phrase) if stems(word) - {SEND}]
+    said = _noun_phrase(text)
     # A last word in -s may be a verb.
     return stems(" ".join(said[-2:] if said and said[-1].endswith("s") else said[-1:]))
 
@@ -77,10 +81,17 @@ def _launched(steps: list[Step]) -> frozenset[str]:
 
 def _products(agent: str, steps: list[Step]) -> dict[str, int]:
     """Weigh the stems of an agent's work. What it waits for or works from is not its product."""
-    weights = dict.fromkeys(stems(re.sub(r"(?:er|or)\b", "", " ".join(words(agent)))), _MENTIONED)
+    weights = dict.fromkeys(stems(re.sub(r"(?:er|or)\b", "", " ".join(words(agent)))), _MAIN_WORK)
     main = job(steps)
-    events = (stems(step.wait.until) for step in steps if step.wait)
-    awaited = {stem for event in events if APPROVE not in event for stem in event}
+    events = [s.wait.until for s in steps if s.wait and APPROVE not in stems(s.wait.until)]
+    awaited = {stem for event in events for stem in stems(event)}
+    # To wait for the test plan does not rule out making the project plan.
+    kinds = {
+        stem: stems(said[0])
+        for said in map(_noun_phrase, events)
+        for word in said[1:]
+        for stem in stems(word)
+    }
     for at, step in enumerate(steps):
         if _MAKES.search(step.action):
             weight = _DECLARED
@@ -90,9 +101,8 @@ def _products(agent: str, steps: list[Step]) -> dict[str, int]:
             weight = _MENTIONED
         else:
             continue
-        for stem in stems(_INPUTS.sub("", step.action)):
-            if stem not in awaited:
+        made = stems(_INPUTS.sub("", step.action))
+        for stem in made:
+            if stem not in awaited or not kinds.get(stem, made) <= made:
                 weights[stem] = max(weights.get(stem, 0), weight)
-            elif step.wait or weight == _DECLARED:
-                weights.setdefault(stem, _ALSO_AWAITED)
     return weights

@@ -40,7 +40,8 @@ def ask_for_waits(prompts: Mapping[str, str], llm: Any) -> list[Wait] | None:
     texts = {agent: _one_line(prompt) for agent, prompt in prompts.items()}
     waits: dict[str, list[Wait]] = defaultdict(list)
     for agent, awaited, quote in claims:
-        if awaited in texts and awaited != agent and quote and quote in texts.get(agent, ""):
+        is_quoted = any(map(str.isalpha, quote)) and quote in texts.get(agent, "")
+        if is_quoted and awaited in texts and awaited != agent:
             waits[agent].append(Wait(agent, awaited, quote))
         else:
             logger.warning("Ignored a wait of %r for %r that no prompt bears out.", agent, awaited)

@@ -19,8 +19,9 @@ _PLACEHOLDER = re.compile(r"\{[^{}]*\}")
 _TITLE = pattern(
     r"""(?:\b(?:you are|you're|I am|I'm|act(?:ing)? as|known as|(?:also|are) called|call you
     |name is|go by|role is|you play)|^\W*as) (?!\w+ing\b|not\b|\w+ed\b)
-    (?P<title>[\w' -]+?(?:, (?:the|our) [\w' -]+?)?)
-    (?=\s(?:who|that|for|at|in|on|of|with|and|to|responsible|\w+ing the)\b|[^\w' -]|$)"""
+    (?P<title>[\w' -]+?(?:(?:, | \()(?:the|our|an?) [\w' -]+?)?)
+    (?=\s(?:who|that|for|at|in|on|of|with|and|to|responsible|\w+ing the)\b
+    |(?!, (?:the|our|an?) |\((?:the|our|an?) )[^\w' -]|$)"""
 )
 
 
@@ -33,7 +34,8 @@ class Names:
             self._agents["".join(_name(agent))].add(agent)
         keys = set(self._agents)
         for agent, steps in scripts.items():
-            titles = [match["title"] for step in steps for match in _TITLE.finditer(step.text)]
+            said = ",".join(title for step in steps for title in _TITLE.findall(step.text))
+            titles = re.split("[,(]", said)
             for form in _abbreviations(agent).union(*map(_short_forms, [agent, *titles])) - keys:
                 if stems(form) and not form[0].isdigit():
                     self._agents[form].add(agent)

@@ -16,7 +16,8 @@ _EVERYTHING = pattern(
 _FIRST = pattern(r"^\W*first\b|\bfirst\W*$")
 _LAST_STEP = pattern(
     r"""\b(?:publi(?:sh|cat)|final|revis|archiv|polish|incorporat|apply|go(?:es|ing)? live|second\b
-    |next|again\b|(?<!the )(?:merg|deploy|releas|ship|launch|clos[ei]|print|updat|fix))"""
+    |next|again\b|(?:(?<!the )|(?=\w+\W*$))(?:merg|deploy|releas|ship|launch|clos[ei]|print|updat
+    |fix))"""
 )
 _ANY_WORK = stems(
     """write draft produce create build make send act move continue further happen come refrain
@@ -96,7 +97,9 @@ class Gate:
             return True
         # An event that the prompt never mentions may be its opening move, in other words.
         is_unknown = not (inside or later or is_last or is_described)
-        return is_unknown and any(s.hands_over or s.at_once for s in self.before[-2:] if s in done)
+        opening = [s for s in self.before[-2:] if s in done]
+        is_second = self.step.in_sequence and any(s in self.gates for s in opening)
+        return is_unknown and (is_second or any(s.hands_over or s.at_once for s in opening))
 
     def _follows(self, source: Step, event: Stems) -> bool:
         """Whether the work held is a new task, after an earlier order that yields `event`.

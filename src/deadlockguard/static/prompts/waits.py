@@ -23,7 +23,7 @@ _PRONOUN = pattern(
     r"""^\W*(?:(?:they|he|she|their|his|her)\b|(?:the|an?) (?:reply|answer|response)\W*$
     |(?:(?:you|I)(?:'ve| have)? (?:have|get|got|received?|seen?) )?
     (?:it|them|that|this|those|these|both|one|then)
-    (?:\W*$|'s| (?:is|are|has|have|arrives?|exists?|lands?|comes?|to \w+)\b))"""
+    (?:\W*$|'s| (?:is|are|has|have|arrives?|exists?|lands?|comes?|first|to \w+)\b))"""
 )
 _ANYONE = pattern(
     r"\b(?:any(?:one|body)|(?:any|another)(?: other)? (?:agent|teammate|wait)|ever)\b"
