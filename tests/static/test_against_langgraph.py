@@ -100,7 +100,7 @@ def check_graph(seed, folder):
                 assert not set(error.nodes) & set(ran), (seed, error, ran)
             else:
                 assert error.rule == "dead-join"
-                assert not set(error.nodes[1:]) <= set(ran), (seed, error, ran)
+                assert error.nodes[0] not in ran, (seed, error, ran)
     return [error.rule for error in errors]
 
 

@@ -85,7 +85,7 @@ CASES = {
     ),
     "endless loop through a join": (
         build("S>a a>b a>c b+c>d d>a"),
-        ["error endless-loop: a b d c"],
+        ["error endless-loop: a c d"],
     ),
     "Command ping-pong": (
         build("S>a", {"a": ping("b"), "b": ping("a")}),

@@ -19,6 +19,7 @@ from langgraph.types import interrupt as pause
 from langgraph_supervisor import create_supervisor
 from langgraph_swarm import create_handoff_tool, create_swarm
 
+from deadlockguard import RoundRobin, agent_endpoint
 from deadlockguard.langgraph.topology import read_graph
 from tests.static.graphs import build, found
 
@@ -327,6 +328,18 @@ def test_tools_may_route():
     assert found(graph) == []
     assert read_graph(graph).commanding == {"a"}
     assert read_graph(build("S>a a>E", {"a": ToolNode([approval])})).commanding == set()
+
+
+def test_our_own_decorator_is_looked_through_and_its_fallback_counts():
+    def again(state):
+        return Command(goto="a")
+
+    def loop(**policy):
+        return build("S>a", {"a": agent_endpoint(timeout=5, **policy)(again)})
+
+    assert found(loop()) == ["error endless-loop: a"]
+    assert found(loop(fallback=lambda state: Command(goto=END))) == []
+    assert found(loop(fallback=RoundRobin(["a"]))) == []
 
 
 def translating(state):

@@ -1,11 +1,14 @@
 """Reads CrewAI's config files without importing CrewAI or running any code."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from deadlockguard.check.crew_class import CrewClass, crew_class
 from deadlockguard.check.documents import Entries, load, load_mapping
 from deadlockguard.check.subject import Subject
 from deadlockguard.static.crews import CrewPlan, CrewTask, crew_topology
+from deadlockguard.static.findings import listed
 from deadlockguard.static.flows import FlowMethod, flow_topology
 from deadlockguard.static.topology import Place
 
@@ -16,18 +19,40 @@ _MOST_CONDITION_DEPTH = 50
 def read_yaml_crew(path: Path) -> Subject:
     """Read a `tasks.yaml` and the `agents.yaml` beside it."""
     entries = load_mapping(path)
+    code = crew_class(path.parent)
     tasks = [_task(str(name), entries.section(name), entries.place_of(name)) for name in entries]
     agents_path = path.with_name(path.name.replace("tasks", "agents"))
     agents = Entries(Place(str(agents_path), 1))
     if agents_path != path and agents_path.is_file() and load(agents_path) is not None:
         agents = load_mapping(agents_path)
     plan = CrewPlan(
-        tasks,
+        _as_coded(tasks, code),
         {str(name): _prompt(agents.section(name)) for name in agents},
         settled=False,
         agent_places={str(name): agents.place_of(name) for name in agents},
     )
-    return Subject(str(path), crew_topology(plan), entries.place)
+    topology = crew_topology(plan)
+    known = plan.agents.keys() | code.agents
+    for task in tasks if known else ():
+        if task.agent and task.agent not in known:
+            message = (
+                f"{task.name} is given to {task.agent}, which is not in {agents_path.name}. "
+                "CrewAI raises on it, unless an @agent method has that name."
+            )
+            fix = f"Use one of {listed(sorted(known))}, or add the agent."
+            finding = topology.finding("unknown-target", "warning", [task.name], message, fix)
+            topology.findings.append(finding)
+    return Subject(str(path), topology, entries.place)
+
+
+def _as_coded(tasks: list[CrewTask], code: CrewClass) -> list[CrewTask]:
+    """A context names `@task` methods, which also set the order. They may have no YAML entry."""
+    by_key = {task.name: task for task in tasks}
+    order = dict.fromkeys([*code.tasks.values(), *by_key])
+    return [
+        replace(task, context=task.context and [code.tasks.get(n, n) for n in task.context])
+        for task in (by_key.get(key) or CrewTask(key, None) for key in order)
+    ]
 
 
 def read_json_crew(crew: Entries, folder: Path, name: str) -> Subject:

@@ -13,11 +13,12 @@ from crewai.agents.agent_builder.base_agent import BaseAgent
 from crewai.flow.runtime import Flow
 from crewai.tasks.conditional_task import ConditionalTask
 
-from deadlockguard.static.code import place_of, uses
+from deadlockguard.static.code import place_of
 from deadlockguard.static.crews import CrewPlan, CrewTask, crew_topology
 from deadlockguard.static.flows import FlowMethod, flow_topology
 from deadlockguard.static.returns import Instance, Known, Vague, returned_by
 from deadlockguard.static.topology import Habits, Topology
+from deadlockguard.static.uses import uses
 
 _NAME_WORDS = 6
 _LABEL = str | int | Enum | None

@@ -7,8 +7,8 @@ and draws a router without a map as going to END.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from difflib import get_close_matches
-from types import FunctionType
 from typing import Any
 
 from langgraph.constants import END
@@ -19,11 +19,13 @@ from deadlockguard.langgraph.topology_code import (
     graphs_named_by,
     habits_of,
     is_graph,
+    is_plain,
+    is_prebuilt,
     result_maker,
 )
-from deadlockguard.langgraph.topology_routes import Decision, Stray
-from deadlockguard.static.code import place_of, returns_only_data
-from deadlockguard.static.findings import Finding, Level, listed
+from deadlockguard.langgraph.topology_routes import Decision
+from deadlockguard.static.code import place_of
+from deadlockguard.static.findings import Finding, listed
 from deadlockguard.static.returns import Value
 from deadlockguard.static.topology import START, Habits, Join, Place, Route, Topology
 
@@ -69,13 +71,11 @@ class _Level:
 
     def _read_edges(self) -> None:
         specs, edges = self._specs, self.topology.edges
-        for source, target in self._builder.edges:
+        for source, target in sorted(self._builder.edges):
             if target in specs and (source in specs or source == START):
                 edges.setdefault(source, []).append(target)
             else:
                 self._check_declared(source, [source, target])
-        for targets in edges.values():
-            targets.sort()  # They came from a set.
         self.topology.joins = [
             Join(tuple(dict.fromkeys(sources)), target)
             for sources, target in sorted(self._builder.waiting_edges)
@@ -94,7 +94,7 @@ class _Level:
         graphs = [maker] if direct else graphs_named_by(functions)
         if self._compiled and (found := self._compiled.nodes[name].subgraphs) and not graphs:
             graphs = [graph for graph in found if is_graph(graph)]
-        plain = direct or (bool(functions) and all(map(_is_plain, functions)))
+        plain = direct or (bool(functions) and all(map(is_plain, functions)))
         if plain and not graphs and not spec.ends:
             return
         decision = Decision(self._specs)
@@ -107,8 +107,7 @@ class _Level:
             self._read_subgraphs(name, graphs, decision)
         declared = [*(spec.ends or ())]
         self._check_declared(name, declared)
-        for stray in decision.strays:
-            self._report_stray(name, f"{name} sends the run to", stray, functions, self._specs)
+        self._report_strays(name, f"{name} sends the run to", decision, functions)
         suspect = not decision.read and self._inspect(name)[1]
         if declared or decision.jumps or suspect:
             topology.commanding.add(name)
@@ -141,12 +140,7 @@ class _Level:
                 continue
             decision = Decision(self._specs, branch.ends, is_router=True)
             decision.read_router(functions)
-            for stray in decision.strays:
-                # A router that several nodes share may return this label only after another one.
-                if stray.label in self._mapped.get(id(functions[0]), ()):
-                    stray.certain = False
-                subject = f"The router after {source} returns"
-                self._report_stray(source, subject, stray, functions, branch.ends or self._specs)
+            self._report_strays(source, f"The router after {source} returns", decision, functions)
             self.topology.routed.add(source)
             self._add(source, decision.route(declared, open_if_unread=True))
 
@@ -159,21 +153,28 @@ class _Level:
             if name not in self._specs and name not in (START, END) and not self._compiled:
                 message = f"A link from {node} names {name!r}, which is not a node."
                 fix = self._hint(name, self._specs)
-                self._report(self.topology.finding("unknown-target", "error", [node], message, fix))
+                finding = self.topology.finding("unknown-target", "error", [node], message, fix)
+                self.topology.findings.append(finding)
 
-    def _report_stray(
-        self, node: str, subject: str, stray: Stray, functions: list[object], valid: Iterable[Any]
+    def _report_strays(
+        self, node: str, subject: str, decision: Decision, functions: list[object]
     ) -> None:
-        level: Level = "error" if stray.raises and stray.certain else "warning"
-        outcome = "raises on it" if stray.raises else "ignores it, and the branch ends there"
-        message = f"{subject} {stray.label!r}, which leads nowhere. LangGraph {outcome}."
-        file, line = next(filter(None, map(place_of, functions)), (None, None))
-        fix = self._hint(stray.label, valid)
-        self._report(Finding("unknown-target", level, [node], message, fix, file, line))
-
-    def _report(self, finding: Finding) -> None:
-        if finding not in self.topology.findings[-_MOST_HINTS:]:
-            self.topology.findings.append(finding)
+        function = functions[0] if functions else None
+        for label, (raises, certain) in decision.strays.items():
+            # A router that several nodes share may return this label only after another one.
+            is_error = raises and certain and label not in self._mapped.get(id(function), ())
+            if not is_error and is_prebuilt(function):  # It serves more graphs than this one.
+                continue
+            outcome = "raises on it" if raises else "ignores it, and the branch ends there"
+            finding = Finding(
+                "unknown-target",
+                "error" if is_error else "warning",
+                [node],
+                f"{subject} {label!r}, which leads nowhere. LangGraph {outcome}.",
+                self._hint(label, decision.path_map or self._specs),
+            )
+            file, line = place_of(function) or (None, None)
+            self.topology.findings.append(replace(finding, file=file, line=line))
 
     def _hint(self, label: object, valid: Iterable[Any]) -> str:
         if str(label).upper() == "END" and valid is self._specs:
@@ -206,7 +207,3 @@ class _Level:
     def _place_of(self, node: str) -> Place | None:
         functions = functions_of(self._specs[node].runnable) if node in self._specs else []
         return place_of(functions[0]) if functions else None
-
-
-def _is_plain(function: object) -> bool:
-    return isinstance(function, FunctionType) and returns_only_data(function.__code__)

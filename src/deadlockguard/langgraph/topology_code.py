@@ -10,8 +10,9 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import Command, interrupt
 
-from deadlockguard.static.code import named_by, unwrapped, uses
+from deadlockguard.static.code import named_by, returns_only_data, unwrapped
 from deadlockguard.static.topology import Habits
+from deadlockguard.static.uses import uses
 
 _PAUSING = {"interrupt", "GraphInterrupt", "NodeInterrupt", "input"}
 _LEAVING = {"PARENT", Command.PARENT, "ParentCommand"}
@@ -38,6 +39,18 @@ def functions_of(runnable: Any) -> list[object]:
     if func is None or afunc is None:
         return [func or afunc] if func or afunc else []
     return [func] if getattr(afunc, "__wrapped__", None) is func else [func, afunc]
+
+
+def is_plain(function: object) -> bool:
+    """Tell quickly whether `function` is certain to return no `Command`."""
+    return all(
+        isinstance(part, FunctionType) and returns_only_data(part.__code__)
+        for part in unwrapped(function)
+    )
+
+
+def is_prebuilt(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).partition(".")[0] in ("langchain", "langgraph")
 
 
 def graphs_named_by(functions: list[object]) -> list[Any]:

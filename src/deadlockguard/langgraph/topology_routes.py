@@ -3,7 +3,7 @@
 from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from langgraph.constants import END, START
 from langgraph.types import Command, Send
@@ -12,11 +12,9 @@ from deadlockguard.static.returns import Built, Items, Known, Vague, Value, retu
 from deadlockguard.static.topology import Option, Route
 
 
-@dataclass(slots=True)
-class Stray:
+class Stray(NamedTuple):
     """A label that leads nowhere."""
 
-    label: Hashable
     raises: bool
     certain: bool
 
@@ -29,7 +27,7 @@ class Decision:
     path_map: Mapping[Hashable, str] | None = None
     is_router: bool = False
     options: dict[Option, None] = field(default_factory=dict)
-    strays: list[Stray] = field(default_factory=list)
+    strays: dict[Hashable, Stray] = field(default_factory=dict)
     read: bool = True
     several: bool = False
     """Some return is a list whose items are not all known."""
@@ -108,15 +106,17 @@ class Decision:
         elif label is None:  # Mostly the end of an if-elif chain that is in fact complete.
             return ()
         elif path_map or (self.is_router and label == (END if sent else START)):
-            self.strays.append(Stray(label, True, value.certain))
-            return ()
+            return self._stray(label, Stray(True, value.certain))
         if label == END:
             return ()
         name = label if sent else f"{label}"  # LangGraph formats it into a channel's name.
         if name not in self.nodes:
-            self.strays.append(Stray(label, False, value.certain))
-            return ()
+            return self._stray(label, Stray(False, value.certain))
         return (name,)
+
+    def _stray(self, label: Hashable, stray: Stray) -> Option:
+        self.strays[label] = max(stray, self.strays.get(label, stray))
+        return ()
 
     def route(self, declared: Iterable[str], *, open_if_unread: bool) -> Route:
         """Combine the options that were read with the targets that are `declared`."""

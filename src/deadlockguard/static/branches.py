@@ -47,7 +47,7 @@ class Exclusion(NamedTuple):
 class Lap:
     exclusions: list[Exclusion] = field(default_factory=list)
     uneven: dict[str, list[str]] = field(default_factory=dict)
-    """Nodes that parallel branches reach at different steps, and two such branches' last nodes."""
+    """Nodes that parallel branches reach at different steps, each with an early and a late one."""
 
 
 def follow_lap(topology: Topology) -> Lap:
@@ -141,7 +141,7 @@ def _enter(node: str, arrivals: list[_Arrival], deferred: bool, lap: Lap) -> tup
         branch, parallel = _merge(branch, other)
         # A deferred node sits out every branch, except one that is itself deferred.
         if parallel and (other_time[0] != time[0] if deferred else other_time != time):
-            lap.uneven.setdefault(node, [first, source])
+            lap.uneven.setdefault(node, [first, source] if time < other_time else [source, first])
         if other_time > time:
             first, time = source, other_time
     return branch, (time[0] + 1, 0) if deferred else (time[0], time[1] + 1)
@@ -171,6 +171,8 @@ def _exclusion(join: Join, arrivals: list[_Arrival], least_depth: int) -> Exclus
                     options = enumerate(split.route.options + split.route.unused)
                     taken = ways | rival_ways
                     entries = [n for way, option in options if taken >> way & 1 for n in option]
-                    return Exclusion(join, [rival, source], split.node, split.route, entries)
+                    return Exclusion(
+                        join, sorted([rival, source]), split.node, split.route, entries
+                    )
             branch = split.parent
     return None

@@ -111,7 +111,8 @@ def _prompt_cycles(crew: CrewPlan) -> Iterator[Finding]:
             texts[task.agent].append(task.text)
     for finding in _lint(tuple((agent, "\n\n".join(parts)) for agent, parts in texts.items())):
         file, line = crew.agent_places.get(finding.nodes[0], (None, None))
-        yield replace(finding, file=file, line=line)
+        nodes = [*finding.nodes]  # The cached finding's own list must not get out.
+        yield replace(finding, nodes=nodes, chain=[*nodes, nodes[0]], file=file, line=line)
 
 
 @lru_cache(maxsize=64)

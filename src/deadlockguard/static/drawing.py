@@ -3,7 +3,6 @@
 from deadlockguard.incidents.drawing import draw_chain, escape
 from deadlockguard.static.findings import Finding, Report
 
-_RINGS = {"wait-cycle", "prompt-wait-cycle", "cycle", "endless-loop"}
 _COLOURS = {"error": "#d33", "warning": "#c80"}
 _MOST_SHOWN = 50
 
@@ -17,11 +16,11 @@ def draw_report(report: Report) -> str:
 
 
 def _draw(finding: Finding) -> str:
-    nodes = finding.nodes
-    if finding.rule in _RINGS:
-        picture = draw_chain([*nodes, *nodes[:1]])
-    else:  # The first node is the one at fault, and the others are what it depends on.
-        picture = "".join(draw_chain([n], victim=nodes[0]) for n in nodes[:_MOST_SHOWN])
+    if finding.chain:
+        picture = draw_chain(finding.chain)
+    else:
+        nodes = finding.nodes[:_MOST_SHOWN]
+        picture = "".join(draw_chain([node], victim=nodes[0]) for node in nodes)
     place = ":".join(str(part) for part in (finding.file, finding.line) if part)
     return (
         f'<div style="border-left:4px solid {_COLOURS[finding.level]};padding-left:1em">'

@@ -38,13 +38,17 @@ def endless_loops(topology: Topology, live: set[str], resumable: bool) -> Iterat
         doubt = ""
         if loop[0] in unread or handed_over:
             doubt = "code that cannot be read leaves it"
-        elif any(route.unused for node in core for route in topology.routes.get(node, ())):
+        elif any(trapped.isdisjoint(option) for option in _unused(topology, loop)):
             doubt = "a router comes to return a target that it only declares"
         elif loop[0] in failing:
             doubt = "an exception ends it"
         elif resumable:
             doubt = "it pauses somewhere that cannot be seen"
         yield _finding(topology, {node: links[node] for node in loop}, doubt)
+
+
+def _unused(topology: Topology, loop: list[str]) -> list[Option]:
+    return [o for node in loop for route in topology.routes.get(node, ()) for o in route.unused]
 
 
 def _finding(topology: Topology, loop: dict[str, list[str]], doubt: str) -> Finding:
@@ -56,7 +60,8 @@ def _finding(topology: Topology, loop: dict[str, list[str]], doubt: str) -> Find
         f"keeps it running{f', unless {doubt}' if doubt else ''}. {_DELIBERATE}"
     )
     level: Level = "warning" if doubt else "error"
-    return topology.finding("endless-loop", level, cycle + others, message, _WAY_OUT[topology.kind])
+    fix = _WAY_OUT[topology.kind]
+    return topology.finding("endless-loop", level, cycle + others, message, fix, cycle)
 
 
 def _choices(topology: Topology, live: set[str]) -> _Choices:

@@ -33,6 +33,8 @@ class Finding:
     fix: str
     file: str | None = None
     line: int | None = None
+    chain: list[str] = field(default_factory=list)
+    """For a finding about a cycle: its names in order, ending with the first again."""
 
     def __str__(self) -> str:
         place = "".join(f"{part}:" for part in (self.file, self.line) if part)

@@ -139,14 +139,26 @@ class _Builder:
             return
         sources = []
         for part in parts:
-            if isinstance(part, str) and part in sure:
+            if isinstance(part, str):
                 sources.append(self._node_of(part))
             else:
-                sources.append(f"({' / '.join(_events(part))} for {target})")
-                while not self._add_signal(sources[-1]):
-                    sources[-1] += "'"
+                sources.append(self._add_part(part, target))
                 self._connect(part, sources[-1], sure)
+        if not sure.issuperset(part for part in parts if isinstance(part, str)):
+            whole = self._add_part(condition, target)
+            self._link(whole, target, sure=False)
+            target = whole
         self.topology.joins.append(Join(tuple(dict.fromkeys(sources)), target))
+
+    def _add_part(self, condition: Mapping[str, list[Any]], target: str) -> str:
+        owner = self.topology.owners.get(target, target)
+        node = (
+            f"{owner}'s {'and' if 'and' in condition else 'or'}_({listed([*_events(condition)])})"
+        )
+        while not self._add_signal(node):
+            node += "'"
+        self.topology.owners[node] = owner
+        return node
 
     def _link(self, source: str, target: str, sure: bool) -> None:
         if not sure:
@@ -208,4 +220,4 @@ class _Builder:
                 cycle = cycle_through(once, links, loop)
                 message = f"{ring(cycle)} makes one lap only: an or_() listener fires once."
                 fix = f"Close the loop with a @router whose label {once} listens to."
-                yield self.topology.finding("unreachable", "warning", cycle, message, fix)
+                yield self.topology.finding("unreachable", "warning", cycle, message, fix, cycle)

@@ -179,7 +179,9 @@ class _Reader:
             return _ANYTHING
         if name not in shape.assigned and name not in frame.arguments:
             value = look_up(frame.function, name)
-            return [_settled(value, name.isupper() or name in code.co_freevars)]
+            if name in code.co_freevars:  # A factory may fill in more than this graph uses.
+                return _doubted([_settled(value, True)])
+            return [_settled(value, name.isupper())]
         frame.resolving.add(name)
         assigned = shape.assigned.get(name, [])
         values = [value for source in assigned for value in self._read(source, frame)]

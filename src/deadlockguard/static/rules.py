@@ -56,7 +56,8 @@ def levels(topology: Topology) -> list[tuple[str, Topology, bool]]:
 
 def _nested(finding: Finding, path: str) -> Finding:
     nodes = [path + node for node in finding.nodes]
-    return replace(finding, nodes=nodes, message=f"In {path[:-1]}: {finding.message}")
+    chain = [path + node for node in finding.chain]
+    return replace(finding, nodes=nodes, chain=chain, message=f"In {path[:-1]}: {finding.message}")
 
 
 def _faults_of_level(topology: Topology, acyclic: bool, resumable: bool) -> Iterator[Finding]:
@@ -90,4 +91,4 @@ def _cycles(topology: Topology) -> Iterator[Finding]:
             cycle[1:] = cycle[:0:-1]
         message = f"{ring(cycle)} is a cycle, and acyclic=True forbids any."
         fix = "Remove one of its links, or leave acyclic off to permit loops that have a way out."
-        yield topology.finding("cycle", "error", cycle, message, fix)
+        yield topology.finding("cycle", "error", cycle, message, fix, cycle)

@@ -205,7 +205,8 @@ def _tests_setting(test: ast.expr, code: CodeType) -> bool:
             return any(_tests_setting(value, code) for value in values)
         case ast.UnaryOp(operand=operand):
             return _tests_setting(operand, code)
+    names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     inputs = [name for name in parameters if name not in ("self", "cls")]
     varying = {*code.co_varnames, *code.co_cellvars}.difference(parameters).union(inputs[:1])
-    return not any(isinstance(node, ast.Name) and node.id in varying for node in ast.walk(test))
+    return names.isdisjoint(varying) or not names.isdisjoint([*code.co_freevars, "self"])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -67,6 +67,8 @@ class Topology:
     deferred: set[str] = field(default_factory=set)
     signals: set[str] = field(default_factory=set)
     """Nodes that do no work and only pass a signal on, such as a Flow's labels."""
+    owners: dict[str, str] = field(default_factory=dict)
+    """For a signal that is part of a node's condition, that node."""
     routed: set[str] = field(default_factory=set)
     """Nodes whose result a router reads."""
     commanding: set[str] = field(default_factory=set)
@@ -116,11 +118,20 @@ class Topology:
                 return later - self.signals
         return set(self.nodes) - self.signals
 
-    def finding(self, rule: str, level: Level, nodes: list[str], message: str, fix: str) -> Finding:
+    def finding(
+        self,
+        rule: str,
+        level: Level,
+        nodes: list[str],
+        message: str,
+        fix: str,
+        cycle: Sequence[str] = (),
+    ) -> Finding:
         """Make a finding, placed at the first of `nodes` whose place is known."""
-        named = [node for node in nodes if node not in self.signals]
+        owned = dict.fromkeys(self.owners.get(node, node) for node in nodes)
+        named = [node for node in owned if node not in self.signals]
         file, line = next(filter(None, map(self.place, named)), (None, None))
-        return Finding(rule, level, named, message, fix, file, line)
+        return Finding(rule, level, named, message, fix, file, line, [*cycle, *cycle[:1]])
 
 
 def reach(links: dict[str, list[str]], roots: Iterable[str]) -> set[str]:

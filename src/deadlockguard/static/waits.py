@@ -63,7 +63,8 @@ def never_started(topology: Topology, live: set[str]) -> Iterator[Finding]:
     cycles = list(_wait_cycles(topology, links))
     for cycle in cycles:
         message = f"{ring(cycle)}: each waits for the next, so none can start{hedge}."
-        yield topology.finding("wait-cycle", level, cycle, message, _BREAK_WAIT[topology.kind])
+        fix = _BREAK_WAIT[topology.kind]
+        yield topology.finding("wait-cycle", level, cycle, message, fix, cycle)
     if level == "warning" and any(_goes_anywhere(topology, node) for node in live):
         return
     explained = reach(links, (cycle[0] for cycle in cycles))
@@ -77,13 +78,19 @@ def never_started(topology: Topology, live: set[str]) -> Iterator[Finding]:
         if absent := [n for n in join.sources if n not in live and n not in blocked]:
             message = f"{join.target} waits for {listed(absent)}, which nothing starts{hedge}."
             nodes = [join.target, *absent]
-            yield topology.finding("dead-join", level, nodes, message, _CONNECT[topology.kind])
+            graded = "warning" if _runs_anyway(topology, join, live) else level
+            yield topology.finding("dead-join", graded, nodes, message, _CONNECT[topology.kind])
     accounted = explained | blocked | topology.signals | set(topology.handlers.values())
     if idle := [node for node in links if node not in accounted]:
         unsent = [n for n in links if n in topology.signals and not set(links[n]) <= accounted]
         cause = f" Nothing sends {listed(unsent)}." if unsent else ""
         message = f"Nothing starts {listed(idle)}{hedge}.{cause}"
         yield topology.finding("unreachable", "warning", idle, message, _CONNECT[topology.kind])
+
+
+def _runs_anyway(topology: Topology, join: Join, live: set[str]) -> bool:
+    """A dead join stops no work if its target has another way in."""
+    return topology.owners.get(join.target, join.target) in live
 
 
 def _goes_anywhere(topology: Topology, node: str) -> bool:
@@ -129,7 +136,8 @@ def exclusive_joins(topology: Topology, suspects: list[Exclusion]) -> Iterator[F
         )
         fix = _WAIT_FOR_EITHER[topology.kind].format(target=join.target)
         nodes = [join.target, first, second]
-        yield topology.finding("dead-join", "error" if certain else "warning", nodes, message, fix)
+        level: Level = "error" if certain and not _runs_anyway(topology, join, live) else "warning"
+        yield topology.finding("dead-join", level, nodes, message, fix)
 
 
 def _links_without(topology: Topology, joins: set[Join]) -> dict[str, list[str]]:

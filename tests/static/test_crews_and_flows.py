@@ -1,0 +1,242 @@
+"""Each rule on real crews and Flows."""
+
+from enum import Enum
+from typing import Literal
+
+import pytest
+from crewai import Agent, BaseLLM, Crew, Process, Task, TaskOutput
+from crewai.flow import Flow, and_, human_feedback, listen, or_, router, start
+
+from deadlockguard.crewai.topology import read_flow
+from deadlockguard.validation import validate
+from tests.static.flows import flow, flow_of, step
+from tests.static.graphs import found
+
+
+class Silent(BaseLLM):
+    def call(self, *args, **kwargs):
+        raise AssertionError("validation called a model")
+
+
+def agent(role, backstory="b"):
+    return Agent(role=role, goal="g", backstory=backstory, llm=Silent(model="silent"))
+
+
+def task(name, who=None, **fields):
+    return Task(name=name, description="d", expected_output="e", agent=who or agent(name), **fields)
+
+
+def crew(*tasks, **fields):
+    return Crew(agents=list({id(t.agent): t.agent for t in tasks}.values()), tasks=tasks, **fields)
+
+
+@pytest.fixture
+def abc():
+    tasks = task("a"), task("b"), task("c")
+    return crew(*tasks), *tasks
+
+
+def test_a_healthy_crew(abc):
+    team, a, b, c = abc
+    c.context = [a, b]
+    assert found(team) == found(team, acyclic=True) == found(a.agent) == []
+
+
+def test_a_context_cycle(abc):
+    team, a, b, c = abc
+    a.context, b.context = [b], [a]
+    assert found(team) == ["error wait-cycle: a b"]
+    a.context, b.context, c.context = [], [b], [b]
+    assert found(team) == ["error wait-cycle: b"]
+
+
+def test_reading_a_later_task(abc):
+    team, a, b, _ = abc
+    a.context = [b]
+    assert found(team) == ["error missing-context: a b", "error wait-cycle: a b"]
+    b.context = []
+    assert found(team) == ["error missing-context: a b"]
+
+
+def test_an_outside_task_must_have_output(abc):
+    team, a, *_ = abc
+    a.context = [outsider := task("outsider")]
+    assert found(team) == ["error missing-context: a outsider"]
+    outsider.output = TaskOutput(description="d", agent="x", raw="done")
+    assert found(team) == []
+
+
+def test_async_tasks_do_not_wait_for_each_other(abc):
+    team, a, b, c = abc
+    a.async_execution = b.async_execution = True
+    c.context = [a, b]
+    assert found(team) == []
+    b.context = [a]
+    assert found(team) == ["error missing-context: b a"]
+
+
+def test_async_tasks_that_share_an_agent():
+    def team(first, second, **fields):
+        tasks = [task(n, who, async_execution=True) for n, who in [("a", first), ("b", second)]]
+        return crew(*tasks, task("z"), task("c", first, async_execution=True), **fields)
+
+    one, twin = agent("same"), agent("same")
+    assert found(team(one, one)) == ["warning agent-collision: a b"]
+    assert found(team(one, twin)) == []
+    managed = team(one, twin, process=Process.hierarchical, manager_llm=Silent(model="silent"))
+    assert found(managed) == ["warning agent-collision: a b"]
+
+
+def test_tasks_without_names_are_told_apart():
+    who = agent("writer")
+    first, second = (Task(description="Write it", expected_output="e", agent=who) for _ in "12")
+    team = crew(first, second)
+    second.context = [first]
+    assert found(team) == []
+    first.context = [second]
+    assert validate(team).errors[0].nodes == ["Write it", "Write it #2"]
+
+
+def test_prompts_are_linted():
+    reviewer = agent("reviewer", "Do not start until the researcher has sent you the sources.")
+    researcher = agent("researcher", "Wait for the reviewer's approval before you do anything.")
+    (finding,) = validate(crew(task("a", researcher), task("b", reviewer))).findings
+    assert (finding.rule, sorted(finding.nodes)) == (
+        "prompt-wait-cycle",
+        ["researcher", "reviewer"],
+    )
+
+
+def yes_or_no(self):
+    return "yes" if self.state["ok"] else "no"
+
+
+def again_or_done(self):
+    return "done" if self.state["ok"] else "again"
+
+
+def hidden(self):
+    return self.state["label"]
+
+
+def typed(self) -> Literal["yes", "no"]:
+    return self.state["label"]
+
+
+def asking(self):
+    self.ask("More?")
+    return "again"
+
+
+BRANCHES = {"s": None, "a": "yes", "b": "no"}
+LOOP = {"s": None, "w": or_("s", "again")}
+FLOWS = {
+    "and_ over exclusive branches": (
+        flow(**BRANCHES, r=("s", yes_or_no), j=and_("a", "b")),
+        ["error dead-join: j a b"],
+    ),
+    "and_ over exclusive labels": (
+        flow(s=None, r=("s", yes_or_no), j=and_("yes", "no")),
+        ["error dead-join: j"],
+    ),
+    "and_ over a label never sent": (
+        flow(**BRANCHES, r=("s", "yes"), j=and_("a", "b")),
+        ["error dead-join: j b", "warning unreachable: b"],
+    ),
+    "and_ over declared labels": (
+        flow(**BRANCHES, r=("s", typed), j=and_("a", "b")),
+        ["warning dead-join: j a b"],
+    ),
+    "and_ after an unreadable router": (flow(**BRANCHES, r=("s", hidden), j=and_("a", "b")), []),
+    "or_ over exclusive branches": (flow(**BRANCHES, r=("s", yes_or_no), j=or_("a", "b")), []),
+    "or_ inside and_": (
+        flow(**BRANCHES, r=("s", yes_or_no), p="s", j=and_("p", or_("a", "b"))),
+        [],
+    ),
+    "a dead and_ inside a live or_": (
+        flow(**BRANCHES, r=("s", yes_or_no), j=or_("a", and_("a", "b"))),
+        ["warning dead-join: j a b"],
+    ),
+    "mutual and_": (
+        flow(s=None, a=and_("s", "b"), b=and_("s", "a"), after="b"),
+        ["error wait-cycle: a b"],
+    ),
+    "no start": (flow(a="b", b="a"), ["error wait-cycle: a b"]),
+    "mistyped label": (
+        flow(s=None, r=("s", "aproved"), a="approved"),
+        ["warning unknown-target: r", "warning unreachable: a"],
+    ),
+    "label from a plain listener": (
+        flow_of(
+            s=start()(step("s")), a=listen("s")(step("a", "next")), b=listen("next")(step("b"))
+        ),
+        ["warning unreachable: b"],
+    ),
+    "or_ listeners in a cycle": (
+        flow(s=None, a=or_("s", "b"), b="a"),
+        ["warning unreachable: a b"],
+    ),
+    "router loop": (flow(**LOOP, r=("w", "again")), ["error endless-loop: w r"]),
+    "router loop to a start": (
+        flow_of(s=start("again")(step("s")), r=router("s")(step("r", "again"))),
+        ["error endless-loop: s r"],
+    ),
+    "router loop with an exit": (flow(**LOOP, r=("w", again_or_done), end="done"), []),
+    "router loop that asks": (flow(**LOOP, r=("w", asking)), []),
+    "label that is a method's name": (
+        flow(s=None, w="s", r=("w", again_or_done), again="done", x="again"),
+        [],
+    ),
+    "sibling routers": (
+        flow(s=None, r1=("s", "l"), r2=("s", "r"), l2=("l", "ld"), rr=("r", "rd"), x="ld", y="rd"),
+        ["warning unreachable: l2 r1"],
+    ),
+    "uneven or_": (flow(s=None, a="s", b="s", c="b", j=or_("a", "c")), []),
+}
+
+
+@pytest.mark.parametrize("name", FLOWS)
+def test_flow_class_and_instance(name):
+    cls, expected = FLOWS[name]
+    assert found(cls) == found(cls()) == expected
+
+
+class Verdict(Enum):
+    GOOD = "good"
+    BAD = "bad"
+
+
+class Review(Flow):
+    @start("rejected")
+    @human_feedback(message="ok?", emit=["approved", "rejected"], llm=Silent(model="silent"))
+    def draft(self):
+        return "text"
+
+    @router("approved")
+    async def grade(self):
+        return self.pick(Verdict.GOOD, Verdict.BAD)
+
+    def pick(self, good, bad):
+        return good if self.state["ok"] else bad
+
+    @listen(or_("good", "bad"))
+    def publish(self): ...
+
+
+def test_feedback_enums_and_helpers_are_read():
+    assert found(Review) == []
+    topology = read_flow(Review)
+    assert topology.routed == {"draft", "grade"}
+    assert topology.may_run_after(["grade"]) == {"publish"}
+
+
+def test_a_declarative_flow_instance():
+    do = {"call": "expression", "expr": "1"}
+    methods = {"s": {"start": True}, "a": {"listen": {"and": ["s", "b"]}}, "b": {"listen": "a"}}
+    contents = {"name": "f", "methods": {name: {**m, "do": do} for name, m in methods.items()}}
+    assert found(Flow.from_declaration(contents=contents)) == ["error wait-cycle: a b"]
+
+
+def test_a_task_is_no_app():
+    with pytest.raises(TypeError, match="Cannot validate a Task"):
+        validate(task("a"))
