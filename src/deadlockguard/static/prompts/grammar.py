@@ -143,7 +143,10 @@ _CUE = re.compile(
     r"|conditional|blocked|gated|prerequisite|precondition|first[.,]|only (?:when|if|on|with|upon)"
     r"|(?:start|begin)s? (?:when|as soon)|(?:stand by|hold out|pause) for)"
 )
-_ANY_CUE = re.compile(rf"{_CUE.pattern}|\W(?:only|when|as soon as|upon|while|need|require|first)")
+_ANY_CUE = re.compile(
+    rf"{_CUE.pattern}|\W(?:only|when|as soon as|upon|while|need|require|first"
+    r"|ahead of|except|hinges)"
+)
 _CUE_REACH = 250  # characters
 
 _MARKS = str.maketrans("’‘“”", "''\"\"", "*`")
