@@ -94,20 +94,36 @@ def _is_covered(work: Work) -> bool:
     return True
 
 
+def _watched(function: Function) -> Function:
+    """For a call inside another activity, which may be a call of itself without end."""
+
+    def nested(*args: Any, **kwargs: Any) -> Any:
+        from deadlockguard.loops import live  # not at import, which has a time limit
+
+        live.nested(active.get(), (args, kwargs))
+        return function(*args, **kwargs)
+
+    return nested
+
+
 def _sync(work: Work, function: Function) -> Function:
+    nested = _watched(function)
+
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if _is_covered(work):
             return function(*args, **kwargs)
-        return call(work, function, args, kwargs)
+        return call(work, nested if active.get() else function, args, kwargs)
 
     return guarded
 
 
 def _async(work: Work, function: Function) -> Function:
+    nested = _watched(function)
+
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         if _is_covered(work):
             return await function(*args, **kwargs)
-        return await acall(work, function, args, kwargs)
+        return await acall(work, nested if active.get() else function, args, kwargs)
 
     return guarded
 

@@ -106,14 +106,16 @@ class Circling:
         said.stale = len(new) <= self._rule.novelty * len(words)
         if not earlier or not words or any(map(has_digit, own)):
             return said
-        before = earlier[-1]
+        before, reworded = earlier[-1], len(new) <= _REWORDING
         if turn.terms < before.turn.terms and len(words) >= _LIST and not before.refused:
-            return said  # the same request with less left in it: working down a list
-        said.echo = familiar
-        if not (familiar and said.stale) and self._means_the_same(turn, earlier):
+            said.stale = False  # the same request with less left in it: working down a list
+        elif familiar and said.stale:
             said.echo = True
-            replies = self._last is not before
-            said.stale = said.stale or (replies and len(new) <= _REWORDING)
+        elif (said.stale or reworded) and self._means_the_same(turn, earlier):
+            said.echo = True
+            said.stale = said.stale or self._last is not before
+        else:
+            said.echo = familiar and reworded
         return said
 
     def _take_in(self, words: set[bytes]) -> set[bytes]:

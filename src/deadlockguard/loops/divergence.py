@@ -35,6 +35,7 @@ class Divergence:
         #: The objective's words, and those that were used along with them.
         self._subject: set[bytes] = set()
         self._courses: dict[str, _Course] = {}
+        self._is_taken_up = bool(objective)
         if objective:
             self._aim(read_turn(0, "", objective)[0])
 
@@ -48,6 +49,7 @@ class Divergence:
         smaller = min(len(stems), len(self._goal))
         if len(stems & self._goal) >= max(min(2, smaller // 4 + 1), _CONNECTED * smaller):
             self._courses[turn.agent] = _Course(turn)
+            self._is_taken_up |= turn is not self._objective
         elif len(stems & self._subject) <= max(1, _CONNECTED * len(stems)):
             if course is not None and len(stems) >= _PROSE:
                 course.away.append(turn)
@@ -59,6 +61,8 @@ class Divergence:
 
     def strays(self) -> Iterator[tuple[str, list[Turn]]]:
         """Each agent that has left, with its turns away."""
+        if not self._is_taken_up and self._likeness is None:
+            return  # by words alone, a first turn that nobody takes up may be no objective at all
         for agent, course in self._courses.items():
             away = list(course.away)
             if len(away) >= _STAY and not any(self._relates(t, course) for t in away[-_STAY:]):

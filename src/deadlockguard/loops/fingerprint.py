@@ -163,6 +163,7 @@ class Fingerprint:
             self._read(item, depth)
 
     def _read_fields(self, fields: Mapping[Any, Any], depth: int) -> None:
+        self._parts.append("{")
         if not self._fits(fields):
             return
         verbatim = self._verbatim
@@ -173,7 +174,7 @@ class Fingerprint:
 
     def _fits(self, items: Collection[Any]) -> bool:
         size = len(items)
-        self._parts.append(size)
+        self._parts.append(-2 - size)  # 0 would hash like ""
         if size <= self._left or not size:
             self._left -= size
             return True

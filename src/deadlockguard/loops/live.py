@@ -134,8 +134,10 @@ def correction(activity: Activity) -> str | None:
     return None
 
 
-def nested(activity: Activity, arguments: Any) -> None:
+def nested(activity: Activity | None, arguments: Any) -> None:
     """A decorated function begins inside another activity. Raises if it recurs without end."""
+    if activity is None:
+        return
     step = Step()
     limits.check_nesting(activity, step, arguments)
     if step.level:
