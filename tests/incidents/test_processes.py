@@ -117,21 +117,23 @@ def test_a_file_that_stays_locked_does_not_keep_the_process_alive(path):
     fill(path, [])
     with closing(sqlite3.connect(path)) as db:
         db.execute("BEGIN EXCLUSIVE")
-        _, err = finish(program("writer.PATIENCE = 0.3; happen()", path))
-    assert "could not be stored" in err
+        _, err = finish(program("writer.PATIENCE = 0.3; atexit.register(happen); happen()", path))
+    assert err.count("could not be stored") == 1
 
 
-def test_a_full_disk_is_reported_once_and_writing_resumes(path):
+@pytest.mark.parametrize("room", [0, 50_000])
+def test_a_full_disk_is_reported_once_and_writing_resumes(path, room):
     fill(path, [stall("before")])
-    code = """
+    code = f"""
         import resource
         plenty = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (0, plenty[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, plenty[1]))
         for _ in range(3):
-            happen()
+            for _ in range(400):
+                happen()
             assert not writer.flush(30)
         resource.setrlimit(resource.RLIMIT_FSIZE, plenty)
     """
     _, err = finish(program(code, path))
     assert err.count("cannot be stored") == 1
-    assert names(path) == ["agent"] * 3 + ["before"]
+    assert names(path) == ["agent"] * 1200 + ["before"]

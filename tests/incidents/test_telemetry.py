@@ -1,13 +1,13 @@
+import asyncio
+from contextlib import suppress
+
 import pytest
-from opentelemetry import metrics
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from deadlockguard.incidents import telemetry
-from tests.incidents.samples import NOON, deadlock, finish, stall, start
+import deadlockguard as dg
+from tests.incidents.samples import finish, start
 
 
 @pytest.fixture
@@ -23,66 +23,84 @@ def tracer(spans):
     return provider.get_tracer("test")
 
 
-def test_an_incident_is_an_event_on_the_current_span(tracer, spans):
-    with tracer.start_as_current_span("run"), tracer.start_as_current_span("node"):
-        telemetry.record(incident := deadlock())
-    node, run = spans.get_finished_spans()
-    (event,) = node.events
-    assert not run.events
-    assert (event.name, event.timestamp) == ("deadlockguard.incident", NOON * 1e9)
-    assert dict(event.attributes) == {
-        "deadlockguard.id": incident.id,
-        "deadlockguard.kind": "deadlock",
-        "deadlockguard.action": "fallback",
-        "deadlockguard.chain": ("analyst", "db", "executor", "api", "analyst"),
-        "deadlockguard.victim": "executor",
-        "deadlockguard.fix": incident.fix,
-        "deadlockguard.time_to_detect": 0.5,
-        "deadlockguard.time_to_recover": 1.0,
-    }
+def events(spans):
+    found = [(span.name, event) for span in spans.get_finished_spans() for event in span.events]
+    return [(name, event) for name, event in found if event.name != "exception"]
 
 
-def test_a_broken_span_raises_nothing_and_the_incident_is_still_counted(tracer, monkeypatch):
-    reader = InMemoryMetricReader()
-    provider = MeterProvider([reader], shutdown_on_exit=False)
-    monkeypatch.setattr(metrics, "get_meter", provider.get_meter)
-    monkeypatch.setattr(telemetry, "_counter", telemetry._counter.__wrapped__)
+@pytest.mark.parametrize("fallback", [None, dg.SKIP])
+def test_a_timeout_is_an_event_on_the_span_around_the_call(tracer, spans, never, fallback):
+    research = dg.agent_endpoint(name="research", timeout=0.02, fallback=fallback)(
+        lambda: never.wait()
+    )
+    with dg.run() as run, tracer.start_as_current_span("run"):
+        for _ in range(5):
+            with tracer.start_as_current_span("node"), suppress(dg.StallError):
+                research()
+    assert [(name, event.attributes["deadlockguard.id"]) for name, event in events(spans)] == [
+        ("node", incident.id) for incident in run.incidents
+    ]
+    assert len(run.incidents) == 5
+
+
+def test_a_deadlock_is_an_event_on_the_span_that_closed_it(tracer, spans):
+    db = dg.Lock("db")
+
+    @dg.agent_endpoint(name="analyst", fallback=dg.SKIP)
+    async def analyst():
+        async with db:
+            with tracer.start_as_current_span("query"):
+                async with db:
+                    pass
+
+    with dg.run() as run, tracer.start_as_current_span("run"):
+        asyncio.run(analyst())
+    ((name, event),), (incident,) = events(spans), run.incidents
+    assert (name, event.name) == ("query", "deadlockguard.incident")
+    assert (
+        dict(event.attributes).items()
+        >= {
+            "deadlockguard.kind": "deadlock",
+            "deadlockguard.chain": ("analyst", "db", "analyst"),
+            "deadlockguard.victim": "analyst",
+            "deadlockguard.fix": incident.fix,
+        }.items()
+    )
+
+
+def test_a_broken_span_does_not_stop_recovery(tracer, monkeypatch, never):
+    research = dg.agent_endpoint(timeout=0.02, fallback=lambda: "notes")(lambda: never.wait())
     with tracer.start_as_current_span("node") as span:
         monkeypatch.setattr(span, "add_event", lambda *_: 1 / 0)
-        telemetry.record(stall())
-    assert '"value": 1' in reader.get_metrics_data().to_json()
+        assert research() == "notes"
 
 
-def test_the_counter_follows_a_provider_that_is_set_after_the_first_incident(monkeypatch):
+def test_incidents_are_counted_once_a_provider_is_set_and_nothing_is_imported_before(monkeypatch):
     monkeypatch.delenv("OTEL_SDK_DISABLED")
     code = """
+        import contextlib, sys, threading
+        import deadlockguard as dg
+        from deadlockguard.incidents import delivery
+
+        def hang(**policy):
+            with contextlib.suppress(dg.StallError):
+                dg.agent_endpoint(timeout=0.02, **policy)(lambda: threading.Event().wait())()
+
+        delivery.PATIENCE = 30
+        hang()
+        assert "opentelemetry" not in sys.modules
         from opentelemetry import metrics
         from opentelemetry.sdk.metrics import MeterProvider, export
-        from deadlockguard.incidents.telemetry import record
-        from tests.incidents.samples import deadlock, stall
 
-        record(stall())
+        hang()
         reader = export.InMemoryMetricReader()
         metrics.set_meter_provider(MeterProvider([reader]))
-        for incident in deadlock(), deadlock(), stall():
-            record(incident)
+        hang(), hang(), hang(fallback=dg.SKIP)
         (metric,) = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
         for point in metric.data.data_points:
             print(metric.name, *point.attributes.values(), point.value)
     """
     assert finish(start(code))[0].splitlines() == [
-        "deadlockguard.incidents deadlock fallback 2",
-        "deadlockguard.incidents stall reported 1",
+        "deadlockguard.incidents timeout raised 2",
+        "deadlockguard.incidents timeout skipped 1",
     ]
-
-
-def test_opentelemetry_is_never_imported():
-    code = """
-        import sys
-        from deadlockguard.incidents.telemetry import record
-        from tests.incidents.samples import stall
-
-        record(stall())
-        print("opentelemetry" in sys.modules)
-    """
-    assert finish(start(code)) == ("False\n", "")

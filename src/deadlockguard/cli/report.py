@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Nothing here makes cycles, and searching 100,000 rows for them takes up to a third of the time.
+    # Nothing here makes cycles, and searching a large store for them slows the report by half.
     gc.disable()
     try:
         output = _report(args)

@@ -14,18 +14,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from deadlockguard.incidents.record import Incident
 
+_ON_THE_EVENT = ("id", "kind", "chain", "victim", "run", "detail", "fix", "time_to_detect")
 
-def record(incident: Incident) -> None:
-    """Report an incident whose outcome is known. Call it in the context of its activity."""
-    # Telemetry that is broken, or half imported, must not cost the run its recovery.
+
+def mark_span(incident: Incident) -> None:
+    """Add an event to the current span. That only appends to a list, so it can be done in line.
+
+    It is for the moment of detection: by the time that the outcome is known, the span may be over.
+    """
     if trace := sys.modules.get("opentelemetry.trace"):
-        with suppress(Exception):
+        with suppress(Exception):  # Broken telemetry must not cost the run its recovery.
             span = trace.get_current_span()
             if span.is_recording():
-                span.add_event("deadlockguard.incident", _details(incident), int(incident.at * 1e9))
+                span.add_event("deadlockguard.incident", _attributes(incident, *_ON_THE_EVENT))
+
+
+def count(incident: Incident) -> None:
+    """Count an incident whose outcome is known. Names are left out: each would be a time series."""
     if metrics := sys.modules.get("opentelemetry.metrics"):
-        with suppress(Exception):
-            _counter(metrics).add(1, _labels(incident))
+        _counter(metrics).add(1, _attributes(incident, "kind", "action"))
 
 
 # Until a provider is set, the API keeps every meter that it hands out, to connect it later.
@@ -36,12 +43,6 @@ def _counter(metrics: ModuleType) -> Any:
     )
 
 
-def _labels(incident: Incident) -> dict[str, Any]:
-    """The attributes with few values. Names would make a time series each."""
-    return {"deadlockguard.kind": incident.kind, "deadlockguard.action": incident.action}
-
-
-def _details(incident: Incident) -> dict[str, Any]:
-    names = ("id", "chain", "victim", "run", "detail", "fix", "time_to_detect", "time_to_recover")
+def _attributes(incident: Incident, *names: str) -> dict[str, Any]:
     values = {f"deadlockguard.{name}": getattr(incident, name) for name in names}
-    return _labels(incident) | {k: v for k, v in values.items() if v not in (None, "")}
+    return {key: value for key, value in values.items() if value not in (None, "")}

@@ -50,7 +50,9 @@ def flush(timeout: float = PATIENCE) -> bool:
 
 
 def _flush_at_exit() -> None:
-    if not flush(PATIENCE):
+    writer = current()
+    if not writer.gave_up and not writer.flush(PATIENCE):
+        writer.gave_up = True
         _log.warning("The process is ending with incidents that could not be stored.")
 
 
@@ -58,6 +60,8 @@ class Writer:
     def __init__(self) -> None:
         self._waiting: dict[tuple[Store, str], Incident] = {}
         self._overflowed = False
+        #: Whether the exit has already waited in vain, which it does only once.
+        self.gave_up = False
         #: `None` asks for a write. An event also asks to be told when it is over.
         self._requests: SimpleQueue[threading.Event | None] = SimpleQueue()
         #: Stores whose last write failed, each with the time from which that is worth a warning.
@@ -174,13 +178,15 @@ class Writer:
                     self._waiting.update({(store, incident.id): incident for incident in batch})
                     raise
                 self._complain(store, error)
+            else:
+                if not ids:  # Not sooner: a disk that is nearly full still takes the first.
+                    self._failing.pop(store, None)
 
     def _write(self, store: Store, incidents: list[Incident]) -> None:
         with self._in_sqlite:
             from deadlockguard.incidents import database
 
             database.write(store.path, incidents, store.max_bytes)
-        self._failing.pop(store, None)
 
     def _complain(self, store: Store, error: Exception) -> None:
         """Warn once for each spell of trouble. A brief lock is only another process's turn."""

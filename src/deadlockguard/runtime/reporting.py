@@ -82,7 +82,7 @@ def publish(incident: Incident) -> None:
         level = logging.ERROR if incident.action == "raised" else logging.WARNING
         letters: list[tuple[object, Callback]] = [
             (delivery.logger, partial(_log, level)),
-            (telemetry, telemetry.record),
+            (telemetry, telemetry.count),
             *((_recipient(c), c) for c in (*envelope.callbacks, *listeners)),
         ]
         sent = [delivery.post(to, partial(_deliver, f, incident, envelope)) for to, f in letters]
@@ -125,6 +125,10 @@ def _open(incident: Incident, activity: Activity | None) -> None:
     due = clock.now() + _LONGEST_WAIT_FOR_OUTCOME
     _pending[incident] = _Envelope(due, context, loop)
     watchdog.wake_by(due)
+    store.save(incident)  # now, in case the process does not live to see the outcome
+    # The activity's own code may have opened a span since the activity began.
+    here = contextvars.copy_context() if active.get() is activity else context.copy()
+    here.run(telemetry.mark_span, incident)
 
 
 def _keep(incidents: list[Incident], incident: Incident) -> None:
