@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -209,6 +210,16 @@ def test_an_endless_stream_is_incomplete():
     verdict = dg.scan(entries(), semantic=False, budget=0.2)
     assert verdict.status == "INCOMPLETE"
     assert "left unread" in str(verdict)
+
+
+def test_a_late_scan_skims_long_turns_to_reach_the_end(monkeypatch):
+    def entries():
+        monkeypatch.setattr("deadlockguard.loops.scan.time", Mock(monotonic=lambda: late))
+        yield from LOOPS["documents"]
+
+    late = time.monotonic() + 60
+    verdict = dg.scan(entries(), semantic=False, budget=100)
+    assert (verdict.status, verdict.coverage.turns_skimmed) == ("DEADLOCK_DETECTED", 6)
 
 
 def test_a_stuck_model_is_left_behind_and_the_verdict_says_so(never):

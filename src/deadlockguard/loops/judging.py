@@ -82,6 +82,8 @@ def _judge(branch: Branch, activity: Activity) -> None:
     idle = _limit("idle_timeout", laps, activity)
     waited = branch.began - branch.same_since
     is_late = streak is exact and waited >= (deadlines.STALL if idle is None else idle)
+    if is_due and not is_late and _is_known(branch, streak, laps):
+        return
     if not (is_due or is_late) or not _prompts_repeat(branch, streak, 1):
         return
     if _is_polling(branch, streak):
@@ -89,6 +91,13 @@ def _judge(branch: Branch, activity: Activity) -> None:
             _bound_polling(branch, activity, laps, waited, idle is not None, is_back)
     elif is_due:
         _meet_spinning(branch, activity, streak, is_back)
+
+
+def _is_known(branch: Branch, streak: Streak, laps: list[Lap]) -> bool:
+    """Whether the loop can only be reported, and has been."""
+    if streak is branch.alike:
+        return "counter" in branch.reported
+    return "no model" in branch.reported and not any(lap.model_calls for lap in laps)
 
 
 def _meet_spinning(branch: Branch, activity: Activity, streak: Streak, is_back: bool) -> None:

@@ -19,6 +19,8 @@ from deadlockguard.loops.verdict import Coverage, Sign, Verdict
 #: The share of the budget after which reading stops. The rest is for the answer.
 READING = 0.9
 _EMBEDDING = 0.5  # the share that the model may use, loading included
+#: Characters read at each end of a long turn, before and after half the budget is gone.
+_READ, _SKIMMED = 500_000, 2000
 _TROUBLED = ("looping", "stuck", "repeating", "contradicting")
 _RESTING = ("idle", "done", "finished", "completed")
 _ALL_PAIRS = 50  # agents
@@ -48,10 +50,13 @@ def scan(
     likeness = _likeness(semantic, coverage, seconds * _EMBEDDING, began + seconds * READING)
     reading = _Reading(objective, likeness)
     for number, entry in _in_time(entries, coverage, began + seconds * READING):
+        _shorten(entry, _READ if time.monotonic() < began + seconds / 2 else _SKIMMED, coverage)
         reading.feed(number, entry)
     findings = reading.findings()
     matrix = _matrix(list(reading.last_turns.values()), likeness, coverage, began + seconds * 0.95)
-    if coverage.turns_unembedded and coverage.model:
+    if coverage.turns_skimmed:
+        coverage.notes.append(f"The middle of {coverage.turns_skimmed} long turns was left unread.")
+    if coverage.turns_unembedded:
         coverage.notes.append(
             f"{coverage.turns_unembedded} turns were left unembedded, and compared by words alone."
         )
@@ -88,6 +93,12 @@ def _in_time(
         coverage.notes.append(
             f"The budget ran out: whatever follows entry {coverage.entries_read} was left unread."
         )
+
+
+def _shorten(entry: Entry, kept: int, coverage: Coverage) -> None:
+    if entry.text and len(entry.text) > 2 * kept:
+        entry.text = f"{entry.text[:kept]} {entry.text[-kept:]}"
+        coverage.turns_skimmed += 1
 
 
 class _Reading:

@@ -34,6 +34,8 @@ _COUNTER = re.compile(
     rf"|\b\d+(?:st|nd|rd|th) (?:{_COUNTING}|time)\b",
     re.IGNORECASE,
 )
+# Much faster than the two above, and matches wherever either of them does.
+_may_match = re.compile(rf":\d\d:|\d{{10}}|id|ref|tries|count|time|{_TRACING}|{_COUNTING}").search
 _ROLES: list[tuple[Role, re.Pattern[str]]] = [
     ("stamp", re.compile(rf"(?:tool_|tool_use_|(?:\w*_)?(?:{_TRACING})_?)id|remaining_steps")),
     ("id", re.compile(r"id|uuid|message_id")),
@@ -78,11 +80,11 @@ def is_now(value: float | datetime) -> bool:
 
 
 def without_stamps(text: str) -> str:
-    return _STAMP.sub("", text)
+    return _STAMP.sub("", text) if _has_digit(text) else text
 
 
 def without_counters(text: str) -> str:
-    return _COUNTER.sub("", text)
+    return _COUNTER.sub("", text) if _has_digit(text) else text
 
 
 def read_text(text: str) -> tuple[int, int]:
@@ -99,7 +101,7 @@ def read_text(text: str) -> tuple[int, int]:
 
 def _may_be_stamped(text: str) -> bool:
     if len(text) <= _SHORT:
-        return _has_digit(text) is not None
+        return bool(_has_digit(text) and _may_match(text.lower()))
     # Searching a long text is slow, so wait until another differs from it only in digits.
     outline = hash(text.encode(errors="replace").translate(None, b"0123456789abcdef."))
     seen = outline in _outlines

@@ -13,12 +13,12 @@ from deadlockguard.loops.embeddings import Vector
 #: Characters past which a turn is a document. Any two documents on one subject share most of
 #: their words and embed alike, so they are compared by their pairs of words instead.
 LONG = 2000
-_READ = 500_000  # characters read at each end of a document
 _EDGE = 400  # where a document's stamps and counters are looked for
 _PAIRED = 120  # words at each end of a document whose pairs are kept
 
 _PUNCTUATION = string.punctuation.replace("_", "").encode()
 _TO_SPACES = bytes.maketrans(_PUNCTUATION, b" " * len(_PUNCTUATION))
+_OTHER_PUNCTUATION = re.compile("[\u00a0-\u00bf\u2000-\u206f\u3000-\u303f\uff01-\uff0f]")
 _COMMON = frozenset(
     b"a an the and or but if of to in on at by for with from as is are was were be been it its "
     b"this that these those i you we they he she me my your our their will would can could should "
@@ -49,14 +49,14 @@ class Turn:
 
 def read_turn(number: int, agent: str, text: str) -> tuple[Turn, set[bytes]]:
     """The turn, and its words, which are too many to keep."""
-    if len(text) > 2 * _READ:
-        text = text[:_READ] + text[-_READ:]
     is_document = len(text) > LONG
     if is_document:
         text = _bare(text[:_EDGE]) + text[_EDGE:-_EDGE] + _bare(text[-_EDGE:])
     else:
         text = _bare(text).strip()
-    spelled = text.replace("’", "'").lower()
+    spelled = text.lower()
+    if not spelled.isascii():
+        spelled = _OTHER_PUNCTUATION.sub(" ", spelled.replace("’", "'"))
     in_order = spelled.encode(errors="replace").translate(_TO_SPACES).split()
     words = set(in_order)
     if not words <= _COMMON:

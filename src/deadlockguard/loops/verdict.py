@@ -41,6 +41,8 @@ class Coverage:
     model: str | None = None
     entries_read: int = 0
     read_to_end: bool = True
+    #: Long turns of which only the two ends were read.
+    turns_skimmed: int = 0
     turns_embedded: int = 0
     #: Turns that needed the model and did not get it in time.
     turns_unembedded: int = 0
