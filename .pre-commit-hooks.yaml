@@ -3,7 +3,7 @@
   description: Finds CrewAI crews and Flows that can never finish, from their config files.
   entry: deadlockguard check
   language: python
-  files: (^|/)((tasks|agents|flow)\.ya?ml|crew\.jsonc?)$
+  files: (^|/)(config/(tasks|agents)\.ya?ml|flow\.yaml|crew\.jsonc)$
 
 - id: deadlockguard-project
   name: deadlockguard check (project)

@@ -145,7 +145,11 @@ FLOWS = {
     ),
     "and_ over declared labels": (
         flow(**BRANCHES, r=("s", typed), j=and_("a", "b")),
-        ["warning dead-join: j a b"],
+        ["error dead-join: j a b"],
+    ),
+    "the same, with a label that may be undeclared": (
+        flow(**BRANCHES, r=("s", typed), j=and_("a", "b"), other="maybe"),
+        ["warning unreachable: other", "warning dead-join: j a b"],
     ),
     "and_ after an unreadable router": (flow(**BRANCHES, r=("s", hidden), j=and_("a", "b")), []),
     "or_ over exclusive branches": (flow(**BRANCHES, r=("s", yes_or_no), j=or_("a", "b")), []),

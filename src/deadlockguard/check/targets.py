@@ -18,6 +18,7 @@ _TARGETS = (
 )
 _CONFIG_NAME = re.compile(r"langgraph\.json|crew\.jsonc?|flow\.ya?ml|tasks\.ya?ml")
 _SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
+_TASK_KEYS = {"expected_output", "context", "agent"}
 _NOT_SOURCE = {"node_modules", "site-packages", "__pycache__", "build", "dist"}
 
 
@@ -55,9 +56,18 @@ def _configs_under(root: Path) -> Iterator[Path]:
 
 def _is_foreign(path: Path) -> bool:
     """Other tools use these file names too."""
-    if path.stem == "tasks":
-        return not any(path.parent.glob("agents.y*ml")) and not _mentions(path, b"expected_output")
-    return path.stem == "flow" and not _mentions(path, b"methods")
+    if path.stem not in ("tasks", "flow") or any(path.parent.glob("agents.y*ml")):
+        return False
+    try:
+        content = load(path)
+    except BadInput:
+        return not _mentions(path, b"expected_output" if path.stem == "tasks" else b"methods")
+    return not (_holds_tasks(content) or (isinstance(content, Entries) and "methods" in content))
+
+
+def _holds_tasks(content: object) -> bool:
+    tasks = content.values() if isinstance(content, Entries) else ()
+    return any(isinstance(task, Entries) and not _TASK_KEYS.isdisjoint(task) for task in tasks)
 
 
 def _mentions(path: Path, word: bytes) -> bool:
@@ -109,9 +119,7 @@ def _read_file(path: Path) -> list[Subject]:
             return list(read_flow_file(flow, path))
         case Entries() as crew if "tasks" in crew:
             return [read_json_crew(crew, path.parent, str(path))]
-        case Entries() as tasks if any(
-            isinstance(t, dict) and "description" in t for t in tasks.values()
-        ):
+        case tasks if _holds_tasks(tasks):
             return [read_yaml_crew(path)]
         case None:
             raise BadInput(f"{path}: the file is empty.")

@@ -74,6 +74,8 @@ class _Builder:
         for router in routers:
             for label in router.labels:
                 self._senders.setdefault(label, {})[router.name] = None
+        known = self._senders.keys() | self._methods.keys()
+        self._unsent = [event for event in self._listeners if event not in known]
         # Of routers that share a trigger, only the last one's label reaches further routers.
         self._overshadowed: dict[str, set[str]] = {}
         for listeners in self._listeners.values():
@@ -173,26 +175,30 @@ class _Builder:
             route = Route(tuple(seen), unused=tuple(o for o in declared if o not in seen))
         else:
             options = seen | (declared or {(): None})
-            route = Route(tuple(options), read=False, open=not declared)
+            route = Route(
+                tuple(options),
+                read=False,
+                open=not declared,
+                closed=bool(declared) and not self._unsent,
+            )
         self.topology.routes.setdefault(router.name, []).append(route)
 
     def _option(self, label: str | None) -> Option:
         return (self._node_of(label),) if label in self._listeners else ()
 
     def _lost_triggers(self) -> Iterator[Finding]:
-        unsent = [e for e in self._listeners if e not in self._senders and e not in self._methods]
         for label, senders in self._senders.items():
             if label not in self._listeners:
-                yield from (self._unheard(router, label, unsent) for router in senders)
+                yield from (self._unheard(router, label) for router in senders)
             elif senders.keys() <= self._overshadowed.get(label, set()):
                 skipped = (m for m in self._listeners[label] if m.is_router and m.listen == label)
                 yield from (self._skipped(router.name, label, [*senders]) for router in skipped)
         yield from self._single_laps()
 
-    def _unheard(self, router: str, label: str, unsent: list[str]) -> Finding:
+    def _unheard(self, router: str, label: str) -> Finding:
         message = f"{router} returns {label!r}, which nothing listens to: that branch ends there."
         fix = f"Add a method with @listen({label!r}), or return None where the Flow should end."
-        if close := get_close_matches(label, unsent[:_MOST_GUESSES], n=1):
+        if close := get_close_matches(label, self._unsent[:_MOST_GUESSES], n=1):
             fix = f"Did you mean {close[0]!r}? Nothing sends that."
         return self.topology.finding("unknown-target", "warning", [router], message, fix)
 

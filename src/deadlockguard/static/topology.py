@@ -38,6 +38,8 @@ class Route(NamedTuple):
     """It may start one node several times over."""
     unused: tuple[Option, ...] = ()
     """Options that are declared, though the code never takes them."""
+    closed: bool = False
+    """Though not read, it takes one option at most, and has nothing else left to name."""
 
 
 class Habits(NamedTuple):
@@ -107,6 +109,11 @@ class Topology:
     def is_read(self, node: str) -> bool:
         """Tell whether `node` is certain to start none but its known successors."""
         return all(r.read for r in self.routes.get(node, ())) and not self.habits(node).leaves
+
+    def is_closed(self, node: str) -> bool:
+        """Like `is_read`, but believe the declarations that leave a route nowhere else to go."""
+        routes = self.routes.get(node, ())
+        return all(r.read or r.closed for r in routes) and not self.habits(node).leaves
 
     def may_run_after(self, nodes: Iterable[str]) -> set[str]:
         """Return every node that may start once `nodes` have finished."""

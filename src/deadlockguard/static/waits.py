@@ -58,7 +58,7 @@ def never_started(topology: Topology, live: set[str]) -> Iterator[Finding]:
     if len(live) > len(topology.nodes):
         return
     links = {node: after for node, after in topology.successors().items() if node not in live}
-    level: Level = "error" if all(map(topology.is_read, live)) else "warning"
+    level: Level = "error" if all(map(topology.is_closed, live)) else "warning"
     hedge = "" if level == "error" else _UNLESS
     cycles = list(_wait_cycles(topology, links))
     for cycle in cycles:
@@ -125,7 +125,7 @@ def exclusive_joins(topology: Topology, suspects: list[Exclusion]) -> Iterator[F
     live = live_nodes(topology, joins)
     repeated = _may_repeat(topology, joins)
     handlers_jump = any(any(topology.routed_to(node)) for node in topology.handlers.values())
-    sure = not handlers_jump and all(map(topology.is_read, live))
+    sure = not handlers_jump and all(map(topology.is_closed, live))
     for join, (first, second), decider, _, _ in dead:
         if decider not in live:
             continue
