@@ -274,6 +274,7 @@ def test_the_process_exits_with_work_still_blocked(tmp_path):
         tmp_path,
         """
         import asyncio, threading
+        from concurrent.futures import ThreadPoolExecutor
         import deadlockguard as dg
 
         forever = threading.Event().wait
@@ -287,10 +288,15 @@ def test_the_process_exits_with_work_still_blocked(tmp_path):
         async def in_executor():
             await asyncio.get_running_loop().run_in_executor(None, forever)
 
-        print(guard(forever)(), asyncio.run(to_thread()), asyncio.run(in_executor()))
+        @guard
+        def in_own_pool():
+            with ThreadPoolExecutor() as pool:
+                pool.submit(forever).result()
+
+        print(guard(forever)(), in_own_pool(), asyncio.run(to_thread()), asyncio.run(in_executor()))
         """,
     )
-    assert output.split() == ["fallback"] * 3
+    assert output.split() == ["fallback"] * 4
 
 
 def test_guarding_twice_wraps_once(never):

@@ -17,6 +17,7 @@ from concurrent.futures import thread as pools
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from deadlockguard.runtime import stacks
@@ -25,6 +26,9 @@ from deadlockguard.runtime.strands import Strand
 
 _RUNS_WORK_ITEM = pools._WorkItem.run.__code__
 _RUNS_POOL = pools._worker.__code__
+_JOIN = threading.Thread.join.__code__
+_RESULT = concurrent.futures.Future.result.__code__
+_RUN_LOOP = asyncio.BaseEventLoop.run_until_complete.__code__
 
 
 def owners(root: Activity) -> Iterator[tuple[Strand, Activity]]:
@@ -94,6 +98,19 @@ def parts_of(future: asyncio.Future[Any] | None) -> list[Any]:
     return []
 
 
+def joined_in(frames: list[FrameType]) -> list[Any]:
+    """What the standard library's innermost frames are waiting for, with no time limit."""
+    for frame in reversed(frames):
+        if stacks.origin(frame.f_code.co_filename) != "standard":
+            break
+        if frame.f_code is _RUN_LOOP:
+            return parts_of(frame.f_locals.get("future"))
+        if frame.f_code in (_JOIN, _RESULT) and frame.f_locals.get("timeout") is None:
+            target = frame.f_locals.get("self")
+            return [target.ident if isinstance(target, threading.Thread) else target]
+    return []
+
+
 def _callbacks(future: asyncio.Future[Any]) -> list[tuple[Callable[..., Any], Context]]:
     return list(future._callbacks or ())
 
@@ -114,9 +131,10 @@ def force_awake(task: asyncio.Task[Any]) -> None:
 def detach_pool_threads(stopped: list[Activity]) -> None:
     """Keep the pool threads that run stopped work from holding up `asyncio.run` and the exit."""
     items = work_items()
-    tasks = [a.strand for a in stopped if isinstance(a.strand, asyncio.Task)]
-    awaited = [part for task in tasks for part in parts_of(awaited_by(task))]
-    threads = {a.strand for a in stopped if not a.moved and a.caller != a.run.root.caller}
+    if not items:
+        return
+    awaited = {part for activity in stopped for part in _awaited(activity.strand)}
+    threads = {a.strand for a in stopped if not a.moved and a.caller != a.run.root.caller} | awaited
     for thread in list(pools._threads_queues):
         item = items.get(thread.ident or 0)
         if item is None:
@@ -125,6 +143,12 @@ def detach_pool_threads(stopped: list[Activity]) -> None:
         activity = None if context is None else context.get(active)
         if item.future in awaited or thread.ident in threads or within(activity, stopped[0]):
             _detach(thread)
+
+
+def _awaited(strand: Strand) -> list[Any]:
+    if isinstance(strand, int):
+        return joined_in(stacks.frames_of(strand))
+    return parts_of(awaited_by(strand))
 
 
 def _detach(thread: threading.Thread) -> None:

@@ -43,6 +43,10 @@ class Settings:
         self.allow = (allow,) if isinstance(allow, str) else tuple(allow)
         self.degrade = _ladder(fields.get("degrade"))
         self.semantic = fields.get("semantic") or False
+        if self.semantic:
+            from deadlockguard.loops import live
+
+            live.prepare(self.semantic)
         self._fields = fields.copy()
         if "allow" in fields:
             self._fields["allow"] = self.allow  # it may have been an iterator

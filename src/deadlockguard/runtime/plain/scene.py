@@ -26,9 +26,6 @@ from deadlockguard.runtime.waits import Owner, Vertex, View, Wait, is_running, w
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 _ASYNC_ACQUIRE = asyncio.Lock.acquire.__code__
-_JOIN = threading.Thread.join.__code__
-_RESULT = concurrent.futures.Future.result.__code__
-_RUN_LOOP = asyncio.BaseEventLoop.run_until_complete.__code__
 
 
 @dataclass(frozen=True)
@@ -177,7 +174,7 @@ class Scene:
     def _joined(self, strand: Strand) -> list[Owner]:
         """The threads and tasks for whose end a strand is waiting."""
         if isinstance(strand, int) or strand in self.running:
-            parts = _joined_in(self.frames(strand))
+            parts = helpers.joined_in(self.frames(strand))
         else:
             parts = helpers.parts_of(helpers.awaited_by(strand))
         others = [
@@ -239,19 +236,6 @@ class Scene:
             elif actual != waiting + sum(claim.use.by_with for claim in claims):
                 return False
         return True
-
-
-def _joined_in(frames: list[FrameType]) -> list[Any]:
-    """What the standard library's innermost frames are waiting for, with no time limit."""
-    for frame in reversed(frames):
-        if stacks.origin(frame.f_code.co_filename) != "standard":
-            break
-        if frame.f_code is _RUN_LOOP:
-            return helpers.parts_of(frame.f_locals.get("future"))
-        if frame.f_code in (_JOIN, _RESULT) and frame.f_locals.get("timeout") is None:
-            target = frame.f_locals.get("self")
-            return [target.ident if isinstance(target, threading.Thread) else target]
-    return []
 
 
 def _limits_time(frame: FrameType) -> bool:

@@ -1,0 +1,196 @@
+import asyncio
+import logging
+import pickle
+import queue
+import socket
+import threading
+from concurrent.futures import Future
+
+import pytest
+
+import deadlockguard as dg
+from tests.support import run_script, spawn, until
+
+
+def test_progress_postpones_idle_timeout(clock):
+    child = dg.agent_endpoint(lambda: clock.advance(4), name="child")
+
+    @dg.agent_endpoint(idle_timeout=5, fallback=lambda incident: (incident.kind, pages))
+    def reader():
+        for progress in dg.heartbeat, child, dg.heartbeat, lambda: None:
+            progress()
+            pages.append(None)
+            clock.advance(4)
+
+    pages = []
+    assert reader() == ("stall", [None] * 4)
+
+
+@pytest.mark.parametrize("what", ["a socket read", "a queue", "a future"])
+def test_long_silence_is_reported_once_and_the_run_goes_on(clock, what):
+    ours, theirs = socket.socketpair()
+    items, future = queue.Queue(), Future()
+
+    @dg.agent_endpoint
+    def reader():
+        if what == "a socket read":
+            return ours.recv(1)
+        return items.get() if what == "a queue" else future.result()
+
+    with dg.run() as run, ours, theirs:
+        call = spawn(dg.agent_endpoint(lambda: reader(), name="caller"))
+        until(lambda: "reader" in [state.name for state in dg.snapshot()])
+        threading.Event().wait(0.05)  # nothing can signal that a thread has blocked
+        clock.advance(299)
+        assert not run.incidents
+        clock.advance(2), clock.advance(400)
+        theirs.send(b"x"), items.put(b"x"), future.set_result(b"x")
+        assert call.result() == b"x"
+    (incident,) = run.incidents
+    assert (incident.kind, incident.chain, incident.action) == ("stall", ["reader"], "reported")
+    assert f"is blocked in {what}" in str(incident)
+
+
+def test_a_blocked_event_loop_is_laid_to_its_blocker_and_not_a_sibling(clock):
+    @dg.agent_endpoint(timeout=5)
+    async def innocent():
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        return "fine"
+
+    @dg.agent_endpoint
+    async def blocker():
+        clock.advance(6), clock.advance(6)
+
+    async def main():
+        return await asyncio.gather(innocent(), blocker())
+
+    with dg.run() as run:
+        assert asyncio.run(main()) == ["fine", None]
+    (incident,) = run.incidents
+    assert incident.chain == ["blocker"] and "blocks the event loop" in str(incident)
+
+
+def test_a_late_result_from_a_blocked_loop_is_dropped(clock):
+    @dg.agent_endpoint(timeout=5, fallback=lambda: "fallback")
+    async def blocker():
+        clock.advance(6)
+        return "late"
+
+    async def main():
+        return await blocker(), await asyncio.sleep(0.01, "not cancelled")
+
+    assert asyncio.run(main()) == ("fallback", "not cancelled")
+
+
+def test_a_snapshot_shows_holds_waits_and_heartbeats(clock):
+    db = dg.Lock("db")
+
+    @dg.agent_endpoint
+    def analyst():
+        with db:
+            dg.heartbeat("page 12 of 40")
+            dg.wait_for("scope")
+
+    with dg.run():
+        call = spawn(analyst)
+        until(lambda: [s for s in dg.snapshot() if s.waits_for == ["scope"]])
+        clock.advance(3)
+        (state,) = [s for s in dg.snapshot() if s.name == "analyst"]
+        dg.provide("scope")
+        call.result()
+    assert (state.holds, state.heartbeat) == (["db"], "page 12 of 40")
+    assert state.silent_for == pytest.approx(3)
+
+
+def test_stuck_callbacks_and_log_handlers_hold_nothing_up(never):
+    class Stuck(logging.Handler):
+        def handle(self, record):
+            never.wait()
+
+    handler, seen = Stuck(), []
+    stuck = dg.agent_endpoint(timeout=0.01, fallback=lambda: "fallback")(never.wait)
+    logging.getLogger("deadlockguard").addHandler(handler)
+    try:
+        with dg.run(on_incident=seen.append), dg.run(on_incident=lambda _: never.wait()):
+            assert [stuck() for _ in range(5)] == ["fallback"] * 5
+    finally:
+        logging.getLogger("deadlockguard").removeHandler(handler)
+    until(lambda: len(seen) == 5)
+
+
+def test_a_raising_callback_is_logged_and_an_async_one_runs_on_the_runs_loop(caplog):
+    loops = []
+
+    async def alert(incident):
+        loops.append(asyncio.get_running_loop())
+
+    @dg.agent_endpoint(timeout=0.01, fallback=dg.SKIP)
+    async def stuck():
+        await asyncio.Event().wait()
+
+    async def main():
+        async with dg.run(on_incident=lambda _: 1 / 0), dg.run(on_incident=alert):
+            await stuck()
+        assert loops == [asyncio.get_running_loop()]
+
+    asyncio.run(main())
+    until(lambda: "ZeroDivisionError" in caplog.text)
+
+
+def test_an_error_survives_pickling_and_names_stay_text(never):
+    with pytest.raises(dg.StallError) as caught:
+        dg.agent_endpoint(never.wait, name="a\n\x1b[2Jb", timeout=0.01)()
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert str(copy) == str(caught.value) and r"a\n\x1b[2Jb" in str(copy)
+    assert dg.Incident.from_dict(copy.incident.to_dict()).to_dict() == copy.incident.to_dict()
+
+
+def test_the_watchdog_sleeps_when_nothing_is_due(tmp_path):
+    script = """
+        import time
+        import deadlockguard as dg
+        from deadlockguard.runtime import watchdog
+
+        dg.agent_endpoint(timeout=60)(print)("called")
+        while watchdog._due != float("inf"):
+            time.sleep(0.05)
+        """
+    assert run_script(tmp_path, script) == "called\n"
+
+
+def test_deadlines_work_after_a_fork(tmp_path):
+    script = """
+        import os, threading, warnings
+        import deadlockguard as dg
+
+        warnings.simplefilter("ignore")
+        stuck = dg.agent_endpoint(timeout=0.05, fallback=lambda: "fallback")(threading.Event().wait)
+        stuck()
+        if os.fork() == 0:
+            print(stuck(), dg.stuck_threads(), flush=True)
+            os._exit(0)
+        os.wait()
+        """
+    assert run_script(tmp_path, script) == "fallback 1\n"
+
+
+@pytest.mark.parametrize("prompt", ["breakpoint()", "input()"])
+def test_the_clocks_stop_at_a_debugger_or_a_prompt(tmp_path, prompt):
+    script = f"""
+        import os, threading
+        import deadlockguard as dg
+
+        reading, writing = os.pipe()
+        os.dup2(reading, 0)
+
+        @dg.agent_endpoint(timeout=1, in_place=True)
+        def inspected():
+            threading.Timer(2, os.write, (writing, b"continue\\n")).start()
+            {prompt}
+            return "finished"
+
+        import pdb
+        print(inspected())
+        """
+    assert run_script(tmp_path, script).endswith("finished\n")
