@@ -14,6 +14,7 @@ from deadlockguard.errors import (
 from deadlockguard.guarding import guard
 from deadlockguard.incidents.record import Incident
 from deadlockguard.incidents.store import store_incidents
+from deadlockguard.runtime import sharing  # noqa: F401 (gives the watchdog a duty)
 from deadlockguard.runtime.activity import heartbeat
 from deadlockguard.runtime.blocks import run, used_fallback
 from deadlockguard.runtime.degrade import Degrade

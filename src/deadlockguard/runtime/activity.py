@@ -18,7 +18,8 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any, Self
 
 from deadlockguard.errors import Abandoned
-from deadlockguard.runtime import clock, watchdog
+from deadlockguard.incidents.record import Party
+from deadlockguard.runtime import clock, stacks, watchdog
 from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.runs import Run
 from deadlockguard.runtime.strands import Strand, this_strand
@@ -53,7 +54,7 @@ class Activity:
     __slots__ = (
         *("work", "name", "parent", "run", "children", "priority", "context", "covers"),
         *("caller", "strand", "thread", "outer", "lender", "is_async", "moved", "resumed", "wake"),
-        *("born", "started", "progress", "note", "deadline", "due", "pauses", "paused_at"),
+        *("born", "started", "progress", "note", "deadline", "pauses", "paused_at"),
         *("verdicts", "fenced", "lost", "over", "attempt", "unsettled", "seen", "expiries"),
         *("yielded", "lap"),
     )
@@ -80,7 +81,7 @@ class Activity:
         #: The loop detector's state.
         self.lap: Any = None
         #: `lost` is when, having been stopped, it counts as left running with what it holds.
-        self.deadline = self.due = self.paused_at = self.lost = NEVER
+        self.deadline = self.paused_at = self.lost = NEVER
         #: The first entry decides the race between finishing (None) and being stopped.
         self.verdicts: list[BaseException | None] = []
         #: The incidents that an outermost activity sees delivered before it returns.
@@ -93,6 +94,8 @@ class Activity:
         self.run: Run = self._find_run() if after is None else after.run
         if after is not None:
             self.born, self.attempt, self.unsettled = after.born, after.attempt + 1, after.unsettled
+            if self.run.root is after:
+                self.run.root = self
         if work.is_leaf and self.run.lent is not None:
             self.work = work.under(self.run.lent)
         inherited = self.parent.priority if self.parent else 0
@@ -108,8 +111,9 @@ class Activity:
 
     def join(self) -> None:
         """Become a member of the parent and of the runs around it."""
-        if self.parent is not None:
-            self.parent.children[self] = None
+        if self.parent is None:
+            return  # its run knows it as the root
+        self.parent.children[self] = None
         run: Run | None = self.run
         while run is not None:
             run.members.setdefault(self.name, {})[self] = None
@@ -117,10 +121,11 @@ class Activity:
 
     def close(self) -> None:
         parent = self.parent
-        if parent is not None:
-            parent.children.pop(self, None)
-            if parent.over and not parent.fenced:
-                self.parent = parent.parent  # or a call that schedules its successor would leak
+        if parent is None:
+            return
+        parent.children.pop(self, None)
+        if parent.over and not parent.fenced:
+            self.parent = parent.parent  # or a call that schedules its successor would leak
         run: Run | None = self.run
         while run is not None:
             run.ended[self.name] = self.caller
@@ -208,8 +213,8 @@ class Activity:
 
     def _schedule(self) -> None:
         idle = self.work.policy.idle_timeout
-        self.due = min(self.deadline, self.progress + (QUIET if idle is None else min(idle, QUIET)))
-        watchdog.wake_by(self.due)
+        quiet = QUIET if idle is None or idle > QUIET else idle
+        watchdog.wake_by(min(self.deadline, self.progress + quiet))
 
     def lineage(self) -> Iterator[Activity]:
         """This activity and those that it was called from, innermost first."""
@@ -224,6 +229,10 @@ class Activity:
         for activity in found:
             found.extend(list(activity.children))
         return found
+
+    def party(self) -> Party:
+        """Its line in a report, before what it holds and waits for is filled in."""
+        return Party(self.name, site=stacks.site_of(self))
 
     def __repr__(self) -> str:
         return f"<Activity {self.name!r}>"

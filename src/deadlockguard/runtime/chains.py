@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from deadlockguard.incidents.record import Incident, Party
-from deadlockguard.runtime import clock, stacks
+from deadlockguard.runtime import clock
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.rules import cycle_through
 from deadlockguard.runtime.waits import Gate, Vertex, Wait
@@ -46,7 +46,8 @@ def describe(deadlock: Mapping[Vertex, Sequence[Vertex]], through: Wait) -> Inci
 
 def party(wait: Wait, now: float) -> Party:
     waited = now - wait.began
-    return Party(wait.name, [], wait.label, waited if waited > _JUST_NOW else None, wait.site)
+    shown = waited if waited > _JUST_NOW else None
+    return Party(wait.name, [], wait.label, shown, wait.site, worker=wait.worker)
 
 
 def _from_oldest(cycle: list[Vertex]) -> list[Vertex]:
@@ -85,7 +86,7 @@ def _callers(outer: Activity, inner: Activity | None) -> list[_Link]:
     """From `outer` down to the caller of `inner`."""
     line = list(inner.lineage()) if inner else []
     between = line[line.index(outer) : 0 : -1] if outer in line else [outer]
-    return [Party(a.name, site=stacks.site_of(a)) for a in between if a.work.kind not in _UNNAMED]
+    return [a.party() for a in between if a.work.kind not in _UNNAMED]
 
 
 def _others(

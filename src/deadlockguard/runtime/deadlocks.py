@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from deadlockguard.errors import DeadlockError
 from deadlockguard.incidents.record import Incident, Step
@@ -32,19 +32,28 @@ def members(deadlock: Deadlock) -> list[Wait]:
 
 def break_by_victim(deadlock: Deadlock) -> bool:
     """Fail the one wait that the rule picks. False if none of them can be made to raise."""
+    verdict = judge(deadlock, standing)
+    if verdict is None:
+        return False
+    victim, incident = verdict
+    announce(incident, victim.activity, members(deadlock))
+    victim.fail(DeadlockError(incident))
+    return True
+
+
+def judge(deadlock: Deadlock, standing: Callable[[Wait], Standing]) -> tuple[Wait, Incident] | None:
+    """The victim, and the incident that names it."""
     waits = members(deadlock)
     # A wait with a default is a way out that the user wrote, and taking it fails nobody.
     candidates = [w for w in waits if w.has_default] or [w for w in waits if w.unwinds]
     if not candidates:
-        return False
+        return None
     victim, reason = choose_victim({wait: standing(wait) for wait in candidates})
     incident = chains.describe(deadlock, victim)
     incident.victim = victim.name
     incident.reason = "its wait has a default" if victim.has_default else reason
     incident.steps.append(Step("default" if victim.has_default else "stopped"))
-    announce(incident, victim.activity, waits)
-    victim.fail(DeadlockError(incident))
-    return True
+    return victim, incident
 
 
 def announce(incident: Incident, victim: Activity | None, waits: list[Wait]) -> None:

@@ -6,11 +6,12 @@ moment sees a permit without a holder, and rightly concludes that its taker is r
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Self, cast
 
 from deadlockguard.errors import Abandoned, StallError
 from deadlockguard.incidents.record import Incident, Party, Step
-from deadlockguard.runtime import chains, clock, order, reporting, stacks
+from deadlockguard.runtime import chains, clock, order, reporting
 from deadlockguard.runtime.activity import active
 from deadlockguard.runtime.blocking import ablock, block
 from deadlockguard.runtime.clock import Duration, seconds
@@ -52,12 +53,12 @@ class Semaphore:
 
     def __enter__(self) -> Self:
         if not self._try():
-            self._granted(block(_LockWait(self)))
+            self._granted(block(LockWait(self)))
         return self
 
     async def __aenter__(self) -> Self:
         if not self._try():
-            self._granted(await ablock(_LockWait(self)))
+            self._granted(await ablock(LockWait(self)))
         return self
 
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
@@ -71,7 +72,7 @@ class Semaphore:
         if self._try():
             return self._taken_by_hand()
         limit = seconds("timeout", None if timeout == -1 else timeout, zero=True)
-        if blocking and self._granted(block(_LockWait(self, limit))):
+        if blocking and self._granted(block(LockWait(self, limit))):
             return self._taken_by_hand()
         return False
 
@@ -159,7 +160,7 @@ class Semaphore:
                 self._grant()
 
     def _grant(self) -> None:
-        wait = cast(_LockWait, self.queue.first(clock.now()))
+        wait = cast(LockWait, self.queue.first(clock.now()))
         self.holders.append(wait.holder)
         wait.resolve(True)
 
@@ -180,13 +181,13 @@ class Lock(Semaphore):
         return True
 
 
-class _LockWait(Wait):
+class LockWait(Wait):
     is_lock = True
     _inversion_reported = False
 
     def __init__(self, lock: Semaphore, timeout: float | None = None) -> None:
         super().__init__(lock.name, timeout)
-        self.lock = lock
+        self.lock, self.has_one_blocker = lock, lock.permits == 1
         self.holder: Owner = self.strand, active.get()
 
     def enlist(self) -> None:
@@ -211,7 +212,9 @@ class _LockWait(Wait):
         return True, holders
 
     def review(self, now: float) -> None:
-        holders = self.lock.holders[:]
+        self.review_behind(self.lock.holders[:], now)
+
+    def review_behind(self, holders: list[Owner], now: float) -> None:
         if len(holders) < self.lock.permits:
             return
         if all(_is_lost(holder, now) for holder in holders) and self.expires == clock.NEVER:
@@ -240,7 +243,7 @@ class _LockWait(Wait):
 
     def _incident(self, kind: Any, holders: list[Owner], now: float) -> Incident:
         keepers = [
-            Party(who(s, a), [self.label], site=stacks.site_of(a) if a else None)
+            replace(a.party() if a else Party(""), name=who(s, a), holds=[self.label])
             for s, a in holders
         ]
         return Incident(

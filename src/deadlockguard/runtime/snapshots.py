@@ -33,14 +33,14 @@ class ActivityState:
         return asdict(self)
 
 
-def snapshot() -> list[ActivityState]:
-    """Every live activity in this process, oldest first."""
+def snapshot(limit: int | None = None) -> list[ActivityState]:
+    """Every live activity in this process, oldest first, or the oldest `limit` of them."""
     with mutex:
         blocked: dict[Activity | None, list[Wait]] = {}
         for wait in waits.values():
             blocked.setdefault(wait.activity, []).append(wait)
         now = clock.now()
-        return [_state(a, blocked.get(a, []), now) for a in list(live)]
+        return [_state(a, blocked.get(a, []), now) for a in list(live)[:limit]]
 
 
 def _state(activity: Activity, blocked: list[Wait], now: float) -> ActivityState:

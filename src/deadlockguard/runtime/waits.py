@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from deadlockguard.runtime import clock, stacks, watchdog
-from deadlockguard.runtime.activity import QUIET, Activity, current, inside, within
+from deadlockguard.runtime.activity import Activity, current, inside, within
 from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.rules import FREE, Need
 from deadlockguard.runtime.strands import Strand, name_of, this_strand
@@ -49,11 +49,15 @@ class Wait:
 
     #: Whether its blockers hold the thing named by `label`.
     is_lock = False
+    #: If so, only another wait's start can put it in a deadlock, and it needs no further check.
+    has_one_blocker = False
     #: Whether it can be made to raise, so that its owner unwinds.
     unwinds = True
     #: Whether it has a default to return instead.
     has_default = False
     fix = ""
+    #: "host:pid", if it is a wait across workers.
+    worker: str | None = None
 
     done = False
     expired = False
@@ -72,7 +76,7 @@ class Wait:
         self.priority = self.activity.priority if self.activity else 0
         self.began = clock.now()
         self.expires = NEVER if timeout is None else self.began + timeout
-        self.due = min(self.expires, self.began + QUIET)
+        self.due = self.expires
 
     def needs(self, view: View) -> Need[Vertex]:
         """What must go on for this wait to end. FREE unless that is certain."""

@@ -62,6 +62,7 @@ def do_round() -> None:
 
 
 def _watch(bell: SimpleQueue[None]) -> None:
+    do_round()  # some duties have something to start
     while True:
         left = _due - clock.now()
         if left > 0:

@@ -1,0 +1,59 @@
+"""Makes a process known to the other workers once it runs guarded code, if a Redis is named.
+
+The client is slow to import and may block, so all of it happens on a delivery thread.
+"""
+
+import importlib
+import logging
+import os
+import threading
+
+from deadlockguard.errors import GuardError
+from deadlockguard.incidents import delivery
+from deadlockguard.incidents.record import Incident
+from deadlockguard.runtime import reporting, watchdog
+from deadlockguard.runtime.clock import NEVER
+
+VARIABLE = "DEADLOCKGUARD_REDIS_URL"
+
+#: Whether a Redis was named in code.
+configured = False
+_joined_as = 0
+#: A child that is forked in the middle of an import could never finish it.
+_importing = threading.Lock()
+
+
+def is_wanted() -> bool:
+    return configured or bool(os.environ.get(VARIABLE))
+
+
+def join(now: float = 0.0) -> float:
+    global _joined_as
+    with watchdog.mutex:
+        if _joined_as != os.getpid() and is_wanted():
+            _joined_as = os.getpid()
+            if _publish not in reporting.listeners:
+                reporting.listeners.append(_publish)
+            delivery.post(join, _publish)
+    return NEVER
+
+
+def _publish(incident: Incident | None = None) -> None:
+    try:
+        with _importing:
+            worker = importlib.import_module("deadlockguard.redis.worker")
+        if is_wanted():
+            worker.current().publish(incident)
+    except GuardError as error:
+        if incident is None:  # once is enough
+            delivery.log(logging.ERROR, f"Nothing is published to Redis. {error}")
+
+
+watchdog.duties.insert(0, join)
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_importing.acquire,
+        after_in_parent=_importing.release,
+        after_in_child=_importing.release,
+    )
