@@ -3,6 +3,7 @@
 import enum
 import functools
 import runpy
+import sys
 from typing import ClassVar, Literal
 
 import pytest
@@ -230,6 +231,13 @@ def test_plain_nodes_need_no_source():
     assert found(build("S>a a>b b>a", nodes)) == ["warning endless-loop: a b"]
 
 
+@pytest.mark.parametrize(
+    "node", [lambda s: s | {"n": 1}, lambda s: s.copy(), lambda s: dict(s), lambda s: Command()]
+)
+def test_other_ways_to_return_an_update(node):
+    assert found(build("S>a a>a", {"a": node})) == ["error endless-loop: a"]
+
+
 def ask_user():
     return interrupt("?")
 
@@ -315,6 +323,8 @@ def raising_router(state):
 def test_a_loop_that_an_exception_ends_is_a_warning():
     assert found(build("S>a", routers={"a": raising_router})) == ["warning endless-loop: a"]
     assert found(build("S>a a>a", {"a": give_up})) == ["warning endless-loop: a"]
+    exiting = {"a": lambda s: {"n": s["n"] or sys.exit()}}
+    assert found(build("S>a a>a", exiting)) == ["warning endless-loop: a"]
 
 
 @tool

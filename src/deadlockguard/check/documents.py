@@ -10,9 +10,9 @@ import yaml
 from deadlockguard.check.subject import BadInput
 from deadlockguard.static.topology import Place
 
-_MOST_BYTES = 32 * 2**20
+_MOST_BYTES = 8 * 2**20
 _MOST_ENTRIES = 1_000_000
-_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_STRING = r'"(?:[^"\\\n]|\\.)*"?'  # An unclosed one is left for the parser to refuse.
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
 _JSON_TOKEN = re.compile(rf"{_STRING}|[{{}}\n]")

@@ -6,9 +6,10 @@ and draws a router without a map as going to END.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
 from langgraph.constants import END
@@ -23,7 +24,7 @@ from deadlockguard.langgraph.topology_code import (
     is_prebuilt,
     result_maker,
 )
-from deadlockguard.langgraph.topology_routes import Decision
+from deadlockguard.langgraph.topology_routes import Decision, possible_returns
 from deadlockguard.static.code import place_of
 from deadlockguard.static.findings import Finding, listed
 from deadlockguard.static.returns import Value
@@ -42,19 +43,24 @@ def read_graph(app: Any) -> Topology:
     return _Level(app, {}).topology
 
 
+def _key(app: object) -> int:
+    return id(getattr(app, "builder", app))
+
+
 class _Level:
     """Reads one graph. `levels` holds those met so far, since subgraphs are shared and recur."""
 
     def __init__(self, app: Any, levels: dict[int, _Level]) -> None:
-        levels[id(app)] = self
+        levels[_key(app)] = self
         self._levels = levels
         self._compiled = None if isinstance(app, StateGraph) else app
         self._builder: Any = getattr(app, "builder", None) if self._compiled else app
         self._specs: dict[str, Any] = self._builder.nodes if self._builder else {}
         if self._compiled:  # The builder may have grown since.
             self._specs = {name: spec for name, spec in self._specs.items() if name in app.nodes}
-        self._habits: dict[str, tuple[Habits, bool]] = {}
-        self._mapped: dict[object, set[object]] = {}
+        # By function, since many nodes may share one.
+        self._returns: dict[tuple[int, ...], list[Value]] = {}
+        self._habits: dict[tuple[int, ...], tuple[Habits, bool]] = {}
         self.hands_over: list[Value] = []
         self.topology = Topology(
             "graph",
@@ -101,7 +107,7 @@ class _Level:
         if plain:
             decision.options[()] = None
         else:
-            decision.read_node(functions)
+            decision.read_node(self._returns_of(functions))
         self.hands_over += decision.hands_over
         if graphs:
             self._read_subgraphs(name, graphs, decision)
@@ -116,7 +122,7 @@ class _Level:
         self._add(name, decision.route(declared, open_if_unread=suspect or decision.jumps or last))
 
     def _read_subgraphs(self, name: str, graphs: list[Any], decision: Decision) -> None:
-        levels = [self._levels.get(id(graph)) or _Level(graph, self._levels) for graph in graphs]
+        levels = [self._levels.get(_key(graph)) or _Level(graph, self._levels) for graph in graphs]
         self.topology.children[name] = [level.topology for level in levels]
         for goto in (goto for level in levels for goto in level.hands_over):
             decision.add(goto)
@@ -124,23 +130,30 @@ class _Level:
             decision.read = False
             decision.jumps = True
 
+    def _routers(self) -> Iterator[tuple[str, Any, list[object]]]:
+        for source, branches in self._builder.branches.items():
+            for branch in branches.values():
+                yield source, branch, functions_of(result_maker(branch.path))
+
+    @cached_property
+    def _mapped(self) -> set[tuple[int, object]]:
+        """Each router function with each label that any of its maps has."""
+        return {
+            (id(f), key) for _, b, code in self._routers() for f in code for key in b.ends or ()
+        }
+
     def _read_routers(self) -> None:
-        routers = [
-            (source, branch, functions_of(result_maker(branch.path)))
-            for source, branches in self._builder.branches.items()
-            for branch in branches.values()
-        ]
-        for _, branch, functions in routers:
-            if functions and branch.ends:
-                self._mapped.setdefault(id(functions[0]), set()).update(branch.ends)
-        for source, branch, functions in routers:
+        for source, branch, functions in self._routers():
             declared = [*(branch.ends or {}).values()]
             self._check_declared(source, [source, *declared])
             if source not in self._specs and source != START:
                 continue
             decision = Decision(self._specs, branch.ends, is_router=True)
-            decision.read_router(functions)
-            self._report_strays(source, f"The router after {source} returns", decision, functions)
+            for value in self._returns_of(functions):
+                decision.add(value)
+            if decision.strays:
+                subject = f"The router after {source} returns"
+                self._report_strays(source, subject, decision, functions)
             self.topology.routed.add(source)
             self._add(source, decision.route(declared, open_if_unread=True))
 
@@ -149,8 +162,8 @@ class _Level:
             self.topology.routes.setdefault(node, []).append(route)
 
     def _check_declared(self, node: str, names: list[str]) -> None:
-        for name in names:
-            if name not in self._specs and name not in (START, END) and not self._compiled:
+        for name in () if self._compiled else names:  # LangGraph has checked a compiled graph.
+            if name not in self._specs and name not in (START, END):
                 message = f"A link from {node} names {name!r}, which is not a node."
                 fix = self._hint(name, self._specs)
                 finding = self.topology.finding("unknown-target", "error", [node], message, fix)
@@ -162,7 +175,7 @@ class _Level:
         function = functions[0] if functions else None
         for label, (raises, certain) in decision.strays.items():
             # A router that several nodes share may return this label only after another one.
-            is_error = raises and certain and label not in self._mapped.get(id(function), ())
+            is_error = raises and certain and (id(function), label) not in self._mapped
             if not is_error and is_prebuilt(function):  # It serves more graphs than this one.
                 continue
             outcome = "raises on it" if raises else "ignores it, and the branch ends there"
@@ -186,13 +199,21 @@ class _Level:
         guess = f"Did you mean {close[0]}? " if close else ""
         return f"{guess}Use one of {listed(names)}, or add {label!r} to them."
 
+    def _returns_of(self, functions: list[object]) -> list[Value]:
+        key = tuple(map(id, functions))
+        if key not in self._returns:
+            self._returns[key] = possible_returns(functions)
+        return self._returns[key]
+
     def _inspect(self, node: str) -> tuple[Habits, bool]:
-        if node not in self._habits:
-            code = [branch.path for branch in self._builder.branches.get(node, {}).values()]
-            if node in self._specs:
-                code.append(self._specs[node].runnable)
-            self._habits[node] = habits_of(code)
-        return self._habits[node]
+        runnables = [branch.path for branch in self._builder.branches.get(node, {}).values()]
+        if node in self._specs:
+            runnables.append(self._specs[node].runnable)
+        code = [part for runnable in runnables for part in functions_of(runnable) or [runnable]]
+        key = tuple(map(id, code))
+        if key not in self._habits:
+            self._habits[key] = habits_of(code)
+        return self._habits[key]
 
     def _habits_of(self, node: str) -> Habits:
         if not self._builder:

@@ -43,10 +43,8 @@ def functions_of(runnable: Any) -> list[object]:
 
 def is_plain(function: object) -> bool:
     """Tell quickly whether `function` is certain to return no `Command`."""
-    return all(
-        isinstance(part, FunctionType) and returns_only_data(part.__code__)
-        for part in unwrapped(function)
-    )
+    own, *fallbacks = unwrapped(function)
+    return not fallbacks and isinstance(own, FunctionType) and returns_only_data(own.__code__)
 
 
 def is_prebuilt(function: object) -> bool:
@@ -54,14 +52,11 @@ def is_prebuilt(function: object) -> bool:
 
 
 def graphs_named_by(functions: list[object]) -> list[Any]:
-    own = (unwrapped(function)[0] for function in functions)
-    return [
-        value
-        for function in own
-        if isinstance(function, FunctionType)
-        for value in named_by(function)
-        if is_graph(value)
-    ]
+    graphs: list[object] = []
+    for function in functions:
+        if isinstance(own := unwrapped(function)[0], FunctionType):
+            graphs += filter(is_graph, named_by(own))
+    return graphs
 
 
 def habits_of(runnables: list[object]) -> tuple[Habits, bool]:

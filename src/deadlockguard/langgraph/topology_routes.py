@@ -11,6 +11,8 @@ from langgraph.types import Command, Send
 from deadlockguard.static.returns import Built, Items, Known, Vague, Value, returned_by
 from deadlockguard.static.topology import Option, Route
 
+_LABELS = (str, int, Enum, type(None))
+
 
 class Stray(NamedTuple):
     """A label that leads nowhere."""
@@ -37,12 +39,8 @@ class Decision:
     hands_over: list[Value] = field(default_factory=list)
     """The `goto` of each `Command` for the parent graph."""
 
-    def read_router(self, functions: list[object]) -> None:
-        for value in _returns(functions):
-            self.add(value)
-
-    def read_node(self, functions: list[object]) -> None:
-        for value in _returns(functions):
+    def read_node(self, returns: list[Value]) -> None:
+        for value in returns:
             if isinstance(value, Items):  # Every Command in a list takes effect.
                 parts = [part for item in value.items for part in item]
                 gotos = [goto for part in parts for goto in self._gotos(part)]
@@ -97,7 +95,7 @@ class Decision:
     def _resolve(
         self, value: Value, path_map: Mapping[Hashable, str] | None, sent: bool
     ) -> Option | None:
-        if not isinstance(value, Known) or not isinstance(value.value, str | int | Enum | None):
+        if not isinstance(value, Known) or not isinstance(value.value, _LABELS):
             self.read = False
             return None
         label: Any = value.value
@@ -120,10 +118,12 @@ class Decision:
 
     def route(self, declared: Iterable[str], *, open_if_unread: bool) -> Route:
         """Combine the options that were read with the targets that are `declared`."""
-        listed = dict.fromkeys((n,) if n in self.nodes else () for n in declared)
+        listed: dict[Option, None] = {(n,) if n in self.nodes else (): None for n in declared}
         if self.read:
-            taken = {node for option in self.options for node in option}
-            unused = (o for o in listed if (o[0] not in taken if o else o not in self.options))
+            unused = [option for option in listed if option not in self.options]
+            if unused:
+                taken = {node for option in self.options for node in option}
+                unused = [option for option in unused if taken.isdisjoint(option)]
             return Route(tuple(self.options), True, False, self.repeats, tuple(unused))
         options = self.options | listed
         if self.several:
@@ -134,7 +134,7 @@ class Decision:
         )
 
 
-def _returns(functions: list[object]) -> list[Value]:
+def possible_returns(functions: list[object]) -> list[Value]:
     if not functions:
         return [Vague.ANYTHING]
     return [v for f in functions for v in returned_by(f, [Vague.DATA], (Command, Send))]

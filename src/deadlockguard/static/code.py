@@ -13,6 +13,7 @@ from deadlockguard.runtime.orchestrator import RoundRobin
 from deadlockguard.static.topology import Place
 
 MISSING = object()
+MOST_CACHED = 16_384
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DICT_MAKERS = {"BUILD_MAP", "BUILD_CONST_KEY_MAP", "DICT_UPDATE"}
@@ -64,7 +65,7 @@ def place_of(function: object) -> Place | None:
     return Place(code.co_filename, code.co_firstlineno)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=MOST_CACHED)
 def returns_only_data(code: CodeType) -> bool:
     """Tell whether every return is a dict display, a constant or the untouched first argument.
 
@@ -88,7 +89,7 @@ def returns_only_data(code: CodeType) -> bool:
     )
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=MOST_CACHED)
 def names_in(code: CodeType) -> frozenset[str]:
     nested = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     dunders = (c for c in code.co_consts if isinstance(c, str) and c.startswith("__"))

@@ -1,6 +1,6 @@
 """The rule `endless-loop`: a loop that every choice keeps running."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from deadlockguard.static.cycles import cycle_through, loops, reverse
@@ -71,7 +71,7 @@ def _choices(topology: Topology, live: set[str]) -> _Choices:
             choices[node].append((tuple(targets),))
     for node, routes in topology.routes.items():
         if node in live:
-            choices[node] += (r.options for r in routes if not r.open and all(r.options))
+            choices[node] += [r.options for r in routes if not r.open and all(r.options)]
     for origin, source, target in _certain_joins(topology):
         if origin in live:
             choices[source].append(((target,),))
@@ -115,22 +115,23 @@ def _trapped(choices: _Choices) -> set[str]:
     """
     holding = {node: len(decisions) for node, decisions in choices.items()}
     owners: list[str | None] = []  # by decision; None once it no longer holds
+    decision_of: list[int] = []  # by option
     staying: list[int] = []  # by option
-    uses: dict[str, list[tuple[int, int]]] = {}
+    uses: defaultdict[str, list[int]] = defaultdict(list)
     for node, decisions in choices.items():
         for options in decisions:
-            for option in options:
-                use = len(owners), len(staying)
-                staying.append(len(option))
+            for index, option in enumerate(options, len(staying)):
                 for target in option:
-                    uses.setdefault(target, []).append(use)
+                    uses[target].append(index)
+            staying += map(len, options)
+            decision_of += [len(owners)] * len(options)
             owners.append(node)
     gone = [node for node in uses if not holding.get(node)]
     while gone:
-        for decision, index in uses.get(gone.pop(), ()):
+        for index in uses.get(gone.pop(), ()):
             staying[index] -= 1
-            if not staying[index] and (owner := owners[decision]) is not None:
-                owners[decision] = None
+            if not staying[index] and (owner := owners[decision_of[index]]) is not None:
+                owners[decision_of[index]] = None
                 holding[owner] -= 1
                 if not holding[owner]:
                     gone.append(owner)

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
-from typing import NamedTuple
 
 from deadlockguard.static.code import MISSING, look_up, unwrapped
 from deadlockguard.static.source import Outline, outline
@@ -20,6 +19,7 @@ from deadlockguard.static.source import Outline, outline
 # Bounds on the calls followed, and on the expressions looked at, for one function.
 _MOST_CALLS_DEEP = 5
 _MOST_STEPS = 5000
+_COPYING = {"copy", "model_copy", "model_dump"}
 
 
 class Vague(Enum):
@@ -28,13 +28,14 @@ class Vague(Enum):
     """A dict, or the function's own input."""
 
 
-class Known(NamedTuple):
+@dataclass(slots=True)
+class Known:
     value: object
     certain: bool = True
     """Some input leads to it, as far as can be seen."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Items:
     """A list or tuple, with what each of its items may be."""
 
@@ -43,7 +44,7 @@ class Items:
     """Each item is there exactly once. Not so in a comprehension."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Built:
     """A new instance of a class."""
 
@@ -88,9 +89,11 @@ class _Reader:
         self, callee: object, args: list[list[Value]], keywords: dict[str, list[Value]] | None
     ) -> list[Value]:
         """`keywords` is None where `*` or `**` hides which parameters are given."""
-        callee, *stand_ins = unwrapped(callee)
-        others = [value for other in stand_ins for value in self.call(other, args, None)]
-        return self._call(callee, args, keywords) + others
+        callee, *fallbacks = unwrapped(callee)
+        values = self._call(callee, args, keywords)
+        for fallback in fallbacks:
+            values = values + self.call(fallback, args, None)
+        return values
 
     def _call(
         self, callee: object, args: list[list[Value]], keywords: dict[str, list[Value]] | None
@@ -140,6 +143,12 @@ class _Reader:
                 return self._read(body, frame) + self._read(orelse, frame)
             case ast.Dict() | ast.DictComp():
                 return [Vague.DATA]
+            case ast.Call(ast.Attribute(owner, name)) if name in _COPYING:
+                if self._read(owner, frame) == [Vague.DATA]:
+                    return [Vague.DATA]
+            case ast.BinOp(left, ast.BitOr(), right):
+                if [Vague.DATA] in (self._read(left, frame), self._read(right, frame)):
+                    return [Vague.DATA]
             case ast.Call() as call:
                 return self._read_call(call, frame)
             case ast.Await(value=value):
@@ -180,7 +189,9 @@ class _Reader:
         if name not in shape.assigned and name not in frame.arguments:
             value = look_up(frame.function, name)
             if name in code.co_freevars:  # A factory may fill in more than this graph uses.
-                return _doubted([_settled(value, True)])
+                return [
+                    Known(value, False) if type(value) is str else _doubt(_settled(value, True))
+                ]
             return [_settled(value, name.isupper())]
         frame.resolving.add(name)
         assigned = shape.assigned.get(name, [])
@@ -208,7 +219,7 @@ def _bind(
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + stars]
     positional = parameters[: code.co_argcount]
     bound = dict.fromkeys(parameters, _ANYTHING)
-    if keywords is not None:
+    if keywords or (keywords is not None and (function.__defaults__ or function.__kwdefaults__)):
         defaults = zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False)
         for name, default in (*defaults, *(function.__kwdefaults__ or {}).items()):
             # A framework fills in parameters such as `config=None`.

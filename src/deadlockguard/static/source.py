@@ -11,6 +11,8 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+from deadlockguard.static.code import MOST_CACHED
+
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _NONE = ast.Constant(None)
 
@@ -42,12 +44,12 @@ def outline(code: CodeType) -> Outline | None:
     return _outline(code, code.co_filename)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=MOST_CACHED)
 def _outline(code: CodeType, file: str) -> Outline | None:
     if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
         return None
     linecache.checkcache(file)
-    module = _parse("".join(linecache.getlines(file)))
+    module = _parse(_Lines(linecache.getlines(file)))
     found = _pick(code, module.functions.get((code.co_name, code.co_firstlineno), []))
     if found is None:
         return None
@@ -61,23 +63,36 @@ def _outline(code: CodeType, file: str) -> Outline | None:
             returns.append(_NONE)
     if not _matches(code, returns):
         return None
-    stores = Counter(_stored(outermost)) if code.co_freevars else Counter()
+    rebound = _rebound(outermost).intersection(code.co_freevars) if code.co_freevars else set()
     return Outline(
         returns,
         _assignments(function, body),
         Counter(n.id for n in ast.walk(function) if isinstance(n, ast.Name) and _is_load(n)),
-        module.globals_set | {name for name in code.co_freevars if stores[name] > 1},
+        module.globals_set | rebound,
         any(
             _tests_setting(node.test, code) for node in body if isinstance(node, ast.If | ast.IfExp)
         ),
     )
 
 
+@dataclass(frozen=True, eq=False)
+class _Lines:
+    """A file's lines as a cache key. linecache makes a new list whenever the file changes."""
+
+    lines: list[str]
+
+    def __hash__(self) -> int:
+        return id(self.lines)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Lines) and other.lines is self.lines
+
+
 @lru_cache(maxsize=16)
-def _parse(text: str) -> _Module:
+def _parse(source: _Lines) -> _Module:
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text)
+            tree = ast.parse("".join(source.lines))
     except (SyntaxError, ValueError, RecursionError):
         return _Module({}, frozenset())
     functions: dict[tuple[str, int], list[tuple[_Function, ast.AST]]] = {}
@@ -159,6 +174,11 @@ def _stored(tree: ast.AST) -> Iterator[str]:
                 yield node.asname or node.name
             case _ if isinstance(defined := getattr(node, "name", None), str):
                 yield defined
+
+
+@lru_cache(maxsize=16)
+def _rebound(function: ast.AST) -> set[str]:
+    return {name for name, count in Counter(_stored(function)).items() if count > 1}
 
 
 def _assignments(function: _Function, body: list[ast.AST]) -> dict[str, list[ast.expr | None]]:

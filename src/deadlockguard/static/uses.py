@@ -16,6 +16,7 @@ from deadlockguard.static.code import named_by, names_in, unwrapped
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MOST_OBJECTS = 1000
+_STOPPING = {"exit", "quit", "_exit", "request_drain"}
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 Parts = Callable[[object], Iterable[object]]
@@ -26,6 +27,7 @@ class Uses(NamedTuple):
     names: set[str]
     """Global names and attributes, and the real names of functions and classes."""
     raises: bool
+    """It raises, or stops the run some other way."""
 
 
 def uses(roots: Iterable[object], parts: Parts = lambda _: ()) -> Uses:
@@ -37,7 +39,7 @@ def uses(roots: Iterable[object], parts: Parts = lambda _: ()) -> Uses:
         # The code just read may name further attributes of the objects met before it.
         for fields, given in walk.namespaces:
             walk.add([fields[name] for name in walk.names if name in fields], given)
-    return Uses(walk.names, walk.raises)
+    return Uses(walk.names, walk.raises or not walk.names.isdisjoint(_STOPPING))
 
 
 class _Walk:
