@@ -5,7 +5,7 @@ from typing import Literal
 
 import pytest
 from crewai import Agent, BaseLLM, Crew, Process, Task, TaskOutput
-from crewai.flow import Flow, and_, human_feedback, listen, or_, router, start
+from crewai.flow import Flow, and_, human_feedback, listen, or_, persist, router, start
 
 from deadlockguard.crewai.topology import read_flow
 from deadlockguard.validation import validate
@@ -195,6 +195,7 @@ FLOWS = {
         flow(s=None, r1=("s", "l"), r2=("s", "r"), l2=("l", "ld"), rr=("r", "rd"), x="ld", y="rd"),
         ["warning unreachable: l2 r1"],
     ),
+    "router heard by its name": (flow(s=None, r=("s", "ok"), after="r"), []),
     "uneven or_": (flow(s=None, a="s", b="s", c="b", j=or_("a", "c")), []),
 }
 
@@ -232,6 +233,23 @@ def test_feedback_enums_and_helpers_are_read():
     topology = read_flow(Review)
     assert topology.routed == {"draft", "grade"}
     assert topology.may_run_after(["grade"]) == {"publish"}
+
+
+def test_a_loop_that_uses_its_state_and_may_be_persisted():
+    def counting():
+        class Counting(Flow):
+            @start("again")
+            def count(self):
+                self.state["n"] = self.state.get("n", 0) + 1
+
+            @router(count)
+            def decide(self):
+                return "again"
+
+        return Counting
+
+    assert found(counting()) == ["error endless-loop: count decide"]
+    assert found(persist()(counting())) == ["warning endless-loop: count decide"]
 
 
 def test_a_declarative_flow_instance():

@@ -2,6 +2,8 @@
 
 import enum
 import functools
+import json
+import logging
 import runpy
 import sys
 from typing import ClassVar, Literal
@@ -11,7 +13,7 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelCallLimitMiddleware
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.runnables import RunnableLambda
-from langchain_core.tools import tool
+from langchain_core.tools import BaseTool, tool
 from langgraph import types
 from langgraph.graph import END
 from langgraph.prebuilt import ToolNode, tools_condition
@@ -270,6 +272,20 @@ def hand_over() -> Command:
     return Command(goto="elsewhere", graph=Command.PARENT)
 
 
+class AskTool(BaseTool):
+    name: str = "ask"
+    description: str = "Asks."
+
+    def _run(self):
+        return ask_user()
+
+
+@tool
+def harmless() -> str:
+    """Does nothing."""
+    return ""
+
+
 def imports_late(state):
     from langgraph.types import interrupt
 
@@ -298,11 +314,25 @@ TEAMS = {"one": PAUSING}
         PAUSING,
         build("S>x").compile(interrupt_before=["x"]),
         ToolNode([approval]),
+        ToolNode([AskTool()]),
+        ToolNode([harmless], wrap_tool_call=lambda call, run: ask_user() and run(call)),
         ToolNode([hand_over]),
     ],
 )
 def test_a_loop_that_pauses_or_leaves_is_healthy(node):
     assert found(build("S>a a>b b>a", {"b": node})) == []
+
+
+def test_calling_a_model_or_a_tool_is_no_way_out():
+    model, log = Model(messages=iter(())), logging.getLogger("app")
+
+    def think(state):
+        log.info("thinking about %s", json.dumps(state))
+        return {"log": [model.bind_tools([harmless]).invoke(state["log"]), harmless.invoke({})]}
+
+    assert found(build("S>a a>a", {"a": think})) == ["error endless-loop: a"]
+    with_tools = build("S>a a>b b>a", {"a": think, "b": ToolNode([harmless])})
+    assert found(with_tools) == ["warning endless-loop: a b"]
 
 
 def test_a_pause_before_the_loop_does_not_end_it():

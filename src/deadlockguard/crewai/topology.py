@@ -88,7 +88,7 @@ def read_flow(flow: Any) -> Topology:
     declared = topology.habits
 
     def habits(node: str) -> Habits:
-        names, raises = uses([_function(cls, node), cls])
+        names, raises = uses([_function(cls, node)], owner=cls)
         return Habits(declared(node).pauses or not names.isdisjoint(_ASKING), raises=raises)
 
     topology.habits = habits

@@ -16,6 +16,8 @@ from deadlockguard.static.uses import uses
 
 _PAUSING = {"interrupt", "GraphInterrupt", "NodeInterrupt", "input"}
 _LEAVING = {"PARENT", Command.PARENT, "ParentCommand"}
+_FRAMEWORKS = ("langchain.", "langchain_", "langgraph.")
+_METHODS = ("invoke", "ainvoke", "_run", "_arun")
 _HOLDERS = ("coroutine", "steps", "steps__", "bound", "runnable", "fallbacks")
 
 
@@ -48,7 +50,7 @@ def is_plain(function: object) -> bool:
 
 
 def is_prebuilt(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).partition(".")[0] in ("langchain", "langgraph")
+    return str(getattr(function, "__module__", "")).startswith(_FRAMEWORKS)
 
 
 def graphs_named_by(functions: list[object]) -> list[Any]:
@@ -77,7 +79,10 @@ def _parts(thing: Any) -> Iterable[object]:
     if Runnable not in type(thing).__mro__:
         return ()
     if ToolNode in type(thing).__mro__:
-        return [*thing.tools_by_name.values(), None]
+        wrappers = [value for value in vars(thing).values() if type(value) is FunctionType]
+        return [*thing.tools_by_name.values(), *wrappers, None]
     if functions := functions_of(thing):
         return [*functions, getattr(thing, "coroutine", None)]
-    return [getattr(thing, name, None) for name in _HOLDERS]
+    bases = [base for base in type(thing).__mro__ if not base.__module__.startswith(_FRAMEWORKS)]
+    own_methods = [vars(base).get(name) for base in bases for name in _METHODS]
+    return [*(getattr(thing, name, None) for name in _HOLDERS), *own_methods]

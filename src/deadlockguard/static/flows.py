@@ -189,7 +189,9 @@ class _Builder:
     def _lost_triggers(self) -> Iterator[Finding]:
         for label, senders in self._senders.items():
             if label not in self._listeners:
-                yield from (self._unheard(router, label) for router in senders)
+                # A router's own name may be what carries the Flow on.
+                ending = (r for r in senders if self._unsent or r not in self._listeners)
+                yield from (self._unheard(router, label) for router in ending)
             elif senders.keys() <= self._overshadowed.get(label, set()):
                 skipped = (m for m in self._listeners[label] if m.is_router and m.listen == label)
                 yield from (self._skipped(router.name, label, [*senders]) for router in skipped)

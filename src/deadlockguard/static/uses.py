@@ -30,9 +30,11 @@ class Uses(NamedTuple):
     """It raises, or stops the run some other way."""
 
 
-def uses(roots: Iterable[object], parts: Parts = lambda _: ()) -> Uses:
+def uses(roots: Iterable[object], parts: Parts = lambda _: (), owner: type | None = None) -> Uses:
+    """`owner` is the class of `self`, where the roots are unbound methods."""
     walk = _Walk(parts)
     walk.add(roots, given=True)
+    walk.add([owner], given=False)
     while walk.queue:
         while walk.queue:
             walk.visit(*walk.queue.pop(0))
