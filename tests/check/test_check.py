@@ -225,6 +225,42 @@ def test_langgraph_json_with_packages_of_one_name(check):
     assert findings(result) == ["two/src/agent/parts.py:6 error endless-loop: a"]
 
 
+CREW_PROJECT = """\
+    from crewai import Agent, BaseLLM, Crew, Task
+    from crewai.flow import Flow, listen
+    from crewai.project import CrewBase, agent, crew, task
+
+    class Silent(BaseLLM):
+        def call(self, *args, **kwargs): ...
+
+    @CrewBase
+    class Team:
+        @agent
+        def w(self):
+            return Agent(role="w", goal="g", backstory="b", llm=Silent(model="silent"))
+
+        @task
+        def write(self):
+            outside = Task(name="lost", description="d", expected_output="e")
+            return Task(description="d", expected_output="e", agent=self.w(), context=[outside])
+
+        @crew
+        def crew(self):
+            return Crew(agents=self.agents, tasks=self.tasks)
+
+    class Steps(Flow):
+        @listen("nothing")
+        def idle(self): ...
+"""
+
+
+def test_a_crew_class_and_a_flow_class(check):
+    assert findings(check({"team.py": CREW_PROJECT}, "team.py", "--format", "json")) == [
+        "team.py:None error missing-context: write lost",
+        "team.py:24 warning unreachable: idle",
+    ]
+
+
 def test_a_graph_that_refuses_itself_at_import_is_a_finding(check):
     code = "from deadlockguard.validation import enforce\nenforce({'edges': [('a', 'a')]})"
     result = check({"refused.py": code}, "refused.py:app")

@@ -211,6 +211,8 @@ def test_error_handlers_are_reachable_and_may_route():
     assert found(build("S>a a>b b>a rescue>E", a=handled)) == ["warning endless-loop: a b"]
     default = build("S>a").set_node_defaults(error_handler=lambda s: {})
     assert found(default.compile()) == []
+    idle = build("S>a", a={"error_handler": lambda s: {}})
+    assert found(idle.set_node_defaults(error_handler=lambda s: {}).compile()) == []
 
 
 def test_subgraphs_are_checked_once_under_their_path():

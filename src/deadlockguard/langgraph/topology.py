@@ -55,9 +55,7 @@ class _Level:
         self._levels = levels
         self._compiled = None if isinstance(app, StateGraph) else app
         self._builder: Any = getattr(app, "builder", None) if self._compiled else app
-        self._specs: dict[str, Any] = self._builder.nodes if self._builder else {}
-        if self._compiled:  # The builder may have grown since.
-            self._specs = {name: spec for name, spec in self._specs.items() if name in app.nodes}
+        self._specs = self._nodes_in_use(self._builder.nodes if self._builder else {})
         # By function, since many nodes may share one.
         self._returns: dict[tuple[int, ...], list[Value]] = {}
         self._habits: dict[tuple[int, ...], tuple[Habits, bool]] = {}
@@ -74,6 +72,17 @@ class _Level:
             for name, spec in self._specs.items():
                 self._read_node(name, spec)
             self._read_routers()
+
+    def _nodes_in_use(self, specs: dict[str, Any]) -> dict[str, Any]:
+        if not self._compiled:
+            return specs
+        # The builder may have grown since, and a default error handler may have no node to serve.
+        handlers = {spec.error_handler_node for spec in specs.values()}
+        return {
+            name: spec
+            for name, spec in specs.items()
+            if name in self._compiled.nodes and (not spec.is_error_handler or name in handlers)
+        }
 
     def _read_edges(self) -> None:
         specs, edges = self._specs, self.topology.edges

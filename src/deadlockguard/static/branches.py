@@ -53,11 +53,8 @@ class Lap:
 def follow_lap(topology: Topology) -> Lap:
     """Walk the graph once from its start, without going round any loop."""
     lap = Lap()
-    signals: dict[str, list[int]] = {}
-    for index, join in enumerate(topology.joins):
-        for source in join.sources:
-            signals.setdefault(source, []).append(index)
-    if not signals and not any(forks(topology)):
+    fed = topology.joins_fed()
+    if not fed and not any(forks(topology)):
         return lap
     arrivals: dict[str, list[_Arrival]] = {START: [(START, None, (0, 0))]}
     waiting: list[list[_Arrival]] = [[] for _ in topology.joins]
@@ -69,7 +66,7 @@ def follow_lap(topology: Topology) -> Lap:
         branch, time = _enter(node, arrivals.pop(node), node in topology.deferred, lap)
         entered[node] = branch
         edges, routes = topology.edges.get(node, ()), topology.routes.get(node, ())
-        joined = signals.get(node, ())
+        joined = fed.get(node, ())
         ways = _ways_out(node, None, len(edges) + len(routes) + len(joined), branch)
         for target in edges:
             arrivals.setdefault(target, []).append((node, next(ways), time))

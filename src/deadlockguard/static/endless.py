@@ -85,10 +85,7 @@ def _certain_joins(topology: Topology) -> Iterator[tuple[str, str, str]]:
     ways_in = Counter(target for targets in topology.edges.values() for target in targets)
     ways_in.update(target for node in topology.routes for target in topology.routed_to(node))
     ways_in.update(join.target for join in topology.joins)
-    feeds: dict[str, list[int]] = {}
-    for index, join in enumerate(topology.joins):
-        for source in join.sources:
-            feeds.setdefault(source, []).append(index)
+    fed = topology.joins_fed()
     followers = {n for targets in topology.edges.values() for n in targets}
     followers.update(join.target for join in topology.joins)
     for origin in topology.nodes:
@@ -98,7 +95,7 @@ def _certain_joins(topology: Topology) -> Iterator[tuple[str, str, str]]:
         queue = [origin]
         for node in queue:
             targets = [*topology.edges.get(node, ())]
-            for index in feeds.get(node, ()):
+            for index in fed.get(node, ()):
                 arrived[index] = arrived.get(index, 0) + 1
                 sources, target = topology.joins[index]
                 if arrived[index] == len(sources):

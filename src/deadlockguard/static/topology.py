@@ -106,6 +106,14 @@ class Topology:
                 links[source].append(join.target)
         return links
 
+    def joins_fed(self) -> dict[str, list[int]]:
+        """Return, for each source of a join, the positions of its joins."""
+        fed: dict[str, list[int]] = {}
+        for index, join in enumerate(self.joins):
+            for source in join.sources:
+                fed.setdefault(source, []).append(index)
+        return fed
+
     def is_read(self, node: str) -> bool:
         """Tell whether `node` is certain to start none but its known successors."""
         return all(r.read for r in self.routes.get(node, ())) and not self.habits(node).leaves

@@ -31,21 +31,17 @@ _CONNECT = {
 
 def live_nodes(topology: Topology, without: Collection[Join] = ()) -> set[str]:
     """Return the nodes that some known routes lead to, if the joins `without` never fire."""
-    joins = [join for join in topology.joins if join not in without]
-    missing = [len(join.sources) for join in joins]
-    feeds: dict[str, list[int]] = {}
-    for index, join in enumerate(joins):
-        for source in join.sources:
-            feeds.setdefault(source, []).append(index)
+    missing = [len(join.sources) + bool(without and join in without) for join in topology.joins]
+    fed = topology.joins_fed()
     live = {START}
     stack = [START]
     while stack:
         node = stack.pop()
         targets = topology.started_by(node)
-        for index in feeds.get(node, ()):
+        for index in fed.get(node, ()):
             missing[index] -= 1
             if not missing[index]:
-                targets.append(joins[index].target)
+                targets.append(topology.joins[index].target)
         for target in targets:
             if target not in live:
                 live.add(target)
