@@ -41,9 +41,9 @@ def join(now: float = 0.0) -> float:
 def _publish(incident: Incident | None = None) -> None:
     try:
         with _importing:
-            worker = importlib.import_module("deadlockguard.redis.worker")
+            membership = importlib.import_module("deadlockguard.redis.membership")
         if is_wanted():
-            worker.current().publish(incident)
+            membership.current().publish(incident)
     except GuardError as error:
         if incident is None:  # once is enough
             delivery.log(logging.ERROR, f"Nothing is published to Redis. {error}")
