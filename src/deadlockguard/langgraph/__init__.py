@@ -1,1 +1,27 @@
 """The LangGraph adapter."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from deadlockguard.langgraph.builder import GuardedStateGraph
+    from deadlockguard.langgraph.middleware import GuardMiddleware
+    from deadlockguard.langgraph.overdue import Overdue, aresume_overdue, resume_overdue
+
+__all__ = ["GuardMiddleware", "GuardedStateGraph", "Overdue", "aresume_overdue", "resume_overdue"]
+
+# Validation needs none of these, and only the middleware needs `langchain`.
+_LAZY = {
+    "GuardMiddleware": "middleware",
+    "GuardedStateGraph": "builder",
+    "Overdue": "overdue",
+    "aresume_overdue": "overdue",
+    "resume_overdue": "overdue",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

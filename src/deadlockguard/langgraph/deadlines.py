@@ -1,0 +1,37 @@
+"""The deadline of each node, tool and task of a graph, for `check --require-timeouts`."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any
+
+from langgraph.graph import StateGraph
+
+from deadlockguard.langgraph import outline
+from deadlockguard.langgraph.scopes import Scope
+from deadlockguard.runtime.settings import Settings
+
+
+def deadlines(app: Any) -> dict[str, float | None]:
+    """By path, the seconds that bound each place that has code of its own, or None."""
+    graph = app.compile() if isinstance(app, StateGraph) else app
+    limits: dict[tuple[str, ...], float | None] = {}
+    found: dict[str, float | None] = {}
+    for place in outline.places(graph, Scope((Settings(),))):
+        policy, guards = place.work.policy, place.work.scope.guards
+        native = place.timeout and (place.timeout.run_timeout or place.timeout.idle_timeout)
+        candidates = [
+            policy.timeout,
+            policy.idle_timeout,
+            *(g.policy.timeout for g in guards if not policy.sets("timeout")),
+            *(g.policy.idle_timeout for g in guards if not policy.sets("idle_timeout")),
+            limits.get(place.path[:-1]),
+            *(guard.run_timeout for guard in guards),
+            native.total_seconds() if isinstance(native, timedelta) else native,
+        ]
+        limit = next(filter(None, candidates), None)
+        # What lies inside a place is bound by that one's limit only if its clock keeps running.
+        limits[place.path] = limits.get(place.path[:-1]) if place.work.lends else limit
+        if not place.is_holder:
+            found["/".join(place.path)] = limit
+    return found

@@ -1,0 +1,128 @@
+"""`guard` for a compiled graph.
+
+The guarded graph keeps the original's nodes, so drawing it and reading or editing its state are as
+they were. Only a run differs: it goes to a short-lived copy whose nodes are guarded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
+from functools import cache, partial, wraps
+from types import new_class
+from typing import Any
+
+from deadlockguard.langgraph import dropped, outline, private
+from deadlockguard.langgraph.levels import level_of
+from deadlockguard.langgraph.outline import GUARD
+from deadlockguard.langgraph.scopes import Scope, keys_of, scope_around
+from deadlockguard.langgraph.topology_code import is_graph
+from deadlockguard.loops import live
+from deadlockguard.runtime.activity import active
+from deadlockguard.runtime.calls import acall, call
+from deadlockguard.runtime.settings import Settings
+from deadlockguard.runtime.streams import aiterate, iterate
+from deadlockguard.runtime.work import Work, run_work
+from deadlockguard.validation import enforce
+
+
+def guard(app: Any, settings: Settings) -> Any:
+    if not is_graph(app):
+        raise TypeError(
+            f"guard() takes a compiled graph, and this is {_article(app)}. For a builder, call "
+            "compile() first, or use deadlockguard.langgraph.GuardedStateGraph."
+        )
+    private.check()
+    if earlier := getattr(app, GUARD, None):
+        settings = settings.over(earlier.settings)
+    enforce(app, acyclic=settings.acyclic, allow=settings.allow)
+    if settings.semantic:
+        live.prepare(settings.semantic)
+    guarded: Any = object.__new__(type(app) if earlier else _guarded_class(type(app)))
+    scope = Scope((settings,))
+    vars(guarded).update(vars(app), **{GUARD: scope})
+    if settings.per:
+        settings.check_per(
+            k for place in outline.places(guarded, scope) for k in keys_of(place.path)
+        )
+    level_of(guarded, scope)  # so that a policy that does not fit is refused now
+    return guarded
+
+
+def _article(app: object) -> str:
+    return f"the class {app.__name__}" if isinstance(app, type) else f"a {type(app).__name__}"
+
+
+@cache
+def _guarded_class(plain: Any) -> type:
+    """A subclass under the same name. Every other way to run a graph leads to these four."""
+
+    def invoke(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return call(_work(self), partial(_invoke, self, plain), args, kwargs)
+
+    async def ainvoke(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return await acall(_work(self), partial(_ainvoke, self, plain), args, kwargs)
+
+    def stream(self: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        yield from iterate(_work(self), partial(_stream, self, plain), args, kwargs)
+
+    async def astream(self: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        chunks = aiterate(_work(self), partial(_astream, self, plain), args, kwargs)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
+
+    def copy(self: Any, *args: Any, **kwargs: Any) -> Any:
+        attributes = {name: value for name, value in vars(self).items() if name != GUARD}
+        original = object.__new__(plain)
+        vars(original).update(attributes)
+        other = original.copy(*args, **kwargs)
+        other.__class__ = type(self)
+        setattr(other, GUARD, getattr(self, GUARD))
+        return other
+
+    methods = (invoke, ainvoke, stream, astream, copy)
+    members = {m.__name__: wraps(getattr(plain, m.__name__))(m) for m in methods}
+    names = {"__module__": plain.__module__, "__qualname__": plain.__qualname__}
+    return new_class(plain.__name__, (plain,), exec_body=lambda body: body.update(members | names))
+
+
+def _work(graph: Any) -> Work:
+    return run_work(graph.get_name(), getattr(graph, GUARD).settings)
+
+
+@contextmanager
+def _opened(graph: Any, plain: type) -> Iterator[Any]:
+    root = active.get()
+    assert root is not None
+    scope: Scope = getattr(graph, GUARD)
+    if outer := scope_around(root):
+        scope = outer.under(scope.settings)
+    once, schedule = level_of(graph, scope).open(graph, root, plain)
+    try:
+        yield once
+        dropped.check_joins(schedule)
+    finally:
+        schedule.close()
+
+
+def _invoke(graph: Any, plain: type, /, *args: Any, **kwargs: Any) -> Any:
+    with _opened(graph, plain) as once:
+        return once.invoke(*args, **kwargs)
+
+
+async def _ainvoke(graph: Any, plain: type, /, *args: Any, **kwargs: Any) -> Any:
+    with _opened(graph, plain) as once:
+        return await once.ainvoke(*args, **kwargs)
+
+
+def _stream(graph: Any, plain: type, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    with _opened(graph, plain) as once:
+        yield from once.stream(*args, **kwargs)
+
+
+async def _astream(graph: Any, plain: type, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    with _opened(graph, plain) as once:
+        async with aclosing(once.astream(*args, **kwargs)) as chunks:
+            async for chunk in chunks:
+                yield chunk

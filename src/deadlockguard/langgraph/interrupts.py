@@ -1,0 +1,88 @@
+"""`interrupt()` as a wait for a person, up to the moment at which the run is parked.
+
+A checkpoint does not say when a question was asked, or that somebody is answering it. So where
+there is a `human_timeout`, we keep notes beside it: pending writes under ids that are no task's,
+which LangGraph ignores. A checkpointer keeps the first write under an id, so a note is also a lock.
+"""
+
+from __future__ import annotations
+
+import time
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from langgraph.errors import GraphInterrupt
+from langgraph.types import Command
+
+from deadlockguard.langgraph import dropped, private
+from deadlockguard.runtime import people
+from deadlockguard.runtime.activity import Activity
+from deadlockguard.runtime.policy import UNSET
+
+if TYPE_CHECKING:
+    from deadlockguard.langgraph.schedule import Schedule
+    from deadlockguard.langgraph.visits import Config, Visit
+
+NOTE = "__deadlockguard__"
+
+
+def note_id(subject: str, interrupt_id: str) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{NOTE}{subject}{interrupt_id}"))
+
+
+def note_questions(schedule: Schedule, node: Activity, pause: GraphInterrupt) -> None:
+    """Every interrupt passes through a node of the graph that holds the thread."""
+    loop, asked = schedule.loop, pause.args[0] if pause.args else ()
+    if loop is None or loop.is_nested or not asked:
+        return
+    if loop.checkpointer is None:
+        dropped.lost_interrupt(node)
+    elif schedule.level.times_people:
+        for interrupt in asked:
+            _note(loop, "asked", interrupt.id, time.time())
+
+
+def note_answers(loop: Any, schedule: Schedule) -> None:
+    """A run starts. If it brings a person's answers, no default may be given for them as well."""
+    answer = loop.input.resume if isinstance(loop.input, Command) else None
+    if answer is None or loop.is_nested or not schedule.level.times_people:
+        return
+    writes = [value for _, to, value in loop.checkpoint_pending_writes if to == private.INTERRUPT]
+    asked = [interrupt.id for interrupts in writes for interrupt in interrupts]
+    named = [each for each in asked if isinstance(answer, dict) and each in answer]
+    for interrupt_id in named or asked:
+        _note(loop, "answered", interrupt_id, "person")
+
+
+def _note(loop: Any, subject: str, interrupt_id: str, value: object) -> None:
+    key = note_id(subject, interrupt_id)
+    if all(write[0] != key for write in loop.checkpoint_pending_writes):
+        loop.put_writes(key, [(NOTE, value)])
+
+
+def in_vain(visit: Visit, activity: Activity, config: Config) -> Any:
+    """UNSET if the run may be parked for its question.
+
+    But if the person needs what cannot be made while it is parked, that is a deadlock, and this
+    returns their default or raises.
+    """
+    return people.ask(_park) if _has_needs(visit, activity, config) else UNSET
+
+
+async def ain_vain(visit: Visit, activity: Activity, config: Config) -> Any:
+    return await people.aask(_park) if _has_needs(visit, activity, config) else UNSET
+
+
+def _park(still_wanted: object) -> Any:
+    return UNSET
+
+
+def _has_needs(visit: Visit, activity: Activity, config: Config) -> bool:
+    asked, answered = private.questions(config["configurable"])
+    needs = people.policy_here().person.needs if asked > answered else ()
+    for run in activity.run.lineage() if needs else ():
+        loop = getattr(run.plan, "loop", None)
+        for need in needs:
+            if loop is not None and private.has_run(loop, need):
+                run.ended.setdefault(need, activity.caller)
+    return bool(needs)

@@ -1,0 +1,124 @@
+"""The runnables that take the place of a node's code and of its routers for the length of a run."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from threading import get_ident
+from typing import Any
+
+from langchain_core.runnables import Runnable
+
+from deadlockguard.langgraph import dropped, private
+from deadlockguard.langgraph.listener import listen
+from deadlockguard.langgraph.tasks import submit
+from deadlockguard.langgraph.visits import Config, Visit, aperform, perform
+from deadlockguard.langgraph.works import NodeWork
+from deadlockguard.runtime.activity import active, heartbeat
+from deadlockguard.runtime.calls import acall, call
+
+#: The result of a node that streamed no chunk. Its edges are then not followed.
+_NO_CHUNK: dict[str, Any] = {}
+
+
+class GuardedNode(Runnable[Any, Any]):
+    def __init__(self, work: NodeWork, bound: Runnable[Any, Any]) -> None:
+        steps = private.steps_of(bound)
+        self.work, self.bound = work, bound if len(steps) == 1 else _Steps(steps)
+        self._sync = private.sync_part(bound)
+        if private.stays_on_loop(bound) and work.moves and not work.policy.in_place:
+            self._sync = bound
+        self._streams = type(self.bound).astream is not Runnable.astream
+
+    def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+        visit = Visit(config, submit)
+        listen(config)
+        root = visit.schedule.root
+        token = active.set(root)
+        try:
+            inputs = visit, input, config, self.bound.invoke
+            result = call(self.work, perform, inputs, {}, movable=get_ident() != root.thread)
+            return result if type(result) is dict else self._checked(visit, result)
+        finally:
+            active.reset(token)
+            visit.end()
+
+    async def ainvoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+        visit = Visit(config, submit)
+        listen(config)
+        outer = active.get()
+        active.set(visit.schedule.root)
+        try:
+            function = kwargs.get("function") or self.bound.ainvoke
+            if self._sync is None:
+                result = await acall(self.work, aperform, (visit, input, config, function), {})
+            else:
+                result = await self._on_worker(visit, input, config, self._sync)
+            return result if type(result) is dict else self._checked(visit, result)
+        finally:
+            active.set(outer)
+            visit.end()
+
+    async def _on_worker(self, visit: Visit, input: Any, config: Config, sync: Any) -> Any:
+        async with visit.room():
+            inputs = visit, input, config, sync.invoke
+            result = await acall(self.work, perform, inputs, {}, sync=True)
+        if type(result) is dict or not isinstance(result, Runnable):
+            return result
+        return await acall(self.work, aperform, (visit, input, config, result.ainvoke), {})
+
+    async def astream(self, input: Any, config: Config = None, **kwargs: Any) -> AsyncIterator[Any]:
+        """The node's writers add up its chunks before they act, so that may as well be done here."""
+        result = await self.ainvoke(input, config, function=self._streams and self._gather)
+        if result is not _NO_CHUNK:
+            yield result
+
+    async def _gather(self, input: Any, config: Config) -> Any:
+        results = [result async for result in private.gathered(self._chunks(input, config))]
+        return results[0] if results else _NO_CHUNK
+
+    async def _chunks(self, input: Any, config: Config) -> AsyncIterator[Any]:
+        chunks: Any = self.bound.astream(input, config)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                heartbeat()
+                yield chunk
+
+    def _checked(self, visit: Visit, result: Any) -> Any:
+        dropped.check_commands(visit.schedule, self.work.name, result)
+        return result
+
+
+class _Steps(Runnable[Any, Any]):
+    """A sequence that adds no run of its own to a trace, as when LangGraph runs it for a node."""
+
+    def __init__(self, steps: list[Runnable[Any, Any]]) -> None:
+        self._steps = steps
+
+    def _each(self, config: Config) -> list[tuple[Runnable[Any, Any], Config]]:
+        found = []
+        for number, step in enumerate(self._steps, 1):
+            callbacks = copy.copy(config["callbacks"])
+            callbacks.tags = [
+                f"seq:step:{number}" if t == "seq:step:1" else t for t in callbacks.tags
+            ]
+            found.append((step, {**config, "callbacks": callbacks}))
+        return found
+
+    def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+        for step, own in self._each(config):
+            input = step.invoke(input, own)
+        return input
+
+    async def ainvoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+        for step, own in self._each(config):
+            input = await step.ainvoke(input, own)
+        return input
+
+    def astream(self, input: Any, config: Config = None, **kwargs: Any) -> AsyncIterator[Any]:
+        (first, own), *rest = self._each(config)
+        chunks = first.astream(input, own)
+        for step, own in rest:
+            chunks = step.atransform(chunks, own)
+        return chunks

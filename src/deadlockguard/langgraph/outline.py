@@ -1,0 +1,93 @@
+"""Lists the nodes, tools and tasks of a graph at every depth, as far as its code shows them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from deadlockguard.langgraph import private
+from deadlockguard.langgraph.scopes import Scope
+from deadlockguard.langgraph.tools import tool_defaults, tool_node_in
+from deadlockguard.langgraph.topology_code import functions_of, is_graph, result_maker
+from deadlockguard.langgraph.works import Part
+from deadlockguard.runtime.policy import DEFAULT, Policy
+from deadlockguard.runtime.stacks import origin
+from deadlockguard.static.code import named_by, unwrapped
+
+#: The attribute in which a guarded graph keeps its outermost scope.
+GUARD = "_deadlockguard"
+
+
+class Place(NamedTuple):
+    path: tuple[str, ...]
+    work: Part
+    #: Whether it is only a graph or a set of tools, with no code of its own.
+    is_holder: bool = False
+    #: LangGraph's own `timeout=`.
+    timeout: Any = None
+
+
+def places(graph: Any, scope: Scope) -> Iterator[Place]:
+    """Each comes before those inside it. Paths start at `graph`."""
+    return _in_graph(graph, scope, (), frozenset())
+
+
+def _in_graph(
+    graph: Any, scope: Scope, path: tuple[str, ...], above: frozenset[int]
+) -> Iterator[Place]:
+    if own := getattr(graph, GUARD, None):
+        scope = scope.under(own.settings)
+    for name, node in graph.nodes.items():
+        if not private.has_code(node):
+            continue
+        here, inside = (*path, name), scope.inside(name)
+        work = Part("node", inside, private.function_of(node.bound))
+        maker, tools = result_maker(node.bound), tool_node_in(node.bound)
+        yield Place(here, work, is_graph(node.bound) or tools is not None, node.timeout)
+        for tool in tools.tools_by_name.values() if tools else ():
+            function = private.function_of(tool)
+            yield from _in_call("tool", tool.name, function, inside, here, above, work.own)
+        used = [maker] if is_graph(maker) else _used_by(functions_of(maker))
+        yield from _in_used([*used, *node.subgraphs], inside, here, above | {id(graph)})
+
+
+def _in_call(
+    kind: str,
+    name: str,
+    function: object,
+    scope: Scope,
+    path: tuple[str, ...],
+    above: frozenset[int],
+    holder: Policy = DEFAULT,
+    timeout: Any = None,
+) -> Iterator[Place]:
+    here, inside = (*path, name), scope.inside(name)
+    yield Place(here, Part(kind, inside, function, tool_defaults(holder)), timeout=timeout)
+    if id(function) not in above:
+        yield from _in_used(_used_by([function]), inside, here, above | {id(function)})
+
+
+def _in_used(
+    used: list[object], scope: Scope, path: tuple[str, ...], above: frozenset[int]
+) -> Iterator[Place]:
+    for thing in {id(thing): thing for thing in used}.values():
+        if is_graph(thing) and id(thing) not in above:
+            yield from _in_graph(thing, scope, path, above | {id(thing)})
+        elif (task := private.task_function(thing)) and id(task[0]) not in above:
+            name = getattr(task[0], "__name__", type(task[0]).__name__)
+            yield from _in_call("task", name, task[0], scope, path, above, timeout=task[1])
+
+
+def _used_by(functions: list[object]) -> list[object]:
+    """What these functions name, with what is named by the user's functions that they name."""
+    used: list[object] = []
+    queue = [unwrapped(getattr(function, "__func__", function))[0] for function in functions]
+    for function in queue:
+        for value in named_by(function) if type(function) is FunctionType else ():
+            used.append(value)
+            value = unwrapped(value)[0] if type(value) is FunctionType else None
+            is_own = type(value) is FunctionType and origin(value.__code__.co_filename) == "user"
+            if is_own and value not in queue:
+                queue.append(value)
+    return used

@@ -1,0 +1,341 @@
+"""Every use of LangGraph's and LangChain's private names. Each has a test of its own.
+
+A "loop" is LangGraph's object for one run of one graph. A "task" is one call of a node or a
+`@task` in it, and `conf` is that task's `config["configurable"]`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import ctypes
+import inspect
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import cache, partial
+from importlib.metadata import version
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+from langchain_core.callbacks import CallbackManager
+from langchain_core.runnables import Runnable, RunnableSequence
+from langchain_core.runnables.config import run_in_executor
+from langchain_core.tools import BaseTool, StructuredTool, Tool
+from langgraph.channels import NamedBarrierValue, NamedBarrierValueAfterFinish
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
+from langgraph.types import RetryPolicy
+
+from deadlockguard.errors import GuardError
+
+
+def _unsupported(what: object) -> GuardError:
+    return GuardError(
+        f"deadlockguard cannot guard graphs of langgraph {version('langgraph')}, whose internals "
+        f"have changed ({what}). Upgrade deadlockguard, or install an earlier langgraph."
+    )
+
+
+try:
+    from langgraph._internal import _constants as names
+    from langgraph._internal._runnable import RunnableCallable, RunnableSeq
+    from langgraph._internal._scratchpad import PregelScratchpad
+    from langgraph.func import _TaskFunction
+    from langgraph.graph._branch import BranchSpec
+    from langgraph.pregel import _runner
+    from langgraph.pregel._algo import LazyAtomicCounter
+    from langgraph.pregel._call import identifier
+    from langgraph.pregel._loop import PregelLoop
+    from langgraph.pregel._read import DEFAULT_BOUND
+    from langgraph.pregel._retry import _should_retry_on
+
+    CALL, SEND, TASK_ID = names.CONFIG_KEY_CALL, names.CONFIG_KEY_SEND, names.CONFIG_KEY_TASK_ID
+    RUNTIME, _PAD = names.CONFIG_KEY_RUNTIME, names.CONFIG_KEY_SCRATCHPAD
+    INTERRUPT, PUSH = names.INTERRUPT, names.PUSH
+except (ImportError, AttributeError) as error:
+    raise _unsupported(error) from error
+
+Conf = dict[str, Any]
+
+
+def _code(holder: object, function: str) -> Any:
+    """Under any wrapper that a tracing library has put on it."""
+    return getattr(inspect.unwrap(getattr(holder, function, print)), "__code__", None)
+
+
+_STREAMS = (_code(Pregel, "stream"), _code(Pregel, "astream"))
+_INVOKES = (_code(Pregel, "invoke"), _code(Pregel, "ainvoke"))
+_CALLBACKS = _code(CallbackManager, "on_chain_start").co_filename
+
+#: Functions, each with the attributes and variables that we rely on it to have or to use.
+RELIED_ON: list[tuple[Any, str, str]] = [
+    (Pregel, "stream", "self nodes on_chain_start retry_policy accept_push"),
+    (Pregel, "astream", "self nodes on_chain_start retry_policy aaccept_push"),
+    (Pregel, "invoke", "stream"),
+    (Pregel, "ainvoke", "astream"),
+    (PregelLoop, "__init__", "nodes input is_nested checkpointer"),
+    (PregelLoop, "tick", "tasks status checkpoint checkpoint_pending_writes"),
+    (PregelLoop, "after_tick", "channels"),
+    (PregelLoop, "put_writes", "task_id writes"),
+    (_runner, "_call", "func input retry_policy futures schedule_task submit"),
+    (_runner, "_acall", "func input retry_policy futures schedule_task submit loop"),
+    (PregelScratchpad, "__init__", "interrupt_counter resume"),
+    (LazyAtomicCounter, "__call__", "_counter count"),
+    (BranchSpec, "_route", "path"),
+    (BranchSpec, "_aroute", "path"),
+    (ToolNode, "_func", "_run_one"),
+    (ToolNode, "_afunc", "_arun_one"),
+    (ToolNode, "_execute_tool_sync", "request invoke"),
+    (ToolNode, "_execute_tool_async", "request ainvoke"),
+    (ToolNode, "_parse_input", "input"),
+    (ToolNode, "_combine_tool_outputs", "outputs input_type"),
+]
+
+
+@cache
+def check() -> None:
+    """Refuse a LangGraph in which a guard would silently do nothing."""
+    for holder, function, needed in RELIED_ON:
+        code = _code(holder, function)
+        found = {*code.co_names, *code.co_varnames, *code.co_cellvars} if code else set()
+        if missing := set(needed.split()) - found:
+            raise _unsupported(f"{holder.__name__}.{function} lacks {', '.join(sorted(missing))}")
+
+
+# Graphs that are about to run
+
+
+def starting_graph(handler: FrameType) -> tuple[Any, FrameType] | None:
+    """From inside `on_chain_start`: the graph that is starting and its frame, if it is a graph."""
+    frame = handler.f_back
+    while frame is not None and frame.f_code.co_filename == _CALLBACKS:
+        frame = frame.f_back
+    if frame is None or frame.f_code not in _STREAMS:
+        return None
+    return frame.f_locals["self"], frame
+
+
+def is_invoked(stream: FrameType) -> bool:
+    """Whether the graph's caller does nothing but wait for its end."""
+    return stream.f_back is not None and stream.f_back.f_code in _INVOKES
+
+
+def run_instead(stream: FrameType, graph: Any) -> None:
+    """Make this one call of `stream` go on with `graph` as its `self`, as a debugger would."""
+    stream.f_locals["self"] = graph
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(stream), ctypes.c_int(0))
+
+
+# Nodes
+
+
+def has_code(node: Any) -> bool:
+    return node.bound is not DEFAULT_BOUND
+
+
+def name_like(wrapper: object, bound: Runnable[Any, Any]) -> None:
+    """Give `wrapper` the same place in LangGraph's cache as `bound`."""
+    if name := identifier(bound):
+        wrapper.__module__, _, vars(wrapper)["__qualname__"] = name.rpartition(".")
+
+
+def steps_of(bound: Any) -> list[Runnable[Any, Any]]:
+    """LangGraph runs the steps of a sequence itself, so that they are traced as the node's."""
+    return list(bound.steps) if isinstance(bound, RunnableSequence | RunnableSeq) else [bound]
+
+
+def padded(first: Runnable[Any, Any], length: int) -> Runnable[Any, Any]:
+    """`first` in the place of a sequence, so that the steps after it keep their numbers."""
+    return first if length == 1 else RunnableSeq(first, *[_PASS] * (length - 1))
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+_PASS = RunnableCallable(_same, trace=False, recurse=False)
+
+
+def gathered(chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    """A node's chunks added up into at most one, as its writers would get them."""
+    return _PASS.atransform(chunks, {})
+
+
+def sync_part(runnable: Any) -> Runnable[Any, Any] | None:
+    """For a plain sync function, what LangGraph would run on the loop's pool when awaited."""
+    if type(runnable) is not RunnableCallable or not _is_on_pool(runnable.afunc):
+        return None
+    part = copy.copy(runnable)
+    part.recurse = False  # a runnable that it returns is awaited
+    return part
+
+
+def stays_on_loop(runnable: Any) -> bool:
+    """Whether `runnable` is sync code that LangGraph calls on the event loop itself."""
+    return type(runnable) is RunnableCallable and runnable.afunc is None
+
+
+def _is_on_pool(afunc: object) -> bool:
+    return isinstance(afunc, partial) and afunc.func is run_in_executor
+
+
+def function_of(runnable: Any) -> object:
+    """The user's function in a node, router or tool, if it is just one."""
+    parts = (getattr(runnable, name, None) for name in ("func", "afunc", "coroutine", "_run"))
+    return next(filter(None, parts), None)
+
+
+def task_function(thing: object) -> tuple[Callable[..., Any], Any] | None:
+    """The function and the `timeout=` of a `@task`."""
+    return (thing.func, thing.timeout) if type(thing) is _TaskFunction else None
+
+
+def retries(policy: RetryPolicy, error: Exception) -> bool:
+    return _should_retry_on(policy, error)
+
+
+# Routers
+
+
+def branch_of(writer: Any) -> Any:
+    """The conditional edge that one of a node's writers follows, if any: `.path` and `.ends`."""
+    branch = getattr(getattr(writer, "func", None), "__self__", None)
+    return branch if isinstance(branch, BranchSpec) else None
+
+
+def with_path(writer: Any, path: Runnable[Any, Any]) -> Any:
+    branch = branch_of(writer)._replace(path=path)
+    writer = copy.copy(writer)
+    writer.func, writer.afunc = branch._route, branch._aroute
+    return writer
+
+
+def wrapped(router: Any, around: Callable[..., Any], aaround: Callable[..., Any]) -> Any:
+    """`router` with its functions passed to `around`, or to `aaround` with whether they are sync.
+
+    What traces a router stays outside, where a handler expects to be called.
+    """
+    if type(router) is not RunnableCallable:
+        invoke, ainvoke = partial(around, router.invoke), partial(aaround, router.ainvoke, False)
+        return SimpleNamespace(invoke=invoke, ainvoke=ainvoke)
+    func, afunc, router = router.func, router.afunc, copy.copy(router)
+    router.func = func and partial(around, func)
+    sync = _is_on_pool(afunc)
+    router.afunc = afunc and partial(aaround, func if sync else afunc, sync)
+    return router
+
+
+# Tools
+
+
+def with_hooks(node: ToolNode, hooks: Any) -> ToolNode:
+    """A copy of `node` whose calls go through `hooks`.
+
+    `run` and `arun` enclose one call with its middleware and error handling, and `execute` gives
+    the request that is carried out inside them.
+    """
+    new: Any = copy.copy(node)
+    for name in ("func", "afunc"):
+        method = getattr(node, name)
+        if getattr(method, "__self__", None) is node:
+            setattr(new, name, method.__func__.__get__(new))
+    new._run_one = partial(hooks.run, new._run_one)
+    new._arun_one = partial(hooks.arun, new._arun_one)
+    new._execute_tool_sync = partial(hooks.execute, new._execute_tool_sync)
+    new._execute_tool_async = partial(hooks.execute, new._execute_tool_async)
+    return new  # type: ignore[no-any-return]
+
+
+def answer_each(node: ToolNode, state: Any, answer: Callable[[Any], Any]) -> Any:
+    """What `node` would return for `state` if `answer` gave each call's message."""
+    calls, shape = node._parse_input(state)
+    return node._combine_tool_outputs([answer(call) for call in calls], shape)
+
+
+def is_sync_tool(tool: BaseTool) -> bool:
+    """Whether awaiting `tool` would only run it on the loop's pool."""
+    kind = type(tool)
+    if kind is StructuredTool or kind is Tool:
+        return not getattr(tool, "coroutine", None)
+    methods = ("ainvoke", "arun", "_arun")
+    return all(getattr(kind, name, None) is getattr(BaseTool, name) for name in methods)
+
+
+# A task and its loop
+
+
+def runner_of(call: Any) -> dict[str, Any]:
+    """What LangGraph has bound to a task's `CALL`. Its own `timeout=` puts that in a closure."""
+    while type(call) is not partial:
+        call = call.__closure__[call.__code__.co_freevars.index("call")].cell_contents
+    return call.keywords
+
+
+def loop_of(runner: dict[str, Any]) -> Any:
+    return runner["schedule_task"].__self__
+
+
+def is_async(runner: dict[str, Any]) -> bool:
+    return "loop" in runner
+
+
+def pooled(runner: dict[str, Any]) -> list[Any]:
+    """The tasks of this step that have a slot, or are queued for one."""
+    futures = runner["futures"]() or {}
+    return [task for future, task in list(futures.items()) if task and not future.done()]
+
+
+def slots(runner: dict[str, Any]) -> int | None:
+    """How many tasks can run at once, if there is a limit."""
+    loop = loop_of(runner)
+    if runner["submit"]() != loop.submit:  # a server has put in a pool of its own
+        return None
+    if is_async(runner):
+        return loop.config.get("max_concurrency") or None
+    return int(loop.submit.__self__.executor._max_workers)
+
+
+def default_pool_size() -> int:
+    """How many threads the running event loop's own pool may have, or 0 if it has none yet."""
+    pool = getattr(asyncio.get_running_loop(), "_default_executor", None)
+    return int(getattr(pool, "_max_workers", 0))
+
+
+def uncache(loop: Any, task_id: str) -> None:
+    if task_id in loop.tasks:
+        object.__setattr__(loop.tasks[task_id], "cache_key", None)
+
+
+def has_run(loop: Any, node: str) -> bool:
+    """Whether `node` has finished on this thread, in this invocation or an earlier one."""
+    now = any(task.name == node and task.writes for task in list(loop.tasks.values()))
+    return now or bool(loop.checkpoint["versions_seen"].get(node))
+
+
+def half_filled_joins(loop: Any) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Once a run is done: each such join's target, the sources that came and those that did not."""
+    if loop.status != "done":
+        return
+    for name, join in loop.channels.items():
+        is_join = type(join) in (NamedBarrierValue, NamedBarrierValueAfterFinish)
+        if is_join and name.startswith("join:") and join.seen and join.seen != join.names:
+            yield name.rpartition(":")[2], sorted(join.seen), sorted(join.names - join.seen)
+
+
+# Interrupts
+
+
+def questions(conf: Conf) -> tuple[int, int]:
+    """How often a task has called `interrupt`, and for how many of those it has an answer."""
+    pad = conf[_PAD]
+    counter = pad.interrupt_counter._counter
+    if counter is None:
+        return 0, 0
+    return int(repr(counter.__self__)[len("count(") : -1]), len(pad.resume)  # not moving it on
+
+
+def ask_again(conf: Conf, *answers: Any) -> None:
+    """Let a task that is about to start afresh get its answers from the first, with any more."""
+    object.__setattr__(conf[_PAD], "interrupt_counter", LazyAtomicCounter())
+    conf[_PAD].resume.extend(answers)

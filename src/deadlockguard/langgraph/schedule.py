@@ -1,0 +1,151 @@
+"""One run of one graph: what is running in it, and what LangGraph makes the rest wait for."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from deadlockguard.langgraph import private
+from deadlockguard.runtime.activity import Activity
+from deadlockguard.runtime.waits import Gate, Vertex, is_running, owner
+
+if TYPE_CHECKING:
+    from deadlockguard.langgraph.levels import Level
+
+#: Sync calls that one async run starts at once, and the seconds between any more than that.
+_THREADS, _PACE = 32, 0.05
+
+
+class Nodes(dict[str, Any]):
+    """The guarded nodes that one loop runs. A task finds its schedule through them."""
+
+    schedule: Schedule
+
+
+class Schedule:
+    """The core's `Plan` for a graph. It reads LangGraph's own state, and only when it is asked."""
+
+    #: LangGraph's loop, and its runner of the current step, from the first task to the end.
+    loop: Any = None
+    runner: dict[str, Any]
+    crowd: Crowd | None = None
+
+    def __init__(self, level: Level, root: Activity) -> None:
+        self.level, self.root = level, root
+        #: By task id, the latest activity of each task in progress.
+        self.running: dict[str, Activity] = {}
+        #: The tasks that are parked at an interrupt, and the names of the `@task`s seen.
+        self.parked: set[str] = set()
+        self.called: set[str] = set()
+        #: By name, the step in which a fallback last gave the result.
+        self.fallen: dict[str, int] = {}
+        root.run.plan = self
+
+    def close(self) -> None:
+        self.loop, self.runner = None, {}
+
+    def knows(self, name: str) -> bool:
+        return name in self.called or name in self.level.holders
+
+    def before(self, name: str) -> list[Vertex] | None:
+        loop = self.loop
+        if loop is None:
+            return [] if self.root.over else None
+        tasks = list(loop.tasks.values())
+        holders = self.level.holders.get(name, set())
+        ways: list[Vertex] = []
+        for task in tasks:
+            if task.name == name or task.name in holders:
+                way = self._in_this_step(task, name)
+                if way is None:
+                    return None
+                ways += way
+        if name in self.called:  # whatever is running may call it again
+            callers = [a for running in self._activities() for a in running.family()]
+            pending = [t for t in tasks if self._is_pending(t)]
+            if not callers or (pending and self.slot() is None):
+                return None
+            ways += [owner(caller) for caller in callers if is_running(caller)]
+        if holders & self.level.handlers:  # a handler starts within the step that failed
+            return None
+        if holders & self._later(tasks):
+            if not (barrier := self._barrier(name)).blockers:
+                return None
+            ways.append(barrier)
+        return ways
+
+    def _in_this_step(self, task: Any, name: str) -> list[Vertex] | None:
+        activity = self.running.get(task.id)
+        if activity is None:
+            if not self._is_pending(task):
+                return []
+            slot = self.slot(task.input)
+            return None if slot is None else [slot]
+        if not is_running(activity):  # it is between attempts
+            return None
+        if task.name == name or activity.work.kind == "router":
+            return []
+        inner = [child.run.plan for child in list(activity.children) if child.work.kind == "run"]
+        plan = inner[0] if inner and task.name in self.level.subgraphs else None
+        return plan.before(name) if plan is not None and plan.knows(name) else None
+
+    def _is_pending(self, task: Any) -> bool:
+        return not task.writes and task.id not in self.running and task.id not in self.parked
+
+    def _later(self, tasks: list[Any]) -> set[str]:
+        """The nodes that may start after this step, or when it is resumed."""
+        topology = self.level.topology
+        if not topology.nodes:  # it has no builder to read
+            return set(self.level.nodes)
+        waiting = topology.deferred | {task.name for task in tasks if task.id in self.parked}
+        names = {task.name for task in tasks if task.name in self.level.nodes}
+        return waiting | topology.may_run_after(names | waiting)
+
+    def _activities(self) -> list[Activity]:
+        return [activity for activity in list(self.running.values()) if is_running(activity)]
+
+    def _barrier(self, name: str) -> Gate:
+        fix = f"{name} cannot start until this step is over. Add an edge from it to what needs it."
+        return Gate("step barrier", [owner(a) for a in self._activities()], fix=fix)
+
+    def slot(self, queued: Any = ...) -> Gate | None:
+        """What keeps a task from starting, if every slot is taken. `queued` is its input."""
+        runner = self.runner
+        slots = private.slots(runner) if runner else None
+        if slots is None or len(self.running) < slots:
+            return None
+        pooled = private.pooled(runner)
+        holders = [a for task in pooled if (a := self.running.get(task.id)) and is_running(a)]
+        if len(holders) < slots or not any(queued is ... or t.input is queued for t in pooled):
+            return None
+        limited = private.loop_of(runner).config.get("max_concurrency")
+        fix = f"all {slots} slots are held by work that waits. Raise max_concurrency in the config."
+        label = "max_concurrency" if limited else "pool slot"
+        return Gate(label, [owner(holder) for holder in holders], any_of=True, fix=fix)
+
+
+class Crowd:
+    """Paces the sync calls of an async run, which no longer queue for the event loop's pool.
+
+    A wide fan-out must not start a thread for each branch. But a hard limit would be one more
+    thing to deadlock on, so one that has waited a moment at the head of the queue goes anyway.
+    """
+
+    def __init__(self) -> None:
+        self._room = max(_THREADS, private.default_pool_size())
+        self._door = asyncio.Lock()
+        self._left = asyncio.Event()
+
+    async def __aenter__(self) -> None:
+        if self._room <= 0:
+            async with self._door:
+                self._left.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_PACE if self._room <= 0 else 0):
+                        await self._left.wait()
+        self._room -= 1
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._room += 1
+        self._left.set()

@@ -1,0 +1,194 @@
+"""One call of a node, task or tool, and all that the guard does around the user's code in it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+from langchain_core.messages import HumanMessage
+from langgraph.errors import GraphInterrupt, ParentCommand
+
+from deadlockguard.langgraph import dropped, interrupts, private
+from deadlockguard.langgraph.schedule import Crowd, Schedule
+from deadlockguard.loops import live
+from deadlockguard.runtime.activity import Activity, active, check_fence, heartbeat
+from deadlockguard.runtime.policy import UNSET
+
+Config = Any
+_set = object.__setattr__
+
+
+class Visit:
+    """Made when LangGraph starts a task, and shared with the task's routers and tools.
+
+    It stands in the task's config for the function that submits a `@task`.
+    """
+
+    __slots__ = ("call", "incident", "schedule", "step", "submit", "task_id", "turn", "waited")
+
+    def __init__(self, config: Config, submit: Callable[..., Any]) -> None:
+        conf = config["configurable"]
+        self.call, self.submit = conf[private.CALL], submit
+        runner = private.runner_of(self.call)
+        loop = private.loop_of(runner)
+        schedule: Schedule = loop.nodes.schedule
+        if schedule.loop is None:
+            interrupts.note_answers(loop, schedule)
+        schedule.loop, schedule.runner = loop, runner
+        self.schedule, self.step, self.task_id = schedule, loop.step, conf[private.TASK_ID]
+        incidents = schedule.root.run.incidents
+        self.incident = incidents[-1] if incidents else None
+        #: The `@task`s that it submits with no wait between them share a turn.
+        self.turn, self.waited = 0, False
+        conf[private.CALL] = self
+        conf[private.SEND] = partial(_if_not_fenced, conf[private.SEND])
+        runtime = conf[private.RUNTIME]  # made for this attempt alone
+        _set(runtime, "stream_writer", partial(_as_progress, runtime.stream_writer))
+        _set(runtime, "heartbeat", partial(_as_progress, runtime.heartbeat))
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.submit(self, *args, **options)
+
+    def end(self) -> None:
+        """The task's code and its recovery are over."""
+        schedule = self.schedule
+        schedule.running.pop(self.task_id, None)
+        incidents = schedule.root.run.incidents
+        if incidents and incidents[-1] is not self.incident and schedule.loop is not None:
+            private.uncache(schedule.loop, self.task_id)  # a fallback may have had a part in it
+
+    def room(self) -> AbstractAsyncContextManager[None]:
+        """Enter this for as long as sync code runs on a worker for an async run."""
+        schedule = self.schedule
+        if schedule.loop is None or schedule.loop.config.get("max_concurrency"):
+            return nullcontext()
+        schedule.crowd = schedule.crowd or Crowd()
+        return schedule.crowd
+
+    def fell_back(self, name: str) -> None:
+        self.schedule.fallen[name] = self.step
+
+    def answered(self, activity: Activity) -> None:
+        """A real result in a later step takes the place of a fallback's."""
+        if self.schedule.fallen.get(activity.name, self.step) != self.step:
+            self.schedule.fallen.pop(activity.name, None)
+            for run in activity.run.lineage():
+                (run.fallbacks or {}).pop(activity.name, None)
+
+
+def _if_not_fenced(function: Callable[[Any], Any], value: Any) -> Any:
+    check_fence()
+    return function(value)
+
+
+def _as_progress(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    heartbeat()
+    return function(*args, **kwargs)
+
+
+def perform(
+    visit: Visit, input: Any, config: Config, function: Callable[..., Any], turn: int | None = None
+) -> Any:
+    """The inside of a node's activity, or given its `turn`, of a task's."""
+    activity, input = _begin(visit, input, config, turn)
+    while True:
+        try:
+            result = function(input, config)
+        except GraphInterrupt as pause:
+            answer = interrupts.in_vain(visit, activity, config)
+            if answer is UNSET:
+                _park(visit, activity, pause)
+                raise
+            private.ask_again(config["configurable"], answer)
+        except BaseException as error:
+            _fail(visit, activity, config, error)
+            raise
+        else:
+            return _finish(visit, activity, config, result)
+
+
+async def aperform(
+    visit: Visit,
+    input: Any,
+    config: Config,
+    function: Callable[..., Awaitable[Any]],
+    turn: int | None = None,
+) -> Any:
+    activity, input = _begin(visit, input, config, turn)
+    while True:
+        try:
+            result = await function(input, config)
+        except GraphInterrupt as pause:
+            answer = await interrupts.ain_vain(visit, activity, config)
+            if answer is UNSET:
+                _park(visit, activity, pause)
+                raise
+            private.ask_again(config["configurable"], answer)
+        except BaseException as error:
+            _fail(visit, activity, config, error)
+            raise
+        else:
+            return _finish(visit, activity, config, result)
+
+
+def _begin(visit: Visit, input: Any, config: Config, turn: int | None) -> tuple[Activity, Any]:
+    activity = active.get()
+    assert activity is not None
+    level = visit.schedule.level
+    visit.schedule.running[visit.task_id] = activity
+    if activity.attempt:
+        private.ask_again(config["configurable"])
+    if turn is not None:
+        live.started(activity, arguments=input, turn=turn)
+        return activity, input
+    name = activity.name
+    branch = level.branches.get(name)
+    # The tools of a ToolNode report their own arguments, without the ids of the calls.
+    if config["metadata"]["langgraph_path"][0] == private.PUSH and name not in level.tool_nodes:
+        live.started(activity, arguments=input, turn=visit.step, branch=branch)
+    else:
+        live.started(activity, state=input, turn=visit.step, branch=branch)
+    return activity, _corrected(activity, input) if level.semantic else input
+
+
+def _corrected(activity: Activity, state: Any) -> Any:
+    """The state, with any message to an agent that is going round in circles."""
+    if not isinstance(state, dict) or not isinstance(state.get("messages"), list):
+        return state
+    if activity.name in activity.run.plan.level.tool_nodes:  # type: ignore[union-attr]
+        return state
+    text = live.correction(activity)
+    return {**state, "messages": [*state["messages"], HumanMessage(text)]} if text else state
+
+
+def _finish(visit: Visit, activity: Activity, config: Config, result: Any) -> Any:
+    check_fence()
+    asked, answered = private.questions(config["configurable"])
+    if asked > answered:
+        dropped.swallowed_interrupt(activity)
+    elif asked:
+        live.person_answered(activity)
+    live.finished(activity, result)
+    if visit.schedule.fallen:
+        visit.answered(activity)
+    return result
+
+
+def _fail(visit: Visit, activity: Activity, config: Config, error: BaseException) -> None:
+    if not isinstance(error, ParentCommand):
+        live.finished(activity, error)
+        return
+    command = error.args[0]
+    live.finished(activity, command)
+    if command.graph == config["configurable"]["checkpoint_ns"]:  # it has reached its graph
+        dropped.check_commands(visit.schedule, activity.name, command)
+
+
+def _park(visit: Visit, activity: Activity, pause: GraphInterrupt) -> None:
+    check_fence()
+    live.finished(activity, pause)
+    visit.schedule.parked.add(visit.task_id)
+    if activity.work.kind == "node":
+        interrupts.note_questions(visit.schedule, activity, pause)
