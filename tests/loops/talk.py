@@ -24,7 +24,20 @@ REPLIES = [
     "I'm waiting for your analysis before deciding the scope.",
     "Share what you found, then we can agree on the scope.",
 ]
-NAMES = "Alder Birch Cedar Dogwood Elm Fir Ginkgo Hazel Ironwood Juniper Larch Maple".split()
+NAMES = [
+    "Alder",
+    "Birch",
+    "Cedar",
+    "Dogwood",
+    "Elm",
+    "Fir",
+    "Ginkgo",
+    "Hazel",
+    "Ironwood",
+    "Juniper",
+    "Larch",
+    "Maple",
+]
 
 
 def said(agent, output, state="working", **more):

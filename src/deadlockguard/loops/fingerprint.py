@@ -28,6 +28,7 @@ _CARRIED_SAMPLE = 4  # and of one that the step took over from its input
 _IN_FULL = 1_000_000
 _MAX_DEPTH = 32
 _SPELLED_OUT = (Number, date, time, timedelta, UUID, PathLike, Enum, range)
+_BOOKKEEPING = ("tool_call_id", "remaining_steps")  # of the frameworks
 _NO_STATE: Mapping[Any, Any] = {}
 
 unique = itertools.count(1).__next__
@@ -98,7 +99,7 @@ class Fingerprint:
             kind = type(value)
             if kind is list:
                 value = new_items(value, before, ends, key)
-            elif kind is int and before and type(before) is int:
+            elif kind is int and type(before) is int and before and key not in _BOOKKEEPING:
                 self._counters.append(before)  # a reducer may be adding the same number up
             self._allow(_CARRIED_SAMPLE if value is before else _SAMPLE)
             self._read_field(key, value, update, 0)
@@ -123,7 +124,7 @@ class Fingerprint:
     def _is_aside(self, key: str, role: stamps.Role, value: Any, fields: Mapping[Any, Any]) -> bool:
         if key in ("id", "call_id") and (is_message(fields) or is_tool_call(fields)):
             return True
-        if key in ("tool_call_id", "remaining_steps"):
+        if key in _BOOKKEEPING:
             return True
         return not self._verbatim and len(fields) > 1 and stamps.is_stamp(role, value)
 

@@ -45,8 +45,8 @@ def started(
     step = Step()
     step.reports, step.outer, step.arguments = True, outer, arguments
     step.state = state if type(state) is dict else fields_of(state)
-    if step.state is None and outer is not None:
-        step.state = outer.state
+    if outer is not None and outer.state:  # a tool may return a history that it was not given
+        step.state = {**outer.state, **step.state} if step.state else outer.state
     if not (activity.work.kind == "tool" and outer is not None and outer.kind == "node"):
         limits.count_step(activity)
     step.kind = activity.work.kind
