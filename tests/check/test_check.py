@@ -261,6 +261,43 @@ def test_a_crew_class_and_a_flow_class(check):
     ]
 
 
+def test_require_timeouts_on_a_graph(check):
+    code = textwrap.dedent(GRAPH) + (
+        "import deadlockguard as dg\n"
+        "some = dg.guard(healthy, per={'a': dg.Policy(timeout=5)})\n"
+        "every = dg.guard(healthy, timeout=5)\n"
+    )
+
+    def lacking(name):
+        result = check({"app.py": code}, f"app.py:{name}", "--require-timeouts", "--format", "json")
+        return result.status, [finding.split(" ", 1)[1] for finding in findings(result)]
+
+    assert lacking("builder") == (1, ["error no-timeout: a", "error no-timeout: b"])
+    assert lacking("some") == (1, ["error no-timeout: b"])
+    assert lacking("every") == (0, [])
+
+
+def test_require_timeouts_on_a_crew_and_a_flow(check):
+    code = textwrap.dedent(CREW_PROJECT).replace(", context=[outside]", "") + (
+        "import deadlockguard as dg\ndef guarded(): return dg.guard(Team().crew(), timeout=5)\n"
+    )
+    words = ["--require-timeouts", "--format", "json", "--allow", "unreachable"]
+    assert findings(check({"team.py": code}, "team.py", *words)) == [
+        "team.py:None error no-timeout: write",
+        "team.py:24 error no-timeout: idle",
+    ]
+    assert check({}, "team.py:guarded", *words).status == 0
+
+
+def test_a_guarded_builder_that_refuses_to_compile_keeps_its_finding(check):
+    code = textwrap.dedent(GRAPH).replace(
+        "START, StateGraph",
+        "START\nfrom deadlockguard.langgraph import GuardedStateGraph as StateGraph",
+    )
+    result = check({"app.py": code}, "app.py:make", "--format", "json")
+    assert findings(result) == ["app.py:7 error endless-loop: a"]
+
+
 def test_a_graph_that_refuses_itself_at_import_is_a_finding(check):
     code = "from deadlockguard.validation import enforce\nenforce({'edges': [('a', 'a')]})"
     result = check({"refused.py": code}, "refused.py:app")

@@ -7,6 +7,7 @@ import pytest
 from crewai import Agent, BaseLLM, Crew, Process, Task, TaskOutput
 from crewai.flow import Flow, and_, human_feedback, listen, or_, persist, router, start
 
+from deadlockguard import guard
 from deadlockguard.crewai.topology import read_flow
 from deadlockguard.validation import validate
 from tests.static.flows import flow, flow_of, step
@@ -257,6 +258,10 @@ def test_a_declarative_flow_instance():
     methods = {"s": {"start": True}, "a": {"listen": {"and": ["s", "b"]}}, "b": {"listen": "a"}}
     contents = {"name": "f", "methods": {name: {**m, "do": do} for name, m in methods.items()}}
     assert found(Flow.from_declaration(contents=contents)) == ["error wait-cycle: a b"]
+
+
+def test_a_guard_s_own_allow_holds():
+    assert found(guard(FLOWS["router loop"][0](), allow=["endless-loop"])) == []
 
 
 def test_a_task_is_no_app():

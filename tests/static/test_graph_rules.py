@@ -6,6 +6,7 @@ from langgraph.func import entrypoint
 from langgraph.graph import END, StateGraph
 from langgraph.types import Command, Send
 
+from deadlockguard import guard
 from deadlockguard.langgraph.topology import read_graph
 from deadlockguard.validation import validate
 from tests.static.graphs import State, build, found, unreadable
@@ -235,6 +236,12 @@ def test_a_subgraph_routes_in_its_parent():
 
     assert found(build("S>a a>a b>E", {"a": handoff("b")})) == []
     assert found(build("S>a b>E", {"a": handoff("bb")})) == ["warning unknown-target: a"]
+
+
+def test_a_guard_s_own_allow_holds_wherever_the_graph_is_used():
+    service = guard(build("S>x x>x").compile(), allow=["endless-loop"])
+    assert found(service) == found(build("S>a", {"a": service})) == []
+    assert found(build("S>a a>a", {"a": service})) == ["error endless-loop: a"]
 
 
 def test_acyclic_forbids_each_cycle():

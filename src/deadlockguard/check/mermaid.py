@@ -19,7 +19,7 @@ def draw(checked: list[tuple[str, Topology, Report]]) -> str:
     numbers = count()
     for name, topology, report in checked:
         marks = {n: f.level for f in report.warnings + report.errors for n in f.nodes}
-        for path, level, _ in levels(topology):
+        for path, level in levels(topology):
             title = f"{name}/{path[:-1]}" if path else name
             lines.append(f"  subgraph g{next(numbers)}[{_label(title)}]")
             ids = {node: f"n{next(numbers)}" for node in (START, *level.nodes)}

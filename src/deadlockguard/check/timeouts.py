@@ -17,6 +17,10 @@ def missing_timeouts(subject: Subject) -> list[Finding]:
             "name the guarded object, as module:attr or file.py:attr."
         )
     adapter = importlib.import_module(f"deadlockguard.{framework}.deadlines")
+    try:
+        deadlines = adapter.deadlines(subject.app)
+    except ValueError as error:  # A builder is compiled to see its deadlines.
+        raise BadInput(f"{subject.name} does not compile, so it has no deadlines.") from error
     return [
         subject.topology.finding(
             "no-timeout",
@@ -25,6 +29,6 @@ def missing_timeouts(subject: Subject) -> list[Finding]:
             f"{name} has no deadline, so it can hang for ever.",
             f"Use guard(app, timeout=...), or per={{{name!r}: Policy(timeout=...)}}.",
         )
-        for name, seconds in adapter.deadlines(subject.app).items()
+        for name, seconds in deadlines.items()
         if seconds is None
     ]

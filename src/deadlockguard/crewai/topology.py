@@ -13,6 +13,7 @@ from crewai.agents.agent_builder.base_agent import BaseAgent
 from crewai.flow.runtime import Flow
 from crewai.tasks.conditional_task import ConditionalTask
 
+from deadlockguard.crewai import private
 from deadlockguard.static.code import place_of
 from deadlockguard.static.crews import CrewPlan, CrewTask, crew_topology
 from deadlockguard.static.flows import FlowMethod, flow_topology
@@ -27,11 +28,19 @@ _ASKING = {"ask", "input", "HumanFeedbackPending"}
 
 def read(app: object) -> Topology | None:
     """Return the topology of a crew, Flow or agent, and None for anything else."""
+    from deadlockguard.crewai.guards import guard_of  # The guard is built on this module.
+
     if isinstance(app, Crew):
-        return read_crew(app)
-    if isinstance(app, BaseAgent):
-        return Topology("dependencies", [])
-    return read_flow(app) if issubclass(app if isinstance(app, type) else type(app), Flow) else None
+        topology = read_crew(app)
+    elif isinstance(app, BaseAgent):
+        topology = Topology("dependencies", [])
+    elif issubclass(app if isinstance(app, type) else type(app), Flow):
+        topology = read_flow(app)
+    else:
+        return None
+    if guard := guard_of(app):
+        topology.allowed = guard.settings.allow
+    return topology
 
 
 def task_name(task: Task) -> str:
@@ -80,8 +89,7 @@ def _distinct(named: Iterable[tuple[int, str]]) -> dict[int, str]:
 def read_flow(flow: Any) -> Topology:
     """Return the topology of a Flow class or instance."""
     cls = flow if isinstance(flow, type) else type(flow)
-    # A declarative or conversational Flow has methods that its class does not show.
-    definition = cls.flow_definition() if flow is cls else flow._definition
+    definition = private.definition(flow)
     methods = [_read_method(cls, name, method) for name, method in definition.methods.items()]
     resumable = bool(definition.persist or (flow is not cls and flow.persistence))
     topology = flow_topology(methods, resumable)

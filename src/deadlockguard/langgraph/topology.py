@@ -15,6 +15,7 @@ from typing import Any
 from langgraph.constants import END
 from langgraph.graph import StateGraph
 
+from deadlockguard.langgraph.outline import GUARD
 from deadlockguard.langgraph.topology_code import (
     functions_of,
     graphs_named_by,
@@ -47,6 +48,12 @@ def _key(app: object) -> int:
     return id(getattr(app, "builder", app))
 
 
+def _allowed_by_guard(app: object) -> tuple[str, ...]:
+    scope = getattr(app, GUARD, None)
+    settings = scope.settings if scope else getattr(app, "_guard_settings", None)
+    return settings.allow if settings else ()
+
+
 class _Level:
     """Reads one graph. `levels` holds those met so far, since subgraphs are shared and recur."""
 
@@ -64,6 +71,7 @@ class _Level:
             "graph",
             list(self._specs),
             resumable=bool(getattr(app, "checkpointer", None)),
+            allowed=_allowed_by_guard(app),
             habits=self._habits_of,
             place=self._place_of,
         )

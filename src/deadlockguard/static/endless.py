@@ -18,7 +18,7 @@ _WAY_OUT = {
 _DELIBERATE = 'If it is a service loop that is meant to run for ever, pass allow=["endless-loop"].'
 
 
-def endless_loops(topology: Topology, live: set[str], resumable: bool) -> Iterator[Finding]:
+def endless_loops(topology: Topology, live: set[str]) -> Iterator[Finding]:
     choices = _choices(topology, live)
     trapped = _trapped(choices)
     if not trapped:
@@ -42,7 +42,7 @@ def endless_loops(topology: Topology, live: set[str], resumable: bool) -> Iterat
             doubt = "a router comes to return a target that it only declares"
         elif loop[0] in failing:
             doubt = "an exception ends it"
-        elif resumable:
+        elif topology.resumable:
             doubt = "it pauses somewhere that cannot be seen"
         yield _finding(topology, {node: links[node] for node in loop}, doubt)
 

@@ -36,21 +36,27 @@ def allowed_rules(allow: str | Iterable[str]) -> frozenset[str]:
 
 def find_faults(topology: Topology, *, acyclic: bool = False) -> Iterator[Finding]:
     """Yield the findings of every level, with nested nodes named as "parent/child"."""
-    for path, level, resumable in levels(topology):
-        for finding in _faults_of_level(level, acyclic, resumable):
-            yield _nested(finding, path) if path else finding
+    for path, level in levels(topology):
+        for finding in _faults_of_level(level, acyclic):
+            if finding.rule not in level.allowed:
+                yield _nested(finding, path) if path else finding
 
 
-def levels(topology: Topology) -> list[tuple[str, Topology, bool]]:
-    """Return each nested topology once, with its path and whether it can be resumed."""
+def levels(topology: Topology) -> list[tuple[str, Topology]]:
+    """Return each nested topology once, with its path and what it inherits from those above."""
     seen = {id(topology)}
-    found = [("", topology, topology.resumable)]
-    for path, level, resumable in found:
+    found = [("", topology)]
+    for path, level in found:
         for node, children in level.children.items():
             for child in children:
                 if id(child) not in seen:
                     seen.add(id(child))
-                    found.append((f"{path}{node}/", child, resumable or child.resumable))
+                    heir = replace(
+                        child,
+                        resumable=child.resumable or level.resumable,
+                        allowed=child.allowed + level.allowed,
+                    )
+                    found.append((f"{path}{node}/", heir))
     return found
 
 
@@ -60,14 +66,14 @@ def _nested(finding: Finding, path: str) -> Finding:
     return replace(finding, nodes=nodes, chain=chain, message=f"In {path[:-1]}: {finding.message}")
 
 
-def _faults_of_level(topology: Topology, acyclic: bool, resumable: bool) -> Iterator[Finding]:
+def _faults_of_level(topology: Topology, acyclic: bool) -> Iterator[Finding]:
     yield from topology.findings
     live = live_nodes(topology)
     yield from never_started(topology, live)
     if topology.kind != "dependencies":
         lap = follow_lap(topology)
         yield from exclusive_joins(topology, lap.exclusions)
-        yield from endless_loops(topology, live, resumable)
+        yield from endless_loops(topology, live)
         if topology.kind == "graph":  # A Flow has no steps, and its or_() fires once.
             yield from (_double_run(topology, *fan_in) for fan_in in lap.uneven.items())
     if acyclic:

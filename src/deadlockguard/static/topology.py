@@ -78,6 +78,8 @@ class Topology:
     children: dict[str, list[Topology]] = field(default_factory=dict)
     resumable: bool = False
     """A run can be paused and resumed, perhaps by code that we cannot see."""
+    allowed: tuple[str, ...] = ()
+    """The rules that its own guard lets pass, here and in its children."""
     findings: list[Finding] = field(default_factory=list)
     """Faults that showed while reading."""
     # Functions, because they are dear and only a suspect graph needs them.
