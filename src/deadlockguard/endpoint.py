@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, cast, overload
 
+from deadlockguard.frameworks import framework_of
 from deadlockguard.runtime.activity import active
 from deadlockguard.runtime.calls import Function, acall, call
 from deadlockguard.runtime.policy import Policy, PolicyFields
@@ -48,6 +50,9 @@ def endpoint_of(function: object) -> Work | None:
 def _decorate(function: Any, name: str | None, own: Policy) -> Any:
     if isinstance(function, staticmethod | classmethod):
         return type(function)(_decorate(function.__func__, name, own))
+    if framework_of(function) == "crewai" and hasattr(function, "unwrap"):
+        # What `@agent`, `@task` or `@listen` returned. CrewAI must still find it on the class.
+        return _crewai().rewrapped(function, functools.partial(_decorate, name=name, own=own))
     if not callable(function) or isinstance(function, type):
         raise TypeError(
             f"agent_endpoint cannot guard {type(function).__name__} objects. Put it directly on a "
@@ -66,6 +71,18 @@ def _decorate(function: Any, name: str | None, own: Policy) -> Any:
     wrapper = functools.wraps(function)(_wrapper_for(function)(work, function))
     setattr(wrapper, _MARK, work)
     return wrapper
+
+
+def _crewai() -> Any:
+    return importlib.import_module("deadlockguard.crewai.projects")
+
+
+def _is_maker(function: Function, args: tuple[Any, ...]) -> bool:
+    """Whether a method only builds an agent or a task, whose work is what the policy is for."""
+    metaclass = type(type(args[0])) if args else type
+    if metaclass is type or framework_of(metaclass) != "crewai":
+        return False
+    return bool(_crewai().is_maker(type(args[0]), _name(function)))
 
 
 def _name(function: Any) -> str:
@@ -112,6 +129,8 @@ def _sync(work: Work, function: Function) -> Function:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if _is_covered(work):
             return function(*args, **kwargs)
+        if work.is_method and _is_maker(function, args):
+            return _crewai().give_policy(function(*args, **kwargs), work.own)
         return call(work, nested if active.get() else function, args, kwargs)
 
     return guarded
@@ -123,6 +142,8 @@ def _async(work: Work, function: Function) -> Function:
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         if _is_covered(work):
             return await function(*args, **kwargs)
+        if work.is_method and _is_maker(function, args):
+            return _crewai().give_policy(await function(*args, **kwargs), work.own)
         return await acall(work, nested if active.get() else function, args, kwargs)
 
     return guarded

@@ -20,7 +20,7 @@ class RoundRobin:
     Stopping the orchestrator has ended the sub-task that it was stuck on. This then sends the work
     to each of `workers` in turn, and meanwhile gives `timeout` to all in the run that have none.
     The orchestrator is still asked first at each of its turns, and one answer restores it. When
-    every worker has had a turn and it is still stuck, the run ends.
+    every worker has had a turn and it is still stuck, a graph's run ends.
 
     `route` makes the orchestrator's result from a worker's name, or from None at the end. Give it
     where that result is read by a router of your own.
@@ -40,13 +40,15 @@ class RoundRobin:
         self.route = route
 
     def stand_in(self, stuck: Activity, args: Args, incident: Incident) -> Any:
-        run = stuck.run
+        run, name = stuck.run, stuck.work.orchestrator or stuck.name
         with mutex:
             run.stand_ins = run.stand_ins or {}
-            turn, lent = run.stand_ins.get(stuck.name, (0, run.lent))
-            run.stand_ins[stuck.name] = turn + 1, lent
+            turn, lent = run.stand_ins.get(name, (0, run.lent))
+            run.stand_ins[name] = turn + 1, lent
             bound = Policy(timeout=self.timeout)
             run.lent = bound if lent is None else lent.over(bound)
+        if stuck.work.orchestrator:  # its list of tasks comes to an end by itself
+            turn %= len(self.workers)
         if turn > len(self.workers):  # it was told to end, and has come back
             raise StallError(incident)
         worker = self.workers[turn] if turn < len(self.workers) else None

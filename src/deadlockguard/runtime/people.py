@@ -59,7 +59,12 @@ def clocks_stopped() -> Iterator[None]:
 
 
 def unanswered(
-    name: str, policy: Policy, waited: float, activity: Activity | None, site: str | None = None
+    name: str,
+    policy: Policy,
+    waited: float,
+    activity: Activity | None,
+    site: str | None = None,
+    detail: str = "no answer within human_timeout",
 ) -> Incident:
     """Record that `name` has waited past its `human_timeout`, and that any default is now used."""
     person = policy.person
@@ -68,7 +73,7 @@ def unanswered(
         "timeout",
         [name, person.name],
         victim=name,
-        detail="no answer within human_timeout",
+        detail=detail,
         parties=[Party(name, [], person.name, waited, site)],
         fix="review the run." if has_default else "allow more time, or give the Person a default.",
         steps=[Step("default" if has_default else "stopped")],

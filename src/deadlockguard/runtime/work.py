@@ -35,6 +35,8 @@ class Work:
     #: The settings of the run that this work opens, if it opens one.
     opens: Settings | None = None
     is_method = False
+    #: Who leads this work, if its turns are a fixed list of tasks, each with a name of its own.
+    orchestrator: str | None = None
 
     def __init__(
         self,

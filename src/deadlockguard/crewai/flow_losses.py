@@ -1,0 +1,58 @@
+"""The work that a Flow has dropped, although it returned as if all were done."""
+
+from __future__ import annotations
+
+from deadlockguard.crewai import private
+from deadlockguard.crewai.flow_plan import FlowPlan
+from deadlockguard.crewai.steps import report_dropped
+from deadlockguard.errors import IncidentError
+from deadlockguard.static.findings import listed
+
+
+def report_losses(plan: FlowPlan) -> None:
+    for name, method in plan.methods.items():
+        condition = method.listen or method.start
+        triggers = private.triggers(condition)
+        _report_half_met(plan, name, triggers)
+        if name not in plan.outcomes and not private.has_completed(plan.flow, name):
+            _report_unstarted(plan, name, condition)
+        _report_swallowed(plan, name)
+        if name in plan.cancelled:
+            fix = "if its work is needed, join the branches with and_."
+            report_dropped([name], "cancelled when another branch reached their or_", fix)
+
+
+def _report_half_met(plan: FlowPlan, name: str, triggers: list[str]) -> None:
+    heard = private.heard_by(plan.flow, name)
+    met = [trigger for trigger in triggers if trigger in heard]
+    missing = [trigger for trigger in triggers if trigger not in heard]
+    if met and missing:
+        detail = f"which had {listed(met)} and was still waiting for {listed(missing)}"
+        fix = f"make {listed(missing)} happen on every path, or have {name} listen with or_."
+        report_dropped([met[0], name], detail, fix)
+
+
+def _report_unstarted(plan: FlowPlan, name: str, condition: object) -> None:
+    """It listens to a label that a method returned, and yet it never ran."""
+    labels = [label for label in private.triggers(condition) if label not in plan.methods]
+    for label in labels:
+        source = plan.labels.get(label)
+        if source is None or not private.is_met(condition, {label}):
+            continue
+        if plan.methods[source].router:
+            fix = "let one router listen to each event: CrewAI follows only the last one's chain."
+        else:
+            fix = f"make {source} a @router: the result of any other method is not a label."
+        report_dropped([source, name], f"which listens to {label!r} and never ran", fix)
+        return
+
+
+def _report_swallowed(plan: FlowPlan, name: str) -> None:
+    """Among the methods that race to an `or_`, CrewAI ignores errors."""
+    error = plan.outcomes.get(name)
+    if not isinstance(error, Exception) or isinstance(error, IncidentError):
+        return
+    listeners = [n for n, method in plan.methods.items() if name in private.triggers(method.listen)]
+    if not any(listener in plan.outcomes for listener in listeners):  # else another won the race
+        detail = f"which raised {type(error).__name__}, and the Flow went on"
+        report_dropped([name], detail, "mend that error, or join the branches with and_.")

@@ -1,0 +1,112 @@
+"""`guard` for crews, Flows and agents, and the subclasses that guard themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from crewai import Crew, Task
+from crewai.flow import Flow
+from pydantic import model_validator
+
+# These register their handlers as they are imported.
+from deadlockguard.crewai import crews, executors, flows, people, private, tasks  # noqa: F401
+from deadlockguard.crewai.guards import Guard, agents_of, attach, guard_of, name_of, tool_keys
+from deadlockguard.crewai.outputs import is_partial
+from deadlockguard.runtime.orchestrator import RoundRobin
+from deadlockguard.runtime.policy import reject_unknown
+from deadlockguard.runtime.settings import KEYWORDS, Settings
+from deadlockguard.validation import allowed_rules, enforce
+
+__all__ = ["GuardedCrew", "GuardedFlow", "guard", "is_partial"]
+
+App = TypeVar("App")
+State = TypeVar("State", bound=Any)
+
+_DELEGATION_TOOLS = ("Delegate work to coworker", "Ask question to coworker")
+
+
+def guard(app: App, settings: Settings) -> App:
+    if not isinstance(app, Crew | private.Flow | private.BaseAgent):
+        what = f"the class {app.__name__}" if isinstance(app, type) else f"a {type(app).__name__}"
+        raise TypeError(
+            f"guard() cannot guard {what}. It takes an instance of a Crew, a Flow or an Agent. "
+            "For a task or a tool, guard its crew with per={name: Policy(...)}."
+        )
+    merged = checked(app, settings)
+    enforce(app, acyclic=merged.settings.acyclic, allow=merged.settings.allow)
+    return attach(app, merged)
+
+
+def checked(app: Any, settings: Settings) -> Guard:
+    """The guard for `app`, with these settings over any that it has."""
+    private.check()
+    allowed_rules(settings.allow)
+    earlier = guard_of(app)
+    merged = settings if earlier is None else settings.over(earlier.settings)
+    if isinstance(app, private.Flow):
+        settings.check_per(private.definition(app).methods)
+        return Guard(merged)
+    members = [*app.tasks, *agents_of(app)] if isinstance(app, Crew) else [app]
+    # The tools of an MCP server or a platform app have no names until the kickoff.
+    if not any(getattr(m, "mcps", None) or getattr(m, "apps", None) for m in members):
+        settings.check_per(_keys(app, members))
+    if isinstance(app, Crew):
+        _check_rotas(merged, [name_of(agent) for agent in app.agents])
+    before = Guard(merged) if earlier is None else earlier
+    given = {m: settings.own(name_of(m), m, decorator=before.own(m)) for m in members if merged.per}
+    return Guard(merged, given)
+
+
+def _keys(app: Any, members: list[Any]) -> Iterator[object]:
+    for member in members:
+        yield from (member, name_of(member))
+        tools = list(member.tools or ())
+        if isinstance(member, Task) and member.agent is not None:
+            tools += member.agent.tools or ()
+        for tool in tools:
+            yield from tool_keys(tool, [name_of(member)])
+    is_managed = isinstance(app, Crew) and app.process == "hierarchical"
+    if is_managed and app.manager_agent is None:
+        yield private.manager_role(app)
+    if is_managed or any(getattr(member, "allow_delegation", False) for member in members):
+        yield from _DELEGATION_TOOLS
+
+
+def _check_rotas(settings: Settings, roles: list[str]) -> None:
+    for policy in (settings.policy, *settings.per.values()):
+        workers = policy.fallback.workers if isinstance(policy.fallback, RoundRobin) else []
+        for worker in workers:
+            if worker not in roles:
+                valid = ", ".join(map(repr, roles))
+                raise ValueError(f"RoundRobin has the unknown worker {worker!r}. Roles: {valid}.")
+
+
+def _build(cls: Any, data: Any, build: Callable[[Any], App]) -> App:
+    """Make a guarded object from keywords of which some are ours. It is validated at kickoff."""
+    if not isinstance(data, dict):  # pydantic checks it again whenever it is another's field
+        return build(data)
+    ours = {key: data[key] for key in KEYWORDS if key in data and key not in cls.model_fields}
+    app = build({key: value for key, value in data.items() if key not in ours})
+    return attach(app, checked(app, Settings(**ours)))
+
+
+class GuardedCrew(Crew):
+    """A `Crew` that also takes the keywords of `guard`."""
+
+    def __init__(self, /, **data: Any) -> None:
+        reject_unknown(data, [*KEYWORDS, *type(self).model_fields])  # a Crew ignores a misspelling
+        _build(type(self), data, lambda theirs: Crew.__init__(self, **theirs) or self)
+
+
+class GuardedFlow(Flow[State]):
+    """A `Flow` that also takes the keywords of `guard`."""
+
+    if TYPE_CHECKING:
+
+        def __init__(self, /, **data: Any) -> None: ...
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _guard(cls, data: Any, handler: Callable[[Any], Any]) -> Any:
+        return _build(cls, data, handler)

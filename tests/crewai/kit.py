@@ -1,0 +1,155 @@
+"""Real crews and Flows, with a scripted model."""
+
+import json
+import threading
+from contextlib import contextmanager
+from typing import Any
+
+from crewai import Agent, BaseLLM, Crew, Process, Task
+from crewai.events import crewai_event_bus
+from crewai.events.stream_context import add_stream_sink, reset_stream_sinks
+from crewai.tools import tool
+
+import deadlockguard as dg
+from tests.support import spawn, until
+
+
+class Scripted(BaseLLM):
+    """`script` is a list of replies, of which the last repeats, or a function of a call's number.
+
+    A reply that is a function is called. `prompts` is shared with the copies that a crew makes.
+    """
+
+    script: Any = None
+    prompts: Any = None
+    native: bool = False
+
+    def call(self, messages, *args, **kwargs):
+        number = len(self.prompts)
+        text = [messages] if isinstance(messages, str) else [m["content"] for m in messages]
+        self.prompts.append("\n".join(map(str, text)))
+        self._track_token_usage_internal({"prompt_tokens": 7, "completion_tokens": 3})
+        script = self.script
+        reply = script(number) if callable(script) else script[min(number, len(script) - 1)]
+        return reply() if callable(reply) else reply
+
+    def supports_function_calling(self):
+        return self.native
+
+    def get_context_window_size(self):
+        return 10_000_000
+
+
+def llm(script=None, native=False):
+    return Scripted(model="scripted", script=script or [final("ok")], prompts=[], native=native)
+
+
+def final(text):
+    return f"Thought: done\nFinal Answer: {text}"
+
+
+def act(name, native=False, **arguments):
+    if native:
+        return together((name, arguments))
+    return f"Thought: go\nAction: {name}\nAction Input: {json.dumps(arguments)}"
+
+
+def together(*calls):
+    return [
+        {"id": f"c{i}", "type": "function", "function": {"name": n, "arguments": json.dumps(a)}}
+        for i, (n, a) in enumerate(calls)
+    ]
+
+
+def delegate(to, what="help", native=False):
+    return act("delegate_work_to_coworker", native, task=what, context="c", coworker=to)
+
+
+def agent(role, script=None, native=False, **fields):
+    return Agent(role=role, goal="g", backstory="b", llm=llm(script, native), **fields)
+
+
+def task(name, who=None, **fields):
+    return Task(name=name, description=f"Do {name}.", expected_output="text", agent=who, **fields)
+
+
+def crew(*tasks, cls=Crew, others=(), **fields):
+    agents = {id(a): a for a in [*(t.agent for t in tasks if t.agent), *others]}
+    return cls(agents=list(agents.values()), tasks=list(tasks), **fields)
+
+
+def managed(manager, workers, *tasks):
+    tasks = list(tasks) or [task("job")]
+    return Crew(agents=workers, tasks=tasks, process=Process.hierarchical, manager_agent=manager)
+
+
+def as_tool(function, name="work"):
+    """A tool that calls `function` with no arguments."""
+
+    @tool(name)
+    def made(x: str = "") -> str:
+        """Does the work."""
+        return function()
+
+    return made
+
+
+def using(function, role="a", name="work", native=False, **fields):
+    """An agent that calls one tool, and then answers."""
+    script = [act(name, native, x="1"), "done" if native else final("done")]
+    return agent(role, script, native, tools=[as_tool(function, name)], **fields)
+
+
+def last_task():
+    return task("last", agent("closer"))
+
+
+def prompts(who):
+    return who.llm.prompts
+
+
+def outcomes(run):
+    return [(incident.kind, incident.action) for incident in run.incidents]
+
+
+class Stuck:
+    """A call that blocks until it is released."""
+
+    def __init__(self):
+        self.calls = 0
+        self._released = threading.Event()
+
+    def __call__(self, *ignored):
+        self.calls += 1
+        self._released.wait()
+        return final("late")
+
+    def release(self):
+        """Let the abandoned work go on, and return once it has ended."""
+        self._released.set()
+        until(lambda: dg.stuck_threads() == 0)
+        crewai_event_bus.flush()
+
+
+def past_deadline(clock, stuck, kickoff, times=1):
+    """Run `kickoff`, and let 100 s pass each time that it has got stuck."""
+    before = stuck.calls
+    future = spawn(kickoff)
+    for count in range(1, times + 1):
+        until(lambda: stuck.calls >= before + count or future.done())  # noqa: B023
+        clock.advance(100)
+    return future.result(20)
+
+
+@contextmanager
+def recorded_events():
+    seen = []
+    token = add_stream_sink(lambda source, event: seen.append(event))
+    try:
+        yield seen
+    finally:
+        reset_stream_sinks(token)
+
+
+def fail(*ignored):
+    raise ValueError("the user's own error")
