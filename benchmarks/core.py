@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import logging
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import tracemalloc
@@ -165,9 +167,14 @@ def detection():
 
 
 def import_time():
-    script = "import time; t = time.perf_counter(); import deadlockguard; print(time.perf_counter()-t)"
-    times = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(9)]
-    print(f"{'import deadlockguard':58} {statistics.median(times) * 1000:7.2f} ms  (< 100 ms)")
+    """With cached bytecode, as in an installed package."""
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        for code in "import deadlockguard", "from deadlockguard import agent_endpoint, Lock, guard":
+            timed = f"from time import perf_counter as now; t = now(); {code}; print(now() - t)"
+            command = [sys.executable, "-c", timed]
+            times = [float(subprocess.check_output(command, env=env)) for _ in range(9)]
+            print(f"{code:58} {statistics.median(times) * 1000:7.2f} ms  (< 100 ms)")
 
 
 def memory():

@@ -3,33 +3,30 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from deadlockguard.endpoint import agent_endpoint
-from deadlockguard.errors import (
-    DeadlockError,
-    GuardError,
-    InvalidGraphError,
-    LivelockError,
-    StallError,
-)
-from deadlockguard.guarding import guard
-from deadlockguard.incidents.record import Incident
-from deadlockguard.incidents.store import store_incidents
-from deadlockguard.runtime import sharing  # noqa: F401 (gives the watchdog a duty)
-from deadlockguard.runtime.activity import heartbeat
-from deadlockguard.runtime.blocks import run, used_fallback
-from deadlockguard.runtime.degrade import Degrade
-from deadlockguard.runtime.locks import Lock, Semaphore
-from deadlockguard.runtime.orchestrator import RoundRobin
-from deadlockguard.runtime.plain import looks  # noqa: F401 (gives the watchdog its duties)
-from deadlockguard.runtime.policy import SKIP, Person, Policy
-from deadlockguard.runtime.runs import Run
-from deadlockguard.runtime.snapshots import snapshot
-from deadlockguard.runtime.values import await_for, provide, wait_for
-from deadlockguard.runtime.workers import stuck_threads
-
 if TYPE_CHECKING:
+    from deadlockguard.endpoint import agent_endpoint
+    from deadlockguard.errors import (
+        DeadlockError,
+        GuardError,
+        InvalidGraphError,
+        LivelockError,
+        StallError,
+    )
+    from deadlockguard.guarding import guard
+    from deadlockguard.incidents.record import Incident
+    from deadlockguard.incidents.store import store_incidents
     from deadlockguard.loops.scan import scan
     from deadlockguard.loops.semantic import Semantic
+    from deadlockguard.runtime.activity import heartbeat
+    from deadlockguard.runtime.blocks import run, used_fallback
+    from deadlockguard.runtime.degrade import Degrade
+    from deadlockguard.runtime.locks import Lock, Semaphore
+    from deadlockguard.runtime.orchestrator import RoundRobin
+    from deadlockguard.runtime.policy import SKIP, Person, Policy
+    from deadlockguard.runtime.runs import Run
+    from deadlockguard.runtime.snapshots import snapshot
+    from deadlockguard.runtime.values import await_for, provide, wait_for
+    from deadlockguard.runtime.workers import stuck_threads
     from deadlockguard.static.findings import Finding, Report
     from deadlockguard.static.prompts import lint_prompts
     from deadlockguard.validation import validate
@@ -68,19 +65,38 @@ __all__ = [
     "wait_for",
 ]
 
-# These load when they are first used, so that a program pays only for what it calls.
-_LAZY = {
-    "Finding": "static.findings",
-    "Report": "static.findings",
-    "Semantic": "loops.semantic",
-    "lint_prompts": "static.prompts",
-    "scan": "loops.scan",
-    "validate": "validation",
+# A name loads when it is first used, so that a command or a program pays only for what it calls.
+_HOMES = {
+    "endpoint": "agent_endpoint",
+    "errors": "DeadlockError GuardError InvalidGraphError LivelockError StallError",
+    "guarding": "guard",
+    "incidents.record": "Incident",
+    "incidents.store": "store_incidents",
+    "loops.scan": "scan",
+    "loops.semantic": "Semantic",
+    "runtime.activity": "heartbeat",
+    "runtime.blocks": "run used_fallback",
+    "runtime.degrade": "Degrade",
+    "runtime.locks": "Lock Semaphore",
+    "runtime.orchestrator": "RoundRobin",
+    "runtime.policy": "SKIP Person Policy",
+    "runtime.runs": "Run",
+    "runtime.snapshots": "snapshot",
+    "runtime.values": "await_for provide wait_for",
+    "runtime.workers": "stuck_threads",
+    "static.findings": "Finding Report",
+    "static.prompts": "lint_prompts",
+    "validation": "validate",
 }
 
 if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
 
     def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+        for home, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

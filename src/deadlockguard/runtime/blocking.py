@@ -19,6 +19,9 @@ from deadlockguard.runtime.watchdog import mutex
 #: This many waits that expire within this many seconds, without progress, are a stall.
 _EXPIRIES, _EXPIRY_WINDOW = 5, 30.0
 
+#: When every wait is next reviewed, due or not.
+_next_sweep = 0.0
+
 
 def block(wait: Wait) -> Any:
     gate = allocate_lock()
@@ -79,8 +82,9 @@ def _begin(wait: Wait) -> None:
         wait.enlist()
         if not wait.done:
             _review(wait, wait.began)
+            deadlocks.check(wait)
         if not wait.done:
-            watchdog.wake_by(wait.due)
+            watchdog.wake_by(min(wait.due, wait.began + QUIET))
 
 
 def _give_up(wait: Wait) -> None:
@@ -115,7 +119,6 @@ def _review(wait: Wait, now: float) -> None:
         if wait.expires > wait.began:  # a wait with no time at all is only a look
             _count_expiry(wait, now)
         wait.expire()
-    deadlocks.check(wait)
 
 
 def _count_expiry(wait: Wait, now: float) -> None:
@@ -139,16 +142,22 @@ def _count_expiry(wait: Wait, now: float) -> None:
 
 
 def _review_all(now: float) -> float:
-    """End the waits that have expired, and find the deadlocks that no new wait has closed."""
+    """End the waits that have expired or are in vain."""
+    global _next_sweep
+    sweep = not now < _next_sweep <= now + QUIET
+    if sweep:
+        _next_sweep = now + QUIET
     due = NEVER
     for wait in list(waits.values()):
-        if wait.due <= now:
+        if sweep or wait.due <= now:
             with mutex:
-                wait.due = min(wait.expires, now + QUIET)
+                wait.due = wait.expires
                 if not wait.done:
                     _review(wait, now)
+                if not wait.has_one_blocker:
+                    deadlocks.check(wait)  # it may have lost its last way out
         if not wait.done:
-            due = min(due, wait.due)
+            due = min(due, wait.due, _next_sweep)
     return due
 
 

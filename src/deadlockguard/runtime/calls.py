@@ -7,10 +7,11 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from deadlockguard.runtime import orchestrator, reporting
+from deadlockguard.runtime import orchestrator, reporting, sharing  # noqa: F401 (a watchdog duty)
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.blocking import ablock, block
 from deadlockguard.runtime.coroutines import run_inline
+from deadlockguard.runtime.plain import looks  # noqa: F401 (gives the watchdog its duties)
 from deadlockguard.runtime.recovery import FAILURES, Fallback, decide
 from deadlockguard.runtime.threads import Move, must_move, run_here
 from deadlockguard.runtime.work import Args, Kwargs, Work

@@ -34,22 +34,23 @@ def _patrol(now: float) -> float:
             continue
         if now - activity.progress >= QUIET:
             silent.append(activity)
-        if activity.due <= now:
-            if _limit(activity) <= now:
-                overdue.append(activity)
-            activity.due = min(_limit(activity), now + QUIET)
-        if now < activity.due < due:
-            due = activity.due
-    debugging = bool(silent or overdue) and stacks.debugger_is_stopped()
-    for activity in {*silent, *overdue} if debugging else ():
-        _excuse(activity, now - activity.progress, now)
+        limit = _limit(activity)
+        if limit <= now:
+            overdue.append(activity)
+        elif limit < due:
+            due = limit
+        elif due == NEVER:
+            due = now + QUIET
+    if (silent or overdue) and stacks.debugger_is_stopped():
+        for activity in {*silent, *overdue}:
+            _excuse(activity, now - activity.progress, now)
     for activity in overdue:
         if _limit(activity) <= now and not activity.fenced:
             _enforce(activity, now)
         if not activity.fenced:
-            activity.due = min(max(_limit(activity), now + _BLOCKING), now + QUIET)
-            due = min(due, activity.due)
-    return due
+            due = min(due, max(_limit(activity), now + _BLOCKING), now + QUIET)
+    # One round serves all that have fallen silent since the last, however many they are.
+    return due if due == NEVER else min(due, now + QUIET)
 
 
 def _limit(activity: Activity) -> float:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from deadlockguard.errors import DeadlockError
 from deadlockguard.incidents.record import Incident, Step
 from deadlockguard.runtime import chains, reporting
 from deadlockguard.runtime.activity import Activity
-from deadlockguard.runtime.rules import Standing, choose_victim, find_deadlock
+from deadlockguard.runtime.rules import choose_victim, find_deadlock
 from deadlockguard.runtime.waits import Vertex, View, Wait
 
 Deadlock = Mapping[Vertex, Sequence[Vertex]]
@@ -32,7 +32,7 @@ def members(deadlock: Deadlock) -> list[Wait]:
 
 def break_by_victim(deadlock: Deadlock) -> bool:
     """Fail the one wait that the rule picks. False if none of them can be made to raise."""
-    verdict = judge(deadlock, standing)
+    verdict = judge(deadlock)
     if verdict is None:
         return False
     victim, incident = verdict
@@ -41,14 +41,14 @@ def break_by_victim(deadlock: Deadlock) -> bool:
     return True
 
 
-def judge(deadlock: Deadlock, standing: Callable[[Wait], Standing]) -> tuple[Wait, Incident] | None:
+def judge(deadlock: Deadlock) -> tuple[Wait, Incident] | None:
     """The victim, and the incident that names it."""
     waits = members(deadlock)
     # A wait with a default is a way out that the user wrote, and taking it fails nobody.
     candidates = [w for w in waits if w.has_default] or [w for w in waits if w.unwinds]
     if not candidates:
         return None
-    victim, reason = choose_victim({wait: standing(wait) for wait in candidates})
+    victim, reason = choose_victim({wait: wait.standing for wait in candidates})
     incident = chains.describe(deadlock, victim)
     incident.victim = victim.name
     incident.reason = "its wait has a default" if victim.has_default else reason
@@ -58,20 +58,3 @@ def judge(deadlock: Deadlock, standing: Callable[[Wait], Standing]) -> tuple[Wai
 
 def announce(incident: Incident, victim: Activity | None, waits: list[Wait]) -> None:
     reporting.record(incident, victim, *(wait.activity for wait in waits))
-
-
-def standing(wait: Wait) -> Standing:
-    activity = wait.activity
-    if activity is None or activity.work.kind == "block":
-        return Standing(wait.priority, 2, -wait.began)
-    helpless = 0
-    if not _recovers(activity):
-        helpless = 1 if activity.parent and any(map(_recovers, activity.lineage())) else 2
-    # A retry keeps its first start time. The same one then loses each time until the other is
-    # through, so two that retry cannot take turns at failing each other.
-    return Standing(wait.priority, helpless, -activity.born)
-
-
-def _recovers(activity: Activity) -> bool:
-    policy = activity.work.policy
-    return policy.fallback is not None or policy.retries > activity.attempt

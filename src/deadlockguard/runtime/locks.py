@@ -15,6 +15,7 @@ from deadlockguard.runtime import chains, clock, order, reporting
 from deadlockguard.runtime.activity import active
 from deadlockguard.runtime.blocking import ablock, block
 from deadlockguard.runtime.clock import Duration, seconds
+from deadlockguard.runtime.plain import looks  # noqa: F401 (gives the watchdog its duties)
 from deadlockguard.runtime.policy import whole_number
 from deadlockguard.runtime.queues import Queue, held
 from deadlockguard.runtime.rules import FREE, Need

@@ -13,9 +13,20 @@ _THOROUGH = View(thorough=True)
 def scope_of(name: str, own: Run) -> Run:
     """The nearest run in which `name` runs, has run or is planned."""
     for run in own.lineage():
-        if (run.plan is not None and run.plan.knows(name)) or name in run.members:
+        if _is_planned(name, run) or name in run.members or _calls(name, run):
             return run
     return own
+
+
+def _is_planned(name: str, run: Run) -> bool:
+    return run.plan is not None and run.plan.knows(name)
+
+
+def _calls(name: str, run: Run) -> list[Activity]:
+    """The activities called `name` that are in progress in a run, or between attempts."""
+    root = run.root
+    is_root = root.parent is None and root.name == name and root.work.kind not in ("run", "block")
+    return [*run.members.get(name, ()), *([root] if is_root else [])]
 
 
 def ways(name: str, wait: Wait, view: View) -> list[Vertex] | None:
@@ -25,10 +36,10 @@ def ways(name: str, wait: Wait, view: View) -> list[Vertex] | None:
     """
     assert wait.activity is not None
     scope = scope_of(name, wait.activity.run)
-    planned = scope.plan is not None and scope.plan.knows(name)
+    planned = _is_planned(name, scope)
     # The plan is read first: work that leaves it has become a member by the time that is read.
     found = scope.plan.before(name) if scope.plan and planned else []
-    calls = list(scope.members.get(name, ()))
+    calls = _calls(name, scope)
     if found is None or not all(map(is_running, calls)):  # one is between attempts
         return None
     if not planned and not calls and name not in scope.ended:
@@ -44,7 +55,7 @@ def ended_for_good(name: str, wait: Wait) -> bool:
     if ways(name, wait, View()) != [] or ways(name, wait, _THOROUGH) != []:
         return False
     scope = scope_of(name, wait.activity.run)
-    if scope.plan is not None and scope.plan.knows(name):
+    if _is_planned(name, scope):
         return True
     # No plan covers a plain function. Its caller may call it again, unless that is now waiting.
     caller = scope.ended[name]

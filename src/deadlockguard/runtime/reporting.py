@@ -50,13 +50,14 @@ def record(incident: Incident, activity: Activity | None, *others: Activity | No
     with mutex:
         if incident not in _pending and incident not in _receipts:
             _open(incident, activity)
-        runs = {a.run for a in (activity, *others) if a is not None}
-        for run in {outer for inner in runs for outer in inner.lineage()}:
-            if incident not in run.incidents:
+        envelope = _pending.get(incident)
+        for concerned in (activity, *others):
+            run = concerned.run if concerned else None
+            while run is not None and incident not in reversed(run.incidents):
                 _keep(run.incidents, incident)
-                envelope = _pending.get(incident)
                 if envelope and run.on_incident and run.on_incident not in envelope.callbacks:
                     envelope.callbacks.append(run.on_incident)
+                run = run.parent
         if activity is not None:
             _keep(_outermost(activity).unsettled, incident)
 
@@ -133,7 +134,8 @@ def _open(incident: Incident, activity: Activity | None) -> None:
 
 def _keep(incidents: list[Incident], incident: Incident) -> None:
     incidents.append(incident)
-    del incidents[:-_MOST_INCIDENTS]
+    if len(incidents) > _MOST_INCIDENTS:
+        del incidents[0]
 
 
 def _outermost(activity: Activity) -> Activity:

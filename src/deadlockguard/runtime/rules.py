@@ -96,6 +96,11 @@ def reach(start: V, following: Callable[[V], Iterable[V]]) -> dict[V, V]:
 
 def cycle_through(member: V, deadlock: Mapping[V, Sequence[V]]) -> list[V]:
     """The shortest cycle from `member` back to it, with `member` first."""
+    if len(deadlock) == sum(map(len, deadlock.values())):  # it is one cycle and nothing more
+        cycle = [member]
+        for _ in range(len(deadlock) - 1):
+            cycle.append(deadlock[cycle[-1]][0])
+        return cycle
     came_from = reach(member, deadlock.__getitem__)
     cycle = [next(vertex for vertex in came_from if member in deadlock[vertex])]
     while cycle[-1] != member:

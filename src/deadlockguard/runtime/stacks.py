@@ -159,7 +159,7 @@ def has_stopped(strand: Strand) -> bool:
 
 def debugger_is_stopped() -> bool:
     """Whether any thread is at the prompt of pdb or of an editor's debugger."""
-    return any(
+    return any(name in sys.modules for name in _DEBUGGER_PROMPTS.values()) and any(
         frame.f_code.co_name in _DEBUGGER_PROMPTS
         and _DEBUGGER_PROMPTS[frame.f_code.co_name] in frame.f_code.co_filename
         for innermost in sys._current_frames().values()

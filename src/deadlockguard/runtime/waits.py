@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from deadlockguard.runtime import clock, stacks, watchdog
 from deadlockguard.runtime.activity import Activity, current, inside, within
 from deadlockguard.runtime.clock import NEVER
-from deadlockguard.runtime.rules import FREE, Need
+from deadlockguard.runtime.rules import FREE, Need, Standing
 from deadlockguard.runtime.strands import Strand, name_of, this_strand
 
 if TYPE_CHECKING:
@@ -75,6 +75,7 @@ class Wait:
         self.site = stacks.calling_site()
         self.priority = self.activity.priority if self.activity else 0
         self.began = clock.now()
+        self.standing = standing(self.activity, self.began)
         self.expires = NEVER if timeout is None else self.began + timeout
         self.due = self.expires
 
@@ -115,6 +116,22 @@ class Wait:
         watchdog.wake_by(when)
 
 
+def standing(activity: Activity | None, began: float) -> Standing:
+    if activity is None or activity.work.kind == "block":
+        return Standing(activity.priority if activity else 0, 2, -began)
+    helpless = 0
+    if not _recovers(activity):
+        helpless = 1 if activity.parent and any(map(_recovers, activity.lineage())) else 2
+    # A retry keeps its first start time. The same one then loses each time until the other is
+    # through, so two that retry cannot take turns at failing each other.
+    return Standing(activity.priority, helpless, -activity.born)
+
+
+def _recovers(activity: Activity) -> bool:
+    policy = activity.work.policy
+    return policy.fallback is not None or policy.retries > activity.attempt
+
+
 def who(strand: Strand, activity: Activity | None) -> str:
     """The name that reports use for an owner."""
     if activity is not None and activity.work.kind == "block":
@@ -138,6 +155,14 @@ class View:
         if not isinstance(vertex, tuple):
             return vertex.needs(self)
         strand, activity = vertex
+        wait = waits.get(strand)
+        if (
+            wait
+            and activity
+            and wait.activity is activity
+            and not (wait.is_async or activity.children)
+        ):
+            return False, (wait,)  # the usual case, in short
         blockers = self.blockers(strand, activity)
         if not isinstance(strand, int) and not strand.done():
             # A task also waits for any other that is blocking their event loop.

@@ -11,7 +11,7 @@ from deadlockguard.runtime import chains, deadlines, deadlocks, reporting, stopp
 from deadlockguard.runtime.activity import QUIET, Activity
 from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.deadlocks import Deadlock
-from deadlockguard.runtime.plain.scene import Scene, Sighted
+from deadlockguard.runtime.plain.scene import Dull, Scene, Sighted
 from deadlockguard.runtime.rules import find_deadlock
 from deadlockguard.runtime.waits import Vertex, View, Wait, is_running, owner, waits
 from deadlockguard.runtime.watchdog import mutex
@@ -24,6 +24,7 @@ _DUTY = 20
 class _Lookout:
     def __init__(self) -> None:
         self.next_look = 0.0
+        self.dull: Dull = {}
         #: The deadlocks of the last look, and the activities that were stuck behind them.
         self.suspected: set[Hashable] = set()
         #: Those of them that need no more doing: they are reported, or were misread.
@@ -36,7 +37,8 @@ class _Lookout:
             return NEVER
         if not now < self.next_look <= now + 2 * QUIET:
             began = time.thread_time()
-            unsure = self._look(Scene(deadlines.silent, now))
+            scene = Scene(deadlines.silent, now, self.dull)
+            self.dull, unsure = scene.dull, self._look(scene)
             rest = (time.thread_time() - began) * _DUTY
             self.next_look = now + (_SECOND_LOOK if unsure else min(max(QUIET, rest), 2 * QUIET))
         return self.next_look
@@ -76,14 +78,16 @@ def _deadlocks_in(scene: Scene) -> dict[Hashable, tuple[Deadlock, list[Activity]
     """Each deadlock that needs a stack to be seen, with the activities that it keeps blocked."""
     if not scene.wants and not waits:
         return {}
-    starts: dict[Vertex, Activity | None] = dict.fromkeys(list(waits.values()))
+    sighted = (scene.sighted(strand) for strand in scene.strands if strand not in waits)
+    quick, thorough = View(scene.sighted), View(scene.sighted, thorough=True)
+    starts: dict[Vertex, Activity | None] = {w: None for w in sighted if w and _search(w, quick)}
+    if not starts:
+        return {}
     starts |= {owner(a): a for a in deadlines.silent if not a.children}
     starts |= {(s, a): a for s in scene.wants if (a := scene.activity(s)) and a.strand == s}
-    quick, thorough = View(scene.sighted), View(scene.sighted, thorough=True)
     found: dict[Hashable, tuple[Deadlock, list[Activity]]] = {}
     for start, activity in starts.items():
-        with mutex:
-            deadlock = find_deadlock(start, quick.needs) and find_deadlock(start, thorough.needs)
+        deadlock = _search(start, quick) and _search(start, thorough)
         members = deadlocks.members(deadlock)
         if any(isinstance(member, Sighted) for member in members):
             key = frozenset(m.place if isinstance(m, Sighted) else m for m in members)
@@ -91,6 +95,11 @@ def _deadlocks_in(scene: Scene) -> dict[Hashable, tuple[Deadlock, list[Activity]
             if activity is not None and is_running(activity):
                 stuck.append(activity)
     return {key: both for key, both in found.items() if both[1] or _has_guarded(both[0])}
+
+
+def _search(start: Vertex, view: View) -> Deadlock:
+    with mutex:
+        return find_deadlock(start, view.needs)
 
 
 def _has_guarded(deadlock: Deadlock) -> bool:

@@ -22,10 +22,13 @@ from deadlockguard.runtime.activity import Activity, inside
 from deadlockguard.runtime.plain import names, source
 from deadlockguard.runtime.rules import Need
 from deadlockguard.runtime.strands import Strand
-from deadlockguard.runtime.waits import Owner, Vertex, View, Wait, is_running, who
+from deadlockguard.runtime.waits import Owner, Vertex, View, Wait, is_running, standing, waits, who
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 _ASYNC_ACQUIRE = asyncio.Lock.acquire.__code__
+
+#: The tasks that can be part of no deadlock for as long as they await the same future.
+Dull = dict[asyncio.Task[Any], asyncio.Future[Any]]
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class Sighted(Wait):
         self.site = stacks.site(claim.frame) if claim else stacks.best_site(frames)
         self.priority = activity.priority if activity else 0
         self.began = activity.progress if activity else scene.now
+        self.standing = standing(activity, self.began)
         self.is_lock = claim is not None
         self.is_async = not isinstance(strand, int) and strand not in scene.running
         self.unwinds = self.is_lock and self.is_async and bool(activity and is_running(activity))
@@ -117,7 +121,7 @@ class Sighted(Wait):
 class Scene:
     """Reads each strand only when the search for a deadlock gets to it."""
 
-    def __init__(self, silent: list[Activity], now: float) -> None:
+    def __init__(self, silent: list[Activity], now: float, dull: Dull) -> None:
         self.now = now
         loops = {a.strand.get_loop(): a.thread for a in silent if not isinstance(a.strand, int)}
         #: The tasks that are running, and so perhaps blocking their loop, with their threads.
@@ -127,10 +131,32 @@ class Scene:
         self._innermost = sys._current_frames()
         del self._innermost[threading.get_ident()]
         threads = self._innermost.keys() - set(self.running.values())
-        self._strands: list[Strand] = [*threads, *helpers.tasks_of(loops)]
+        self.dull: Dull = {}
+        tasks = [task for task in helpers.tasks_of(loops) if self._matters(task, dull)]
+        self.strands: list[Strand] = [*threads, *tasks]
         self._sighted: dict[Strand, Sighted | None] = {}
-        wants = ((strand, wanted_in(self.frames(strand))) for strand in self._strands)
+        wants = ((strand, wanted_in(self.frames(strand))) for strand in self.strands)
         self.wants = {strand: claim for strand, claim in wants if claim is not None}
+
+    def _matters(self, task: asyncio.Task[Any], dull: Dull) -> bool:
+        """Most tasks await the network. Until they move, they are not read a second time."""
+        awaited = helpers.awaited_by(task)
+        if awaited is None:
+            return task in self.running
+        if dull.get(task) is not awaited and self._may_be_stuck(task, awaited):
+            return True
+        self.dull[task] = awaited
+        return False
+
+    def _may_be_stuck(self, task: asyncio.Task[Any], awaited: asyncio.Future[Any]) -> bool:
+        inner = inside.get(task)
+        if (
+            task in waits
+            or helpers.parts_of(awaited)
+            or (inner and (inner.moved or inner.children))
+        ):
+            return True
+        return wanted_in(self.frames(task)) is not None
 
     def frames(self, strand: Strand) -> list[FrameType]:
         if isinstance(strand, int):
@@ -196,7 +222,7 @@ class Scene:
     def _claims(self) -> dict[int, list[tuple[Strand, Claim]]]:
         """By lock, its holders among the strands that wait. A running one's names can change."""
         claims: dict[int, list[tuple[Strand, Claim]]] = {}
-        for strand in self._strands:
+        for strand in self.strands:
             if self._is_waiting(strand):
                 for claim in held_in(self.frames(strand)):
                     claims.setdefault(id(claim.lock), []).append((strand, claim))
