@@ -181,10 +181,12 @@ def memory():
     async def bytes_each(wrap, number=5000):
         release = asyncio.Event()
         idle = wrap(release.wait)
+        await wrap(asyncio.sleep)(0)  # whatever happens once is not counted
         gc.collect()
         tracemalloc.start()
         tasks = [asyncio.create_task(idle()) for _ in range(number)]
         await asyncio.sleep(0)
+        gc.collect()
         used = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
         release.set()

@@ -10,6 +10,9 @@ import pytest
 
 import deadlockguard as dg
 from deadlockguard.runtime import workers
+from deadlockguard.runtime.activity import live
+from deadlockguard.runtime.calls import acall
+from deadlockguard.runtime.work import Work
 from tests.support import auntil, run_script, spawn, until
 
 
@@ -167,11 +170,12 @@ def test_in_place_code_is_stopped_at_its_next_guarded_call(clock):
     assert (slow(), reached) == ("fallback", [])
 
 
-def test_abandoned_work_starts_no_more_guarded_calls():
+def test_abandoned_work_starts_no_more_guarded_calls(clock):
     go_on, ended, reached = threading.Event(), threading.Event(), []
 
-    @dg.agent_endpoint(timeout=0.01, fallback=dg.SKIP)
+    @dg.agent_endpoint(timeout=5, fallback=dg.SKIP)
     def slow():
+        clock.advance(6)
         go_on.wait()
         try:
             dg.agent_endpoint(reached.append)("child")
@@ -184,9 +188,11 @@ def test_abandoned_work_starts_no_more_guarded_calls():
     assert reached == []
 
 
-def test_calls_never_queue_behind_stuck_ones_until_the_limit(monkeypatch):
+def test_calls_never_queue_behind_stuck_ones_until_the_limit(clock, monkeypatch):
     release = threading.Event()
-    stuck = dg.agent_endpoint(timeout=0.01, fallback=dg.SKIP)(release.wait)
+    stuck = dg.agent_endpoint(
+        lambda: (clock.advance(6), release.wait()), timeout=5, fallback=dg.SKIP
+    )
     healthy = dg.agent_endpoint(timeout=60)(lambda: "fine")
     for _ in range(40):
         stuck()
@@ -196,17 +202,17 @@ def test_calls_never_queue_behind_stuck_ones_until_the_limit(monkeypatch):
     monkeypatch.setattr(workers, "MOST_STUCK", 40)
     with pytest.raises(dg.GuardError, match="still blocked"):
         healthy()
-    monkeypatch.undo()
     release.set()
     until(lambda: dg.stuck_threads() <= count - 40)
 
 
-def test_an_async_call_runs_in_its_callers_task_and_unwinds_on_timeout():
+def test_an_async_call_runs_in_its_callers_task_and_unwinds_on_timeout(clock):
     cleaned = []
 
-    @dg.agent_endpoint(timeout=0.01, fallback=lambda: "fallback")
+    @dg.agent_endpoint(timeout=5, fallback=lambda: "fallback")
     async def stuck():
         try:
+            clock.advance(6)
             await asyncio.Event().wait()
         finally:
             cleaned.append(asyncio.current_task())
@@ -221,10 +227,11 @@ def test_an_async_call_runs_in_its_callers_task_and_unwinds_on_timeout():
 
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("in_task", [False, True])
-def test_a_coroutine_that_ignores_cancellation_is_left_behind(nested, in_task):
+def test_a_coroutine_that_ignores_cancellation_is_left_behind(clock, nested, in_task):
     over = []
 
     async def stubborn():
+        clock.advance(6)
         while not over:
             try:  # noqa: SIM105
                 await asyncio.sleep(0.01)
@@ -233,7 +240,7 @@ def test_a_coroutine_that_ignores_cancellation_is_left_behind(nested, in_task):
 
     inner = dg.agent_endpoint(stubborn) if nested else stubborn
 
-    @dg.agent_endpoint(timeout=0.01, fallback=lambda: "fallback")
+    @dg.agent_endpoint(timeout=5, fallback=lambda: "fallback")
     async def stuck():
         await (asyncio.create_task(inner()) if in_task else inner())
 
@@ -243,6 +250,22 @@ def test_a_coroutine_that_ignores_cancellation_is_left_behind(nested, in_task):
         return result, await dg.agent_endpoint(partial(asyncio.sleep, 0.02, "next"))()
 
     assert asyncio.run(main()) == ("fallback", "next")
+
+
+def test_a_result_that_is_ready_in_time_is_not_lost_to_a_busy_event_loop(clock):
+    go_on = threading.Event()
+
+    async def main():
+        work = Work("step", own=dg.Policy(timeout=5))
+        call = asyncio.create_task(acall(work, go_on.wait, (), {}, sync=True))
+        await asyncio.sleep(0)
+        (activity,) = [activity for activity in live if activity.work is work]
+        go_on.set()
+        until(lambda: activity.wake is None)
+        clock.advance(6)
+        return await call
+
+    assert asyncio.run(main()) is True
 
 
 def test_the_callers_own_cancellation_passes_through():
@@ -259,14 +282,17 @@ def test_the_callers_own_cancellation_passes_through():
     asyncio.run(main())
 
 
-def test_an_outer_timeout_is_not_answered_by_an_inner_fallback():
-    inner = dg.agent_endpoint(timeout=60, fallback=lambda: "inner")(partial(asyncio.sleep, 99))
+def test_an_outer_timeout_is_not_answered_by_an_inner_fallback(clock):
+    @dg.agent_endpoint(timeout=60, fallback=lambda: "inner")
+    async def inner():
+        clock.advance(6)
+        await asyncio.Event().wait()
 
-    @dg.agent_endpoint(timeout=0.05, fallback=lambda incident: incident.chain)
+    @dg.agent_endpoint(timeout=5, fallback=lambda incident: incident.chain)
     async def outer():
         await inner()
 
-    assert asyncio.run(outer()) == ["outer", "sleep"]
+    assert asyncio.run(outer()) == ["outer", "inner"]
 
 
 def test_the_process_exits_with_work_still_blocked(tmp_path):
@@ -278,7 +304,7 @@ def test_the_process_exits_with_work_still_blocked(tmp_path):
         import deadlockguard as dg
 
         forever = threading.Event().wait
-        guard = dg.agent_endpoint(timeout=0.2, fallback=lambda: "fallback")
+        guard = dg.agent_endpoint(timeout=0.5, fallback=lambda: "fallback")
 
         @guard
         async def to_thread():

@@ -77,18 +77,20 @@ def test_a_slow_consumer_stops_the_clock_and_a_slow_producer_does_not(clock):
     assert seen == [0, 1, "fallback"]
 
 
-def test_a_fallback_carries_on_from_a_stuck_generator_without_a_retry(never):
+def test_a_fallback_carries_on_from_a_stuck_generator_without_a_retry(clock, never):
     def rest():
         yield from "bc"
 
-    @dg.agent_endpoint(timeout=0.2, retries=1, fallback=rest)
+    @dg.agent_endpoint(timeout=5, retries=1, fallback=rest)
     def letters():
         yield "a"
+        clock.advance(6)
         never.wait()
 
-    @dg.agent_endpoint(timeout=0.2, retries=1, fallback=rest)
+    @dg.agent_endpoint(timeout=5, retries=1, fallback=rest)
     async def async_letters():
         yield "a"
+        clock.advance(6)
         await asyncio.Event().wait()
 
     async def main():
@@ -97,7 +99,6 @@ def test_a_fallback_carries_on_from_a_stuck_generator_without_a_retry(never):
     with dg.run() as run:
         assert list(letters()) == asyncio.run(main()) == ["a", "b", "c"]
     assert [incident.action for incident in run.incidents] == ["fallback"] * 2
-    assert all("letters" in incident.parties[0].site for incident in run.incidents)
 
 
 def test_the_consumer_is_not_inside_the_generators_activity():

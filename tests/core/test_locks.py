@@ -287,12 +287,14 @@ def test_a_lock_is_never_taken_from_an_abandoned_holder(clock):
     assert reader() == "read"
 
 
-def test_a_holder_that_unwinds_on_its_timeout_passes_the_lock_on():
+def test_a_holder_that_unwinds_on_its_timeout_passes_the_lock_on(clock):
     lock = dg.Lock("db")
 
-    @dg.agent_endpoint(timeout=0.05, fallback=dg.SKIP)
+    @dg.agent_endpoint(timeout=5, fallback=dg.SKIP)
     async def writer():
         async with lock:
+            await asyncio.sleep(0)
+            clock.advance(6)
             await asyncio.Event().wait()
 
     async def reader():

@@ -1,6 +1,6 @@
 """Hands incidents to code that we do not control: log handlers, telemetry and callbacks.
 
-Any of those may block for ever. Each has a queue and, while it has mail, a thread of its own, so
+Any of those may block for ever. Each has a queue and, while it has mail, a worker of its own, so
 that a stuck one holds up neither the agents, nor the watchdog, nor the others.
 """
 
@@ -14,13 +14,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+from functools import partial
+
+from deadlockguard.runtime.workers import Worker
 
 logger = logging.getLogger("deadlockguard")
 
 #: How long a run that is ending waits for its incidents to be delivered.
 PATIENCE = 0.5
 _MOST_LETTERS = 10_000
-_MOST_RECIPIENTS = 200
+#: With this many recipients stuck for this many seconds, new ones get no worker.
+_MOST_STUCK, _STUCK_AFTER = 200, 10.0
 
 _Letter = tuple[Callable[[], object], Future[None]]
 
@@ -42,14 +46,16 @@ def post(recipient: Hashable, deliver: Callable[[], object]) -> Future[None] | N
     with _mutex:
         mailbox = _mailboxes.get(recipient)
         if mailbox is None:
-            if len(_mailboxes) >= _MOST_RECIPIENTS and recipient is not logger:
-                log(logging.ERROR, f"{_MOST_RECIPIENTS} on_incident callbacks are stuck.")
+            if recipient is not logger and _too_many_are_stuck():
+                log(
+                    logging.ERROR,
+                    f"{_MOST_STUCK} on_incident callbacks are stuck. No more are run.",
+                )
                 return None
-            mailbox = _Mailbox()
-            threading.Thread(
-                target=_drain, args=(recipient, mailbox), name="deadlockguard-delivery", daemon=True
-            ).start()
+            worker, mailbox = Worker.idle_or_new(), _Mailbox()
             _mailboxes[recipient] = mailbox
+            worker.submit(partial(_drain, recipient, mailbox))
+            worker.submit(worker.release)
         mailbox.letters.append((deliver, receipt))
     return receipt if time.monotonic() - mailbox.busy_since < PATIENCE else None
 
@@ -58,6 +64,13 @@ def log(level: int, message: str, error: BaseException | None = None) -> Future[
     """Log without waiting for the handlers."""
     context = contextvars.copy_context()
     return post(logger, lambda: context.run(logger.log, level, "%s", message, exc_info=error))
+
+
+def _too_many_are_stuck() -> bool:
+    if len(_mailboxes) < _MOST_STUCK:
+        return False
+    long_ago = time.monotonic() - _STUCK_AFTER
+    return sum(mailbox.busy_since < long_ago for mailbox in _mailboxes.values()) >= _MOST_STUCK
 
 
 def _drain(recipient: Hashable, mailbox: _Mailbox) -> None:

@@ -39,6 +39,10 @@ inside: dict[Strand, Activity] = {}
 #: The open `run()` blocks of the main thread, each with the threads that are older than it.
 main_blocks: list[tuple[Activity, frozenset[threading.Thread]]] = []
 
+# Most activities never have either, so they share these until they do. Both stay empty.
+_NO_CHILDREN: dict[Activity, None] = {}
+NO_INCIDENTS: list[Incident] = []
+
 
 def current() -> Activity | None:
     """The activity that this code belongs to."""
@@ -64,7 +68,7 @@ class Activity:
         self.name = work.name
         self.work = work
         self.born = self.started = self.progress = clock.now()
-        self.children: dict[Activity, None] = {}
+        self.children = _NO_CHILDREN
         self.context = copy_context()
         self.covers = work.endpoint
         self.caller: Strand = 0
@@ -85,7 +89,7 @@ class Activity:
         #: The first entry decides the race between finishing (None) and being stopped.
         self.verdicts: list[BaseException | None] = []
         #: The incidents that an outermost activity sees delivered before it returns.
-        self.unsettled: list[Incident] = []
+        self.unsettled = NO_INCIDENTS
         #: What the watchdog remembers of it.
         self.seen: dict[str, float] | None = None
         #: Its progress when its waits began to expire, and the times at which they did.
@@ -113,6 +117,10 @@ class Activity:
         """Become a member of the parent and of the runs around it."""
         if self.parent is None:
             return  # its run knows it as the root
+        if self.parent.children is _NO_CHILDREN:
+            with mutex:
+                if self.parent.children is _NO_CHILDREN:
+                    self.parent.children = {}
         self.parent.children[self] = None
         run: Run | None = self.run
         while run is not None:
@@ -143,6 +151,8 @@ class Activity:
             raise Abandoned
         timeout = self.work.policy.timeout
         now = self.started = clock.now()
+        if not self.attempt:
+            self.born = now
         if timeout is not None:
             self.deadline = now + timeout
         self.touch(now)

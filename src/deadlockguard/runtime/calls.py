@@ -56,9 +56,8 @@ async def acall(
                 if work.ladder is not None:
                     await work.ladder.aadmit(activity)
                 with activity:
-                    result = await (_run_moved if sync else run_inline)(
-                        activity, function, args, kwargs
-                    )
+                    run: _Runner = _run_moved if sync else run_inline
+                    result = await run(activity, function, args, kwargs)
                 _succeeded(activity)
                 return result
             except FAILURES as error:
@@ -106,7 +105,7 @@ async def _run_moved(activity: Activity, function: Function, args: Args, kwargs:
 
 def _succeeded(activity: Activity) -> None:
     run = activity.run
-    if run.stand_ins and activity.work.kind != "fallback":
+    if run.stand_ins and activity.work.kind not in ("fallback", "router"):
         orchestrator.restore(activity)
     if run.fallbacks and activity.work.kind == "function":
         run.fallbacks.pop(activity.name, None)

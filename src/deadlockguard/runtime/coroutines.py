@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
+from types import CoroutineType
 from typing import Any
 
 from deadlockguard.errors import Abandoned, IncidentError
@@ -31,8 +32,7 @@ async def run_inline(
     token = active.set(activity)
     driver = None
     try:
-        driver = _Driver(activity, function(*args, **kwargs).__await__())
-        activity.wake = driver.wake
+        driver = activity.wake = _Driver(activity, function(*args, **kwargs))
         if activity.fenced:  # it was stopped before it could be woken
             driver.close()
             raise Abandoned
@@ -62,8 +62,9 @@ class _Driver(Generator[Any, Any, Any]):
         "cr_await",
     )
 
-    def __init__(self, activity: Activity, steps: Generator[Any, Any, Any]) -> None:
-        self.cr_await = steps  # under the name by which stack readers follow a chain of coroutines
+    def __init__(self, activity: Activity, awaitable: Any) -> None:
+        # This is the name by which readers of stacks follow a chain of coroutines.
+        self.cr_await = awaitable if type(awaitable) is CoroutineType else awaitable.__await__()
         self._activity = activity
         self._task: Any = activity.strand
         self._awaited: Any = None
@@ -97,7 +98,7 @@ class _Driver(Generator[Any, Any, Any]):
             activity.resumed = None
         return awaited
 
-    def wake(self) -> None:
+    def __call__(self) -> None:
         """From any thread: cancel the coroutine."""
         task = self._task
         if isinstance(task, asyncio.Task):
@@ -133,7 +134,7 @@ class _Driver(Generator[Any, Any, Any]):
         inside[self._task] = self._activity
 
 
-async def _finish_alone(steps: Generator[Any, Any, Any], awaited: Any) -> None:
+async def _finish_alone(steps: Any, awaited: Any) -> None:
     """Its result is dropped. Cancelling this, as `asyncio.run` does at its end, drops the rest."""
     with suppress(BaseException):
         while True:

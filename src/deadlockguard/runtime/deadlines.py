@@ -69,6 +69,8 @@ def _excuse(activity: Activity, lost: float, now: float) -> None:
 
 
 def _enforce(activity: Activity, now: float) -> None:
+    if activity.moved and activity.wake is None:
+        return  # its result is ready, and a busy caller has yet to collect it
     blocker = _loop_blocker(activity, now)
     if blocker is not None and not within(blocker, activity) and _wait_out(activity, blocker, now):
         return

@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 from deadlockguard.incidents import delivery, store, telemetry
 from deadlockguard.incidents.record import Action, Incident, Step
 from deadlockguard.runtime import clock, watchdog
-from deadlockguard.runtime.activity import Activity, active
+from deadlockguard.runtime.activity import NO_INCIDENTS, Activity, active
 from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.watchdog import mutex
 
@@ -59,7 +59,10 @@ def record(incident: Incident, activity: Activity | None, *others: Activity | No
                     envelope.callbacks.append(run.on_incident)
                 run = run.parent
         if activity is not None:
-            _keep(_outermost(activity).unsettled, incident)
+            outermost = _outermost(activity)
+            if outermost.unsettled is NO_INCIDENTS:
+                outermost.unsettled = []
+            _keep(outermost.unsettled, incident)
 
 
 def report(incident: Incident, activity: Activity | None, *others: Activity | None) -> None:

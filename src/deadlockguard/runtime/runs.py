@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
 from deadlockguard.runtime.work import PASSED_ON
 
@@ -14,6 +14,22 @@ if TYPE_CHECKING:
     from deadlockguard.runtime.settings import Settings
     from deadlockguard.runtime.strands import Strand
     from deadlockguard.runtime.waits import Vertex, Wait
+
+
+T = TypeVar("T")
+
+
+class _OnFirstUse(Generic[T]):
+    """Like `cached_property`, but two threads that race for it get the same object."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, run: object, owner: object = None) -> T:
+        return cast(T, self if run is None else vars(run).setdefault(self._name, self._make()))
 
 
 class Plan(Protocol):
@@ -40,7 +56,12 @@ class Run:
     """
 
     # Most runs are one short call, so whatever they may not need starts as a class attribute.
+    incidents: _OnFirstUse[list[Incident]] = _OnFirstUse(list)
     needs_review = False
+    #: By name, the activities in progress here or in a nested run.
+    members: _OnFirstUse[dict[str, dict[Activity, None]]] = _OnFirstUse(dict)
+    #: By name, the strand that called the last activity to end.
+    ended: _OnFirstUse[dict[str, Strand]] = _OnFirstUse(dict)
     is_block = False
     on_incident: Callable[[Incident], object] | None = None
     plan: Plan | None = None
@@ -63,11 +84,6 @@ class Run:
     def __init__(self, root: Activity, parent: Run | None, settings: Settings | None) -> None:
         self.name: str = root.name
         self.root, self.parent, self.settings = root, parent, settings
-        self.incidents: list[Incident] = []
-        #: By name, the activities in progress here or in a nested run.
-        self.members: dict[str, dict[Activity, None]] = {}
-        #: By name, the strand that called the last activity to end.
-        self.ended: dict[str, Strand] = {}
         if parent is not None:
             self.lent, self.bounded = parent._passed_on(), parent.bounded
         if settings is not None:

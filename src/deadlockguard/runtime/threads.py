@@ -114,6 +114,7 @@ class Move:
             return None, error
         finally:
             inside.pop(thread, None)
+            activity.wake = None
             self.busy = False
 
     def _unwrap(self, outcome: _Outcome) -> Any:

@@ -40,6 +40,10 @@ class Worker:
                 f"{len(_stuck)} threads are still blocked in calls that were abandoned, so no more "
                 "sync work is taken on. Give those calls timeouts of their own, or restart."
             )
+        return Worker.idle_or_new()
+
+    @staticmethod
+    def idle_or_new() -> Worker:
         try:
             return _idle.pop()
         except IndexError:
