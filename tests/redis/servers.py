@@ -10,8 +10,6 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from deadlockguard.redis.server import SETTLE
-
 
 class RedisServer:
     def __init__(self, password=None):
@@ -37,10 +35,6 @@ class RedisServer:
             except redis.ConnectionError:
                 assert time.monotonic() < end, "redis-server did not start"
                 time.sleep(0.01)
-
-    def settle(self):
-        """Wait out the time in which a new server grants nothing."""
-        time.sleep(SETTLE + 1)
 
     def kill(self):
         self.process.kill()

@@ -292,8 +292,8 @@ def changes_its_mind(line):
 
 
 def test_a_stale_part_of_the_graph_is_no_deadlock(cluster, monkeypatch):
-    sent, send = [], probes.Prober._send
-    monkeypatch.setattr(probes.Prober, "_send", lambda *a: (sent.append(a), send(*a)))
+    sent, send = [], probes.Prober._tell
+    monkeypatch.setattr(probes.Prober, "_tell", lambda *a: (sent.append(a), send(*a)))
 
     def release_once_suspected():
         until(lambda: len(sent) >= 3)

@@ -90,8 +90,9 @@ class _Watch:
         yield from events
 
     def look(self) -> Iterator[Event]:
+        run = self._roster.server.run
         workers, incidents = self._roster.read()
-        if self._is_down:
+        if self._is_down or run not in ("", self._roster.server.run):
             yield {"event": "redis", "status": "up", "detail": "Redis answers again"}
             self._is_down = False
             self._judges_from = time.monotonic() + self._roster.frozen_after
@@ -110,8 +111,10 @@ class _Watch:
             if earlier is None or earlier.status != worker.status:
                 yield _worker_event(worker, worker.status)
         for worker in before.values():
-            if worker.status != "dead":
-                yield _worker_event(worker, "missing" if worker.id in self._unheard else "left")
+            if worker.id in self._unheard and worker.status != "dead":
+                yield _worker_event(worker, "missing")
+            elif worker.status == "alive":
+                yield _worker_event(worker, "left")
         self._unheard = set()
 
     def _new_waits(self, workers: list[Presence]) -> Iterator[Event]:

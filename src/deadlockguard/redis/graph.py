@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
 from deadlockguard.redis import remote
-from deadlockguard.redis.leases import SharedWait
 from deadlockguard.redis.remote import Record, RemoteActivity, RemoteWait
+from deadlockguard.redis.shares import SharedWait
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.deadlocks import Deadlock
@@ -108,6 +108,11 @@ class Graph:
             return FREE
         # As for a local semaphore, an abandoned holder is no way out.
         return True, [t for t, note in holders if not (note and json.loads(note).get("abandoned"))]
+
+    def holdings_in(self, deadlock: Mapping[str, Sequence[str]]) -> list[str]:
+        """Each lock that a member holds, followed by its ticket."""
+        pairs = [(lock, t) for lock, held in self.holders.items() for t, _ in held if t in deadlock]
+        return [word for pair in pairs for word in pair]
 
     def stand_ins(
         self, deadlock: Mapping[str, Sequence[str]], offset: float

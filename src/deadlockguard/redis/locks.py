@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import concurrent.futures
-from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 from deadlockguard.incidents import delivery
 from deadlockguard.redis import membership
-from deadlockguard.redis.leases import Lease, Share, SharedWait
-from deadlockguard.redis.server import Unreachable
+from deadlockguard.redis.leases import Lease
+from deadlockguard.redis.shares import Share, SharedWait
 from deadlockguard.runtime import clock, reporting
 from deadlockguard.runtime.activity import active, check_fence
 from deadlockguard.runtime.blocking import ablock, block
@@ -32,27 +30,31 @@ class SharedSemaphore(Semaphore):
         return _entered(_take_at_once(share) or block(SharedWait(share)))
 
     async def __aenter__(self) -> Lease:  # type: ignore[override]
-        return _entered(await ablock(SharedWait(self._current())))
+        share = self._current()
+        with _Attempt(share) as attempt:
+            if attempt.is_worthwhile:
+                attempt.reply = await share.worker.arequest(attempt.request)
+        return _entered(attempt.lease or await ablock(SharedWait(share)))
 
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         if (lease := self._let_go()) is None:
             return
-        certain = lease.is_certain()
-        had_it = lease.share.worker.release(lease.share, lease.ticket)
-        if (lost := _judge(lease, certain, had_it)) and error is None:
+        with _Release(lease) as release:
+            if kind is not GeneratorExit:  # the collector may close a generator on any thread
+                release.reply = lease.share.worker.request(release.request)
+        if lease.error is not None and error is None:
             concurrent.futures.wait(_unanswered(lease), delivery.PATIENCE)
-            raise lost
+            raise lease.error
 
     async def __aexit__(self, kind: object = None, error: object = None, *_: object) -> None:
         if (lease := self._let_go()) is None:
             return
-        certain = lease.is_certain()
-        if kind is GeneratorExit:  # a coroutine that is being closed may not await
-            lease.share.worker.release_later(lease.share, lease.ticket)
-            return
-        if (lost := _judge(lease, certain, await _release(lease))) and error is None:
+        with _Release(lease) as release:
+            if kind is not GeneratorExit:  # a coroutine that is being closed may not await
+                release.reply = await lease.share.worker.arequest(release.request)
+        if lease.error is not None and error is None:
             await reporting.await_receipts(_unanswered(lease))
-            raise lost
+            raise lease.error
 
     def acquire(self, blocking: bool = True, timeout: Duration | None = None) -> bool:
         limit = seconds("timeout", None if timeout == -1 else timeout, zero=True) if blocking else 0
@@ -129,55 +131,62 @@ class SharedLock(SharedSemaphore, Lock):
         return type(self), (self.name,)
 
 
+class _Attempt:
+    """One request that does not queue. Any outcome but a grant is left to a proper wait."""
+
+    lease: Lease | None = None
+    reply: Any = None
+
+    def __init__(self, share: Share) -> None:
+        check_fence()
+        self.is_worthwhile = not share.line.size and len(share.leases) < share.permits
+        self._share, self._ticket, self._asked = share, share.worker.ticket(share), clock.now()
+        self.request = share.request(self._ticket)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        share, activity = self._share, active.get()
+        if not self.is_worthwhile or isinstance(self.reply, list):
+            return
+        if self.reply is None or share.is_stale(self._asked) or (activity and activity.fenced):
+            share.worker.release_later(share, self._ticket)  # it may have been granted
+        else:
+            holder = this_strand(), activity
+            self.lease = share.admit(self._ticket, self.reply, holder, self._asked)
+
+
+class _Release:
+    """Counts a lease as lost unless its holder is known to have been alone to the end."""
+
+    reply: Any = None
+
+    def __init__(self, lease: Lease) -> None:
+        self._lease, self._was_certain = lease, lease.is_certain()
+        self.request = lease.share.release_of(lease.ticket)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        lease = self._lease
+        if self.reply is None:
+            lease.share.worker.release_later(lease.share, lease.ticket)
+        if kind is None and not (self._was_certain if self.reply is None else self.reply):
+            lease.lose()
+
+
 def _take_at_once(share: Share) -> Lease | None:
-    """One request from the caller's own thread. All but a grant is left to a proper wait."""
-    check_fence()
-    own = share.worker
-    if share.line.size or own.trouble or len(share.leases) >= share.permits:
-        return None
-    ticket, asked = own.ticket(share), clock.now()
-    try:
-        token = own.server.call(*share.request(ticket))
-    except BaseException as error:
-        own.release_later(share, ticket)  # it may have been granted all the same
-        if isinstance(error, Unreachable):
-            return None
-        raise
-    if not isinstance(token, int):
-        return None
-    activity = active.get()
-    if share.is_stale(asked) or (activity is not None and activity.fenced):
-        own.release_later(share, ticket)
-        return None
-    return share.admit(ticket, token, (this_strand(), activity), asked)
+    with _Attempt(share) as attempt:
+        if attempt.is_worthwhile:
+            attempt.reply = share.worker.request(attempt.request)
+    return attempt.lease
 
 
 def _entered(lease: Lease) -> Lease:
     lease.share._note_held(lease.holder[0])
     return lease
-
-
-async def _release(lease: Lease) -> bool | None:
-    loop = asyncio.get_running_loop()
-    answer: asyncio.Future[bool | None] = loop.create_future()
-
-    def settle(had_it: bool | None) -> None:
-        if not answer.done():
-            answer.set_result(had_it)
-
-    def receipt(had_it: bool | None) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(settle, had_it)
-
-    lease.share.worker.release_later(lease.share, lease.ticket, receipt)
-    return await answer
-
-
-def _judge(lease: Lease, was_certain: bool, had_it: bool | None) -> Exception | None:
-    """The error to raise, unless the holder is known to have been alone to the end."""
-    if not (was_certain if had_it is None else had_it):
-        lease.lose()
-    return lease.error
 
 
 def _unanswered(lease: Lease) -> list[reporting.Receipt]:

@@ -90,11 +90,11 @@ class Roster:
     """Reads the workers, and the incidents that it has not read before."""
 
     def __init__(self, server: Server, frozen_after: float) -> None:
-        self._server, self.frozen_after = server, frozen_after
+        self.server, self.frozen_after = server, frozen_after
         self._after = "0-0"
 
     def read(self) -> tuple[list[Presence], list[dict[str, Any]]]:
-        beats, entries = self._server.call("roster", self._after)
+        beats, entries = self.server.call("roster", self._after)
         if entries:
             self._after = entries[-1][0]
         workers = [self._presence(*beat) for beat in beats]

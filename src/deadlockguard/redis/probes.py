@@ -1,26 +1,31 @@
 """Finds a deadlock across workers, proves it, and has exactly one victim failed.
 
-The published parts of the graph are stale, so a deadlock among them is only a suspicion. It was
-read before the instant at which Redis listed the locks' holders. A probe then visits every worker
-in it, each of which checks that its waits are still the very same. A wait that existed before that
-instant and after it existed at it, so a probe that gets through has proved a real deadlock.
+The published parts of the graph are stale, so a deadlock among them is only a suspicion. They were
+read before the instant at which Redis listed the locks' holders. The victim's worker then sends a
+probe, asking every member whether its waits are still the very same. A wait that existed before
+that instant and after it existed at it, so if all say yes, the deadlock is real.
 
-The victim's worker is visited last. It marks the victim in Redis, which refuses if another member
-is marked already, so two probes with different views cannot fail two.
+Last, it marks the victim in Redis, which refuses if another member is marked already. Two workers
+with different views therefore cannot fail two.
 """
 
 from __future__ import annotations
 
 import json
+import os
+import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 from deadlockguard.errors import DeadlockError
 from deadlockguard.incidents.record import Incident
 from deadlockguard.redis.graph import Graph, Part, worker_of
 from deadlockguard.redis.remote import Record
+from deadlockguard.redis.server import Operation
 from deadlockguard.runtime import clock, deadlines, deadlocks
 from deadlockguard.runtime.activity import QUIET
+from deadlockguard.runtime.deadlocks import Deadlock
 from deadlockguard.runtime.plain.scene import Dull, Scene, Sighted
 from deadlockguard.runtime.rules import find_deadlock
 from deadlockguard.runtime.waits import View, Wait
@@ -29,57 +34,129 @@ from deadlockguard.runtime.watchdog import mutex
 if TYPE_CHECKING:
     from deadlockguard.redis.worker import Worker
 
-#: Starts a message that is a probe. Any other wakes the waiters for a lock.
-MARK = "p"
-#: Milliseconds after which a probe proves nothing about the present.
-_FRESH = 2000
+#: Seconds after which a deadlock that still seems to be there is taken up again.
+_AGAIN = 0.3
+#: Whoever closes a cycle sees it. The others read the graph only this often, to be safe.
+_ROUTINE = 1.0
+#: Seconds after which a probe says too little of the present.
+_FRESH = 5
+
+
+@dataclass
+class _Probe:
+    deadlock: Deadlock
+    #: The victim's key, and the need of each of this worker's members.
+    victim: str
+    claims: Record
+    conviction: Operation
+    unheard: set[str]
+    sent: float
 
 
 class Prober:
+    """It runs on the worker's thread alone."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._dull: Dull = {}
+        self._published: Record = {}
+        self._next_reading = 0.0
+        self._suspected: dict[frozenset[str], float] = {}
+        self._probes: dict[str, _Probe] = {}
 
     def look(self) -> None:
-        """Publish this worker's part, and send a probe after each deadlock that it seems in."""
-        worker = self._worker
+        """Publish this worker's part, and take up each deadlock that it seems to be in."""
+        worker, now = self._worker, time.monotonic()
+        self._probes = {k: probe for k, probe in self._probes.items() if now - probe.sent < _FRESH}
         if not (worker.leases and worker.waiting):
             return
         part = self._read(self._scene())
-        if not (starts := part.shared_waits()):
+        starts = part.shared_waits()
+        if not starts or (part.needs == self._published and now < self._next_reading):
             return
         graph = Graph(worker.server.call("graphs", worker.id, part.to_json()))
+        self._published, self._next_reading = part.needs, now + _ROUTINE
         seen, holders = worker.server.call("holders", *graph.locks)
         graph.holders = dict(zip(graph.locks, holders, strict=True))
-        probed: set[str] = set()
+        self._suspected = {key: at for key, at in self._suspected.items() if now - at < _AGAIN}
+        members: set[str] = set()
         for start in starts:
-            deadlock = {} if start in probed else find_deadlock(start, graph.needs)
-            if deadlock.keys() - probed and not _is_the_watchdogs(deadlock, part):
-                probed.update(deadlock)
-                self._probe(graph, deadlock, seen)
+            deadlock = {} if start in members else find_deadlock(start, graph.needs)
+            members.update(deadlock)
+            if deadlock and not _is_the_watchdogs(deadlock, part):
+                self._take_up(graph, deadlock, seen, now)
 
-    def pass_on(self, message: str) -> None:
-        """Check this worker's share of a probe, and send it on or fail its victim."""
-        probe = json.loads(message.removeprefix(MARK))
-        claims = probe["route"].pop(0)[1]
+    def receive(self, message: str) -> None:
+        match json.loads(message):
+            case ["look"]:
+                self._next_reading = 0.0
+                self.look()
+            case ["probe", number, asker, claims] if self._confirm(claims):
+                self._tell({asker: ["yes", number, self._worker.id]})
+            case ["yes", number, member] if number in self._probes:
+                self._probes[number].unheard.discard(member)
+                self._convict_if_proved(number)
+
+    def _take_up(
+        self, graph: Graph, deadlock: Mapping[str, Sequence[str]], seen: int, now: float
+    ) -> None:
+        me = self._worker.id
+        if frozenset(deadlock) in self._suspected:
+            self._next_reading = now
+            return
+        self._suspected[frozenset(deadlock)] = now
+        stand_ins, keys = graph.stand_ins(deadlock, self._worker.server.offset)
+        if (verdict := deadlocks.judge(stand_ins)) is None:
+            return
+        victim = keys[verdict[0]]
+        if worker_of(victim) != me:
+            self._tell({worker_of(victim): ["look"]})
+            return
+        claims: dict[str, Record] = {}
+        for key in deadlock:
+            claims.setdefault(worker_of(key), {})[key] = graph.claims[key]
+        waits = [keys[wait] for wait in deadlocks.members(stand_ins)]
+        held = graph.holdings_in(deadlock)
+        conviction: Operation
+        conviction = "convict", victim, seen, _FRESH * 1000, len(waits), *waits, *held
+        number, mine = os.urandom(8).hex(), claims.pop(me)
+        self._probes[number] = _Probe(stand_ins, victim, mine, conviction, set(claims), now)
+        self._next_reading = now + _AGAIN
+        self._tell({member: ["probe", number, me, its] for member, its in claims.items()})
+        self._convict_if_proved(number)
+
+    def _tell(self, messages: Mapping[str, list[object]]) -> None:
+        self._worker.server.call_all([("tell", to, json.dumps(m)) for to, m in messages.items()])
+
+    def _confirm(self, claims: Record) -> dict[str, Wait]:
+        """The waits among these vertices, if all are as they were. Else nothing."""
         scene = self._scene()
         part = self._read(scene)
         if any(part.needs.get(key) != need for key, need in claims.items()):
+            return {}
+        waits = {key: v for key in claims if isinstance(v := part.vertices.get(key), Wait)}
+        locks = [w.claim.lock for w in waits.values() if isinstance(w, Sighted) and w.claim]
+        return {} if scene and locks and not scene.is_as_read(locks) else waits
+
+    def _convict_if_proved(self, number: str) -> None:
+        if self._probes[number].unheard:
             return
-        waits = [v for key in claims if isinstance(v := part.vertices.get(key), Wait)]
-        locks = [w.claim.lock for w in waits if isinstance(w, Sighted) and w.claim]
-        if scene and locks and not scene.is_as_read(locks):
+        probe = self._probes.pop(number)
+        waits = self._confirm(probe.claims)
+        if not waits or not self._worker.server.call(*probe.conviction):
             return
-        if probe["route"]:
-            self._send(probe)
-        else:
-            self._convict(probe, cast(Wait, part.vertices[probe["victim"]]), waits)
+        victim = waits[probe.victim]
+        _, incident = cast(tuple[Wait, Incident], deadlocks.judge(probe.deadlock))
+        with mutex:
+            if not victim.done:
+                deadlocks.announce(incident, victim.activity, list(waits.values()))
+                victim.fail(DeadlockError(incident))
 
     def _scene(self) -> Scene | None:
         """Once a wait has lasted, stacks are read too, for plain locks, joins and futures."""
         now = clock.now()
         with mutex:
-            began = [wait.began for waiters in self._worker.waiting.values() for wait in waiters]
+            began = [next(iter(waiters)).began for waiters in self._worker.waiting.values()]
         lasting = now - min(began, default=now) >= QUIET
         scene = Scene(deadlines.silent[:], now, self._dull) if lasting else None
         self._dull = scene.dull if scene else {}
@@ -89,39 +166,6 @@ class Prober:
         view = View(scene.sighted, thorough=True) if scene else View(thorough=True)
         with mutex:
             return Part(self._worker, view)
-
-    def _probe(self, graph: Graph, deadlock: Mapping[str, Sequence[str]], seen: int) -> None:
-        stand_ins, keys = graph.stand_ins(deadlock, self._worker.server.offset)
-        verdict = deadlocks.judge(stand_ins)
-        if verdict is None:
-            return
-        victim, incident = keys[verdict[0]], verdict[1]
-        claims: dict[str, Record] = {}
-        for key in deadlock:
-            claims.setdefault(worker_of(key), {})[key] = graph.claims[key]
-        held = [(n, t) for n, holders in graph.holders.items() for t, _ in holders if t in deadlock]
-        probe = {
-            "route": sorted(claims.items(), key=lambda stop: stop[0] == worker_of(victim)),
-            "victim": victim,
-            "seen": seen,
-            "waits": [keys[wait] for wait in deadlocks.members(stand_ins)],
-            "held": [word for pair in held for word in pair],
-            "incident": incident.to_dict(),
-        }
-        self._send(probe)
-
-    def _send(self, probe: dict[str, Any]) -> None:
-        self._worker.server.call("tell", probe["route"][0][0], MARK + json.dumps(probe))
-
-    def _convict(self, probe: dict[str, Any], victim: Wait, waits: list[Wait]) -> None:
-        evidence = probe["seen"], _FRESH, len(probe["waits"]), *probe["waits"], *probe["held"]
-        if not self._worker.server.call("convict", probe["victim"], *evidence):
-            return
-        incident = Incident.from_dict(probe["incident"])
-        with mutex:
-            if not any(wait.done for wait in waits):
-                deadlocks.announce(incident, victim.activity, waits)
-                victim.fail(DeadlockError(incident))
 
 
 def _is_the_watchdogs(deadlock: Mapping[str, Sequence[str]], part: Part) -> bool:

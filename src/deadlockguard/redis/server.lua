@@ -19,7 +19,7 @@ local time = call('TIME')
 local micros = time[1] * 1000000 + time[2]
 local now = math.floor(micros / 1000)
 
-local PLACE, GRAPH, REMEMBERED, DAY = 1000, 2000, 3600000, 86400000
+local PLACE, GRAPH, REMEMBERED, DAY = 1000, 3000, 3600000, 86400000
 local MOST_INCIDENTS = 1000
 local server = prefix .. 'server'
 

@@ -43,7 +43,8 @@ class Server:
         self.lease_ms = round(settings.lease * 1000)
         self._all: WeakSet[Any] = WeakSet()
         self._idle = [self._connection()]
-        self._run = ""
+        #: Changes when the server restarts.
+        self.run = ""
         self._offsets: deque[float] = deque(maxlen=20)
 
     def call(self, *operation: str | float) -> Any:
@@ -72,9 +73,11 @@ class Server:
         connection = self._connection()
         try:
             connection.send_command("SUBSCRIBE", f"{self.settings.prefix}:to:{worker}")
-            connection.read_response()
             while True:
-                yield connection.read_response()[2] if connection.can_read(1) else ""
+                kind, *_, message = connection.read_response()
+                yield message if kind == "message" else ""
+                if not connection.can_read(1):  # or a connection that was cut would seem quiet
+                    connection.send_command("PING", check_health=False)
         except (redis.RedisError, OSError) as error:
             raise self._unreachable(error) from None
         finally:
@@ -128,12 +131,12 @@ class Server:
             raise
 
     def _greet(self, connection: Any) -> None:
-        hello = "hello", self._run, round(SETTLE * 1000), self.lease_ms
+        hello = "hello", self.run, round(SETTLE * 1000), self.lease_ms
         connection.send_command("EVAL", _SCRIPT, 0, self.settings.prefix, *hello)
         run, microseconds = connection.read_response()
-        if run != self._run:
+        if run != self.run:
             self._offsets.clear()
-        self._run, connection.greeted = run, True
+        self.run, connection.greeted = run, True
         self.note_time(microseconds)
 
     def _unreachable(self, error: Exception) -> Unreachable:

@@ -19,15 +19,16 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 from deadlockguard.incidents import delivery
 from deadlockguard.incidents.record import Incident
 from deadlockguard.redis import presence, probes
-from deadlockguard.redis.leases import Lease, Share, SharedWait
+from deadlockguard.redis.leases import Lease
 from deadlockguard.redis.server import Operation, Server, Unreachable
 from deadlockguard.redis.settings import Settings
+from deadlockguard.redis.shares import Share, SharedWait
 from deadlockguard.runtime import clock, sharing, watchdog
 from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.watchdog import mutex
@@ -36,16 +37,15 @@ from deadlockguard.runtime.watchdog import mutex
 _TICK = 0.2
 #: Most waits end sooner than this, and are spared the search for a deadlock.
 _FIRST_LOOK = 0.005
+#: Followed by a lock's name, the message that it may be free. Any other is about a deadlock.
+_WAKE = "w"
 _MOST_UNSENT = 1000
 #: Seconds for which a process that is ending waits for Redis.
 _LAST_WORDS = 1.0
 
 
-class _Release(NamedTuple):
-    share: Share
-    ticket: str
-    #: Told whether Redis still had the lease, or None if it could not be asked.
-    receipt: Callable[[bool | None], object] | None
+#: Is given the reply to an operation, or None if Redis could not be asked.
+Receipt = Callable[[Any], object]
 
 
 class Worker:
@@ -60,7 +60,7 @@ class Worker:
         self._shares: WeakValueDictionary[tuple[str, int], Share] = WeakValueDictionary()
         self._serials = itertools.count()
         self._asking: set[Share] = set()
-        self._releases: deque[_Release] = deque()
+        self._errands: deque[tuple[Operation, Receipt | None]] = deque()
         self._unreleased: deque[Operation] = deque(maxlen=_MOST_UNSENT)
         self._messages: deque[str] = deque(maxlen=_MOST_UNSENT)
         self._pulse = presence.Pulse(self)
@@ -109,23 +109,35 @@ class Worker:
         self._asking.add(share)
         self._ring()
 
-    def release(self, share: Share, ticket: str) -> bool | None:
-        """Whether Redis still had the lease, or None if it could not be asked."""
-        had_it = None
-        try:
-            if self.trouble is None:
-                had_it = bool(self.server.call(*share.release_of(ticket)))
-        except Unreachable:
-            pass
-        finally:
-            if had_it is None:
-                self.release_later(share, ticket)
-        return had_it
+    def request(self, operation: Operation) -> Any:
+        """The reply to a request from the caller's own thread, or None if Redis is in trouble."""
+        with suppress(Unreachable):
+            return None if self.trouble else self.server.call(*operation)
+        return None
 
-    def release_later(
-        self, share: Share, ticket: str, receipt: Callable[[bool | None], object] | None = None
-    ) -> None:
-        self._releases.append(_Release(share, ticket, receipt))
+    def arequest(self, operation: Operation) -> asyncio.Future[Any]:
+        """The same for async code. The request is made even if the caller is cancelled."""
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+
+        def settle(reply: Any) -> None:
+            if not future.done():
+                future.set_result(reply)
+
+        def receipt(reply: Any) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(settle, reply)
+
+        if self.trouble:
+            settle(None)
+        else:
+            self._errands.append((operation, receipt))
+            self._ring()
+        return future
+
+    def release_later(self, share: Share, ticket: str) -> None:
+        """Have a ticket released, whether or not it was granted, and however long Redis is away."""
+        self._errands.append((share.release_of(ticket), None))
         self._ring()
 
     def publish(self, incident: Incident | None) -> None:
@@ -179,11 +191,12 @@ class Worker:
                 self._fail_closed(str(error))
             except Exception as error:  # one bad round must not cost every lease in the process
                 delivery.log(logging.ERROR, "The Redis thread failed in a round.", error)
+                self._fail_closed(f"Redis at {self.settings.address} gave an unexpected reply")
             rest = min(self._next_tick, self._next_look) - time.monotonic()
             with suppress(Empty):
                 self._bell.get(timeout=max(rest, 0))
-                while True:
-                    self._bell.get_nowait()
+            while not self._bell.empty():
+                self._bell.get()
         with suppress(Unreachable):
             self._exchange()
             self._pulse.beat()
@@ -194,17 +207,14 @@ class Worker:
         if now >= self._next_tick:
             self._next_tick = now + min(_TICK, self.settings.lease / 5)
             self._tick(now)
-        passing = []
-        while self._messages:
-            message = self._messages.popleft()
-            if message.startswith(probes.MARK):
-                passing.append(message)
-            else:
-                with mutex:
-                    self._asking.update(s for s in self.waiting if s.name == message[1:])
+        messages = [self._messages.popleft() for _ in range(len(self._messages))]
+        if woken := {message[1:] for message in messages if message.startswith(_WAKE)}:
+            with mutex:
+                self._asking.update(share for share in self.waiting if share.name in woken)
         self._exchange()
-        for message in passing:
-            self._prober.pass_on(message)
+        for message in messages:
+            if not message.startswith(_WAKE):
+                self._prober.receive(message)
         if now >= self._next_look:
             self._next_look = NEVER
             self._prober.look()
@@ -227,27 +237,26 @@ class Worker:
         self._next_look = now
 
     def _exchange(self) -> None:
-        """Send the releases and the requests that are due, in one round trip."""
-        releases = [self._releases.popleft() for _ in range(len(self._releases))]
+        """Send the errands and the waiters' requests that are due, in one round trip."""
+        errands = [self._errands.popleft() for _ in range(len(self._errands))]
         with mutex:
             asking, self._asking = self._asking, set()
             tickets = {share: self.ticket(share) for share in asking if share.line.size}
             requests = [(*share.request(t), *share.place()) for share, t in tickets.items()]
         leaves = [("leave", s.name, s.permits, self.id) for s in asking if s not in tickets]
-        frees = [release.share.release_of(release.ticket) for release in releases]
         asked = clock.now()
         try:
-            replies = self.server.call_all([*frees, *requests, *leaves])
-        except Unreachable:
-            self._releases.extend(releases)
+            replies = self.server.call_all([*(e[0] for e in errands), *requests, *leaves])
+        except BaseException:
+            self._errands.extend(errands)
             self._unreleased.extend(share.release_of(t) for share, t in tickets.items())
             raise
-        for release, had_it in zip(releases, replies, strict=False):
-            if release.receipt is not None:
-                release.receipt(bool(had_it))
         with mutex:
-            for (share, ticket), reply in zip(tickets.items(), replies[len(frees) :], strict=False):
-                share.answered(ticket, reply, asked)
+            for share, reply in zip(tickets, replies[len(errands) :], strict=False):
+                share.answered(tickets[share], reply, asked)
+        for (_, receipt), reply in zip(errands, replies, strict=False):
+            if receipt is not None:
+                receipt(reply)
 
     def _fail_closed(self, cause: str) -> None:
         if self.trouble is None:
@@ -258,10 +267,11 @@ class Worker:
                 for wait in share.waiters():
                     wait.fail_closed(cause)
             self._asking.clear()  # a place in a queue lapses by itself
-        while self._releases:
-            share, ticket, receipt = self._releases.popleft()
-            self._unreleased.append(share.release_of(ticket))
-            if receipt is not None:
+        while self._errands:
+            operation, receipt = self._errands.popleft()
+            if receipt is None:
+                self._unreleased.append(operation)
+            else:
                 receipt(None)
 
 

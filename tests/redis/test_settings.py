@@ -1,0 +1,114 @@
+import traceback
+
+import pytest
+
+import deadlockguard as dg
+from deadlockguard.cli import main
+from deadlockguard.redis import configure, membership, settings
+from tests.redis.servers import RedisServer
+from tests.redis.workers import hold, lock, take
+from tests.support import run_script
+
+
+@pytest.fixture(autouse=True)
+def _unconfigured(monkeypatch):
+    yield
+    monkeypatch.undo()
+    configure(None)
+
+
+def test_without_a_url_a_shared_lock_is_an_error(capsys):
+    for make in (lambda: lock("db"), lambda: dg.Semaphore("api", 2, shared=True)):
+        with pytest.raises(dg.GuardError, match="set DEADLOCKGUARD_REDIS_URL"):
+            make()
+    assert main(["watch"]) == 2 and "DEADLOCKGUARD_REDIS_URL" in capsys.readouterr().err
+
+
+def test_without_the_package_the_error_names_the_extra_and_guarding_goes_on(tmp_path):
+    script = """
+        import logging, os, queue, sys
+        from logging.handlers import QueueHandler
+        sys.modules["redis"] = None
+        os.environ["DEADLOCKGUARD_REDIS_URL"] = f"unix://{os.getcwd()}/none.sock"
+        import deadlockguard as dg
+
+        logging.getLogger("deadlockguard").addHandler(QueueHandler(logged := queue.Queue()))
+        print(dg.agent_endpoint(lambda: "guarded")(), logged.get(timeout=20).message)
+        try:
+            dg.Lock("db", shared=True)
+        except dg.GuardError as error:
+            print(error)
+    """
+    logged, raised = run_script(tmp_path, script).splitlines()
+    assert logged.startswith("guarded Nothing is published") and "deadlockguard[redis]" in raised
+
+
+def test_the_environment_names_the_server_the_prefix_and_the_lease(monkeypatch):
+    with RedisServer() as server:
+        monkeypatch.setenv("DEADLOCKGUARD_REDIS_URL", f"{server.url}?db=3&decode_responses=0")
+        monkeypatch.setenv("DEADLOCKGUARD_REDIS_PREFIX", "shop")
+        monkeypatch.setenv("DEADLOCKGUARD_REDIS_LEASE", "40")
+        with lock("db"):
+            server.client.select(3)
+            assert 15_000 < server.client.pttl("shop:lock:db") <= 40_000
+
+
+def test_prefixes_keep_locks_apart(cluster):
+    cluster.start(hold, "db").arrived()
+    configure(cluster.server.url, prefix=cluster.prefix + "-other")
+    assert take(None, "db")
+
+
+def test_settings_cannot_change_under_a_held_lock(cluster):
+    with lock("db"), pytest.raises(dg.GuardError, match="while a shared lock is held"):
+        cluster.configure(lease=5)
+
+
+@pytest.mark.parametrize("bad", [{"lease": 0}, {"lease": "5"}, {"lease": 1e9}, {"prefix": ""}])
+def test_bad_settings_are_named(bad, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(bad))}="):
+        configure(f"unix://{tmp_path}/none.sock", **bad)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "cache:6379,password=s3cret",
+        "redis://:s3cret",
+        "redis://:s3cret/x@cache",
+        "redis://s3cret/x@cache",
+        "redis://:s3cret#x@cache",
+        "redis://me:1?s3cret@cache",
+        "redis://:s3cret@[cache",
+    ],
+)
+def test_a_malformed_url_is_refused_without_being_quoted(url):
+    with pytest.raises(dg.GuardError, match="URL is not valid") as raised:
+        settings.read(url)
+    assert "s3cret" not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize(
+    ("url", "address"),
+    [
+        ("redis://me:p%2Fw@cache:7000/2", "cache:7000"),
+        ("rediss://:p@w@cache?ssl_cert_reqs=none", "cache:6379"),
+        ("redis://cache?password=p@w", "cache:6379"),
+        ("unix://me:pw@/run/a@b.sock?db=1", "/run/a@b.sock"),
+    ],
+)
+def test_an_address_is_shown_without_its_password(url, address):
+    assert settings.read(url).address == address
+
+
+def test_no_password_is_ever_printed(capsys, caplog):
+    with RedisServer(password="s3cret-right") as server:
+        configure(server.url)
+        assert take(None, "db") and main(["watch", server.url, "--once"]) == 0
+        wrong = server.url.replace("right", "wrong")
+        configure(wrong)
+        with pytest.raises(dg.StallError, match="invalid username-password pair") as raised:
+            take(None, "db")
+        assert main(["watch", wrong]) == 2
+    shown = capsys.readouterr(), caplog.text, raised.value.incident.to_dict()
+    assert "s3cret" not in repr((shown, membership.current().settings))
