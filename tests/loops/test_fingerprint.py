@@ -57,6 +57,7 @@ SAME = {
     "the clock": lambda n: {"checked": time.time(), "seen": datetime.now(UTC).isoformat()},
     "JSON text": lambda n: json.dumps({"ok": False, "trace_id": new_id(), "ts": 1700000000 + n}),
     "time in text": lambda n: f"[2030-01-01T10:00:{n:02}Z] still busy (ref {new_id()})",
+    "a crew's usage": lambda n: {"raw": "same", "token_usage": {"total_tokens": 9 * n}},
     "exception": lambda n: ValueError("no"),
 }
 COUNTED = {

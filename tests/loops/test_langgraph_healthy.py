@@ -87,8 +87,17 @@ def test_draining_a_queue_with_no_model_is_only_reported(clock):
     assert finish(ring(lambda state: not queue, pop=lambda state: {"n": queue.pop()})) == REPORTED
 
 
-def test_draining_a_queue_through_a_model():
-    model, queue = scripted(), [prose(n) for n in range(LAPS)]
+@pytest.mark.parametrize(
+    "item",
+    [
+        prose,
+        lambda n: str({"id": str(uuid.uuid4()), "kind": "resize"}),
+        lambda n: [("user", [{"type": "image_url", "image_url": {"url": f"data:,{n}"}}])],
+    ],
+    ids=["text", "job", "picture"],
+)
+def test_draining_a_queue_through_a_model(item):
+    model, queue = scripted(), [item(n) for n in range(LAPS)]
     app = ring(lambda state: not queue, sort=lambda s: {"text": model.invoke(queue.pop()).content})
     assert finish(app) == []
 

@@ -71,6 +71,13 @@ def test_a_loop_that_begins_after_progress():
     assert model.calls == 45
 
 
+def test_a_loop_that_begins_when_its_queue_has_run_dry():
+    model, queue = scripted(), [prose(n) for n in range(40)]
+    app = ring(sort=lambda s: {"text": model.invoke(queue.pop() if queue else "None.").content})
+    stopped(app, max_repeats=10)
+    assert 48 <= model.calls <= 50
+
+
 def test_handoffs_across_subgraphs(invoke):
     models = {to: scripted(lambda n, to=to: calling(f"transfer_to_{to}")) for to in ("a", "b")}
     agents = [
@@ -162,6 +169,13 @@ def test_a_loop_in_a_subgraph_takes_its_parents_fallback():
 def test_a_steps_own_limit_binds_its_loop():
     model = scripted(lambda n: calling("ping"))
     stopped(create_agent(model, [ping]), per={"ping": dg.Policy(max_repeats=3)})
+    assert model.calls == 3
+
+
+def test_a_nodes_own_limit_binds_the_loops_in_its_subgraph():
+    model = scripted(lambda n: calling("ping"))
+    app = ring(lambda state: True, agent=create_agent(model, [ping]))
+    stopped(app, max_repeats=10, per={"agent": dg.Policy(max_repeats=3)})
     assert model.calls == 3
 
 

@@ -52,7 +52,7 @@ def spoken(message: Any) -> str:
     calls = fields.get("tool_calls") or []
     if not isinstance(calls, list):
         raise TypeError('"tool_calls" must be a list')
-    return "\n".join(filter(None, [text_of(dict(fields)), *map(_call, calls)]))
+    return "\n".join(filter(None, [text_of(fields), *map(_call, calls)]))
 
 
 def _read(value: Any) -> Entry:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NoReturn
 
 from deadlockguard.errors import Abandoned, LivelockError, StallError
 from deadlockguard.incidents.record import Incident, Step
 from deadlockguard.loops import stamps
-from deadlockguard.loops.laps import Branch, Lap, Sentence, Streak
+from deadlockguard.loops.laps import Branch, Lap, Sentence, Streak, is_agents_call
 from deadlockguard.runtime import clock, deadlines, reporting, stopping
 
 if TYPE_CHECKING:
@@ -18,9 +19,11 @@ if TYPE_CHECKING:
 _GROWING_LAPS, _WIDE = 5, 100  # a fan-out is runaway after so many wider laps, at so many steps
 _LEAST_SLEEP = 0.002  # seconds
 _PLAIN_SLEEP = 0.1  # seconds in a step that no framework's own work explains
-_MOSTLY = 0.8  # of the laps: a busy machine holds up some, and polling sleeps in all
 _NAMES_SHOWN = 12
 
+_EXACT, _ALIKE = 0, 1  # the two fingerprints of a lap's prompts
+
+_SUSPICIONS = {"counter": "that differ only by a counter", "no model": "with no model call"}
 _WAY_OUT = "give the loop a way out. If it is meant to repeat, raise max_repeats or set it to None."
 _PROGRESS = "check that the loop makes progress. To cap it, set max_steps."
 
@@ -73,45 +76,34 @@ def stop(activity: Activity, incident: Incident, *, past_fallback: bool = False)
 
 
 def _judge(branch: Branch, activity: Activity) -> None:
-    exact = branch.exact
-    streak = exact if exact.repeats > 1 else branch.alike
+    is_exact = branch.exact.repeats > 1
+    streak = branch.exact if is_exact else branch.alike
     laps = branch.loop(streak.period)
     limit = _limit("max_repeats", laps, activity)
-    is_back = streak is exact and branch.answered.issuperset(lap.exact for lap in laps)
+    is_back = is_exact and branch.answered.issuperset(lap.exact for lap in laps)
     is_due = is_back or (limit is not None and streak.repeats >= limit)
     idle = _limit("idle_timeout", laps, activity)
     waited = branch.began - branch.same_since
-    is_late = streak is exact and waited >= (deadlines.STALL if idle is None else idle)
-    if is_due and not is_late and _is_known(branch, streak, laps):
+    is_late = is_exact and waited >= (deadlines.STALL if idle is None else idle)
+    has_model = any(lap.model_calls for lap in laps)
+    topic = "counter" if not is_exact else "" if has_model else "no model"
+    if not is_late and (not is_due or topic in branch.reported):
         return
-    if not (is_due or is_late) or not _prompts_repeat(branch, streak, 1):
+    rounds = min(streak.repeats, int(limit or streak.repeats))
+    if not _prompts_repeat(branch, streak, rounds, _ALIKE):
         return
+    if not _prompts_repeat(branch, streak, rounds, _EXACT):
+        topic, is_late = "counter", False
     if _is_polling(branch, streak):
-        if is_late and _prompts_repeat(branch, streak, 0):
+        if is_late:
             _bound_polling(branch, activity, laps, waited, idle is not None, is_back)
+    elif is_due and topic:
+        detail = f"{streak.repeats} laps {_SUSPICIONS[topic]}"
+        _report(branch, topic, activity, _incident(laps, activity, detail, _PROGRESS))
     elif is_due:
-        _meet_spinning(branch, activity, streak, is_back)
-
-
-def _is_known(branch: Branch, streak: Streak, laps: list[Lap]) -> bool:
-    """Whether the loop can only be reported, and has been."""
-    if streak is branch.alike:
-        return "counter" in branch.reported
-    return "no model" in branch.reported and not any(lap.model_calls for lap in laps)
-
-
-def _meet_spinning(branch: Branch, activity: Activity, streak: Streak, is_back: bool) -> None:
-    laps, count = branch.loop(streak.period), f"{streak.repeats} laps"
-    if streak is branch.alike or not _prompts_repeat(branch, streak, 0):
-        detail = f"{count} that differ only by a counter"
-        _report(branch, "counter", activity, _incident(laps, activity, detail, _PROGRESS))
-    elif not any(lap.model_calls for lap in laps):
-        detail = f"{count} with no model call"
-        _report(branch, "no model", activity, _incident(laps, activity, detail, _PROGRESS))
-    else:
-        detail = f"{count} more after its fallback" if is_back else count
+        detail = f"{streak.repeats} laps" + " more after its fallback" * is_back
         incident = _incident(laps, activity, detail, _WAY_OUT)
-        incident.time_to_detect = branch.began - branch.same_since
+        incident.time_to_detect = waited
         branch.sentence = Sentence(incident, laps, past_fallback=is_back)
 
 
@@ -132,7 +124,7 @@ def _judge_meaning(branch: Branch, activity: Activity) -> None:
     conversation, lap, exact = branch.conversation, branch.laps[-1], branch.exact
     assert conversation is not None
     repeats = branch.alike.repeats > 1
-    if not lap.model_calls or (repeats and not _prompts_repeat(branch, branch.alike, 1)):
+    if not lap.model_calls or (repeats and not _prompts_repeat(branch, branch.alike, 2, _ALIKE)):
         conversation.start_afresh()  # draining a queue
     elif exact.repeats > 1 and _is_polling(branch, exact):
         conversation.start_afresh()
@@ -165,59 +157,72 @@ def _is_polling(branch: Branch, streak: Streak) -> bool:
     laps = branch.loop(min(len(branch.laps) // period, streak.repeats) * period)
     rounds = [laps[start : start + period] for start in range(0, len(laps), period)]
     timed = [laps for laps in rounds if all(lap.cpu is not None for lap in laps)] or rounds[-1:]
-    return sum(map(_sleeps, timed)) >= _MOSTLY * len(timed)
+    # A busy machine only ever adds to a time, so the low ones tell the truth.
+    asleep, model, cpu = (
+        sorted(each)[len(each) // 4] for each in zip(*map(_times, timed), strict=True)
+    )
+    return bool(asleep > max(model, _LEAST_SLEEP, cpu / 2 if asleep < _PLAIN_SLEEP else 0))
 
 
-def _sleeps(laps: list[Lap]) -> bool:
+def _times(laps: list[Lap]) -> tuple[float, float, float]:
+    """Seconds asleep, in models and on the processor."""
     model = sum(lap.model_time for lap in laps)
-    wall = sum(lap.wall for lap in laps)
-    asleep = sum(lap.time_outside_models for lap in laps)
+    cpu = sum(lap.cpu or 0.0 for lap in laps)
+    asleep = sum(lap.own_time for lap in laps)
     if asleep < _PLAIN_SLEEP:
-        asleep = min(asleep, wall - model - sum(lap.cpu or 0.0 for lap in laps))
-    return asleep > max(model, wall / 3, _LEAST_SLEEP)
+        asleep = min(asleep, sum(lap.wall for lap in laps) - model - cpu)
+    return asleep, model, cpu
 
 
-def _prompts_repeat(branch: Branch, streak: Streak, part: int) -> bool:
-    """Whether the models were asked the same each time: exactly (0), or counters aside (1).
+def _prompts_repeat(branch: Branch, streak: Streak, rounds: int, how: int) -> bool:
+    """Whether the models were asked the same in the loop's last `rounds`.
 
     A step that takes its work from outside and returns nothing shows its progress only here.
     """
     period, laps = streak.period, branch.laps
     # A prompt that quotes the history takes a lap or two to hold every word of the loop.
-    settled = min(len(laps), max(2, streak.repeats - 2) * period)
+    settled = min(len(laps), max(2, rounds - 2) * period)
     return all(
-        _asked(laps[-back])[part] == _asked(laps[-back - period])[part]
+        _asked(laps[-back])[how] == _asked(laps[-back - period])[how]
         for back in range(1, settled - period + 1)
     )
 
 
 def _asked(lap: Lap) -> tuple[int, int]:
     if lap.asked is None:
-        text = stamps.without_stamps("\n".join(lap.prompts))
+        text = stamps.without_times("\n".join(lap.prompts))
         texts = text, stamps.without_counters(text)
         exact, alike = (hash(frozenset(stamps.words_in(each))) for each in texts)
         lap.asked, lap.prompts = (exact, alike), ()
     return lap.asked
 
 
-def _limit(field: str, laps: list[Lap], activity: Activity) -> float | None:
-    """A setting for a whole loop: the most lenient that any step has of its own, if any has."""
-    own: list[Policy] = [p for lap in laps for p in lap.policies if p.sets(field)]
-    values = [getattr(policy, field) for policy in own or [_agent_of(activity, field)]]
+def limit_for(field: str, policies: Iterable[Policy], activity: Activity) -> float | None:
+    """A setting for a whole loop: the most lenient that its steps have of their own, if any has."""
+    own = [policy for policy in policies if policy.sets(field)]
+    values = [getattr(policy, field) for policy in own or [_enclosing(field, activity)]]
     return None if None in values else max(values)
 
 
-def _agent_of(activity: Activity, field: str) -> Policy:
-    """The policy that binds a step: a tool goes round on behalf of whoever calls it."""
-    caller = activity.parent
-    if activity.work.kind == "tool" and caller is not None and caller.work.own.sets(field):
-        return caller.work.own
+def _limit(field: str, laps: list[Lap], activity: Activity) -> float | None:
+    return limit_for(field, (policy for lap in laps for policy in lap.policies), activity)
+
+
+def _enclosing(field: str, activity: Activity) -> Policy:
+    """The nearest policy that sets a field: a task's binds its tools, and a node's its subgraph."""
+    for caller in activity.lineage():
+        work, outer = caller.work, caller.run.parent
+        if work.own.sets(field):
+            return work.own
+        is_guarded_apart = outer is None or outer.settings is not work.opens
+        if work.opens and work.opens.policy.sets(field) and is_guarded_apart:
+            return work.opens.policy
     return activity.work.policy
 
 
 def _incident(laps: list[Lap], activity: Activity, detail: str, fix: str) -> Incident:
     names = [name for lap in laps for name in lap.turns][:_NAMES_SHOWN]
-    if activity.work.kind == "tool" and activity.parent is not None:
+    if is_agents_call(activity) and activity.parent is not None:
         names = [activity.parent.name, *dict.fromkeys(names)]
     return Incident("livelock", [*names, names[0]], detail=detail, fix=fix)
 

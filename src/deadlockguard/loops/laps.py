@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from deadlockguard.runtime.policy import Policy
 
 LONGEST_PERIOD = 32
+_HANDING_OVER = 0.05  # seconds that starting child steps may take on a busy machine
 _PROMPTS_KEPT = 64
 
 
@@ -34,7 +35,8 @@ class Tally:
     #: A round counter was met in a text.
     worded = False
     model_calls = 0
-    model_time = 0.0
+    #: Seconds in model calls, and in steps' own code, where they may have slept.
+    model_time = own_time = 0.0
     prompts: tuple[str, ...] = ()
     #: The policies given to single steps, which win over the whole graph's.
     policies: frozenset[Policy] = frozenset()
@@ -42,6 +44,7 @@ class Tally:
     def absorb(self, other: Tally) -> None:
         self.exact += other.exact
         self.alike += other.alike
+        self.own_time += other.own_time
         if other.worded:
             self.worded = True
         if other.policies:
@@ -63,7 +66,9 @@ class Step(Tally):
     state: Any = None
     arguments: Any = None
     kind = ""
-    began = 0.0
+    #: When it began, and the seconds that its child steps and model calls account for.
+    began = accounted = 0.0
+    has_children = False
     #: Its children's branches.
     branches: dict[Hashable, Branch] | None = None
     #: The model calls that it made itself: how many, those in progress, and since when.
@@ -77,12 +82,23 @@ class Step(Tally):
     input_key: int | None = None
     calls_before = 0
 
+    def end(self) -> None:
+        """Account for its time, and pass what it did on to the step around it."""
+        seconds = clock.now() - self.began
+        own = seconds - self.accounted
+        if own > (_HANDING_OVER if self.has_children else 0):
+            self.own_time += own
+        if self.outer is not None:
+            self.outer.absorb(self)
+            self.outer.accounted += seconds
+            self.outer.has_children = True
+
 
 class Lap(Tally):
     #: Its steps: those started, and those that have not finished.
     width = unfinished = 0
-    #: Seconds: its steps' outside model calls, and its own on the clock and on the processor.
-    time_outside_models = wall = 0.0
+    #: Seconds on the clock and on the processor.
+    wall = 0.0
     cpu: float | None = None
     has_fallback = False
     #: The fingerprints of its prompts, once somebody has asked.
@@ -170,12 +186,11 @@ class Branch:
         if turn is None:
             self.running[activity.name] = activity
 
-    def add(self, name: str, step: Step, seconds: float) -> None:
+    def add(self, name: str, step: Step) -> None:
         """Count a finished step in the current lap."""
         lap = self.lap
         lap.absorb(step)
         lap.unfinished -= 1
-        lap.time_outside_models += seconds - step.model_time
         self.running.pop(name, None)
         if self.opening is not None:
             exact, alike = self.opening.get(name, (0, 0))
@@ -220,6 +235,12 @@ class Sentence:
 
     def falls_on(self, activity: Activity) -> bool:
         return not self.waits_for_fallback or activity.work.policy.fallback is not None
+
+
+def is_agents_call(activity: Activity) -> bool:
+    """Whether a model asked for this step: a tool, or a delegation to another agent."""
+    kind, caller = activity.work.kind, activity.parent
+    return kind == "tool" or (kind == "agent" and caller is not None and caller.work.kind == kind)
 
 
 def _drop_lead_in(lap: Lap, name: str, steps: dict[str, tuple[int, int]]) -> None:

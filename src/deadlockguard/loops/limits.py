@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _REACH = 200  # callers that are searched for an earlier call of the same name
 _RUNAWAY = 30  # levels of one name within itself
+_RUNAWAY_TASKS = 15  # CrewAI gives up on nested crews, silently, at about 20
 _UNSEEN = 4  # times max_repeats, for a function whose model calls cannot be seen
 _SAMPLES = 4096
 
@@ -111,11 +112,10 @@ def _nest(activity: Activity, step: Step) -> None:
 
 
 def _judge(activity: Activity, step: Step, lap: list[Activity], calls_model: bool) -> None:
-    own = [a.work.own.max_repeats for a in lap if a.work.own.sets("max_repeats")]
-    limits = own or [activity.work.policy.max_repeats]
-    if None in limits:
+    own = [caller.work.own for caller in lap if caller.work.own.sets("max_repeats")]
+    limit = judging.limit_for("max_repeats", own, activity)
+    if limit is None:
         return
-    limit = max(filter(None, limits))
     names = [caller.name for caller in lap if caller.name != activity.name]
     chain = [activity.name, *names, activity.name]
     # A decorated function may call a model in a way that no adapter sees.
@@ -125,7 +125,10 @@ def _judge(activity: Activity, step: Step, lap: list[Activity], calls_model: boo
         fix = "give the call a base case. If it is meant to recur, raise max_repeats."
         judging.stop(activity, Incident("livelock", chain, detail=detail, fix=fix))
     top = totals_of(activity.run).top
-    is_runaway = step.level >= _RUNAWAY and not (calls_model and step.repeats)
+    if activity.work.kind == "task":
+        is_runaway = step.level >= _RUNAWAY_TASKS
+    else:  # unless it is about to be stopped
+        is_runaway = step.level >= _RUNAWAY and not (calls_model and step.repeats)
     if (is_runaway or step.repeats >= limit) and not top.reported_nesting:
         top.reported_nesting = True
         detail = f"nested in itself {step.level} times"

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from deadlockguard.loops import judging, limits
 from deadlockguard.loops.fingerprint import Fingerprint, unique
-from deadlockguard.loops.laps import Branch, Step, Tally
-from deadlockguard.loops.shapes import fields_of, is_message, speaker_of, text_of
+from deadlockguard.loops.laps import Branch, Step, Tally, is_agents_call
+from deadlockguard.loops.shapes import fields_of, is_message, speaker_of
 from deadlockguard.runtime import clock
 from deadlockguard.runtime.policy import DEFAULT
 
@@ -66,11 +66,10 @@ def finished(activity: Activity, *outputs: Any) -> None:
     _fingerprint(activity, step, outputs)
     if activity.work.own is not DEFAULT:
         step.policies |= {activity.work.own}
-    if step.outer is not None:
-        step.outer.absorb(step)
+    step.end()
     if branch is not None:
         with branch.mutex:
-            branch.add(name, step, clock.now() - step.began)
+            branch.add(name, step)
             if branch.conversation is not None:
                 branch.conversation.hear(activity, step, outputs, branch.lap)
     step.reports = False
@@ -107,6 +106,7 @@ def model_finished(activity: Activity | None) -> None:
     if not step.open_calls:
         spent = clock.now() - step.calling_since
         step.model_time += spent
+        step.accounted += spent
         if step.unclaimed is not None:
             step.unclaimed.model_time += spent
 
@@ -159,7 +159,7 @@ def _join_lap(
 ) -> None:
     branch = step.branch = _branch_of(parent, key, activity)
     # An agent's tools go round with its model calls, and those of one call are siblings.
-    agent = step.outer if step.kind == "tool" else None
+    agent = step.outer if is_agents_call(activity) else None
     if agent is not None and turn is None:
         turn = agent.own_calls
     with branch.mutex:
@@ -216,4 +216,9 @@ def _asked(prompt: Any) -> tuple[str, ...]:
     if not isinstance(prompt, list) or not prompt:
         return ()
     messages = filter(is_message, (*prompt[:2], prompt[-1]))
-    return tuple(text_of(m) for m in messages if speaker_of(m) not in ("ai", "assistant", "tool"))
+    return tuple(_shown(m) for m in messages if speaker_of(m) not in ("ai", "assistant", "tool"))
+
+
+def _shown(message: Any) -> str:
+    """A message's content, with its pictures and files."""
+    return str(message["content"] if type(message) is dict else message.content)

@@ -19,13 +19,13 @@ from deadlockguard.loops.circling import Circling
 from deadlockguard.loops.embeddings import Embed, Model
 from deadlockguard.loops.entries import as_text, spoken
 from deadlockguard.loops.fingerprint import new_items
+from deadlockguard.loops.laps import Lap, Step, is_agents_call
 from deadlockguard.loops.shapes import fields_of, is_message, shape_of
 from deadlockguard.loops.turns import Turn, read_turn
 from deadlockguard.loops.verdict import REFOCUS
 from deadlockguard.loops.worker import Worker
 
 if TYPE_CHECKING:
-    from deadlockguard.loops.laps import Lap, Step
     from deadlockguard.runtime.activity import Activity
 
 _BACKLOG = 64  # laps that may wait to be compared
@@ -85,7 +85,7 @@ class Conversation:
         """Note what a step said. A tool call is its caller's turn, and the result the tool's."""
         name, caller = activity.name, activity.parent
         try:
-            if step.kind == "tool" and caller is not None:
+            if is_agents_call(activity) and caller is not None:
                 lap.said.setdefault(caller.name, []).append(f"{name}({as_text(step.arguments)})")
                 lap.speakers.add(caller.name)
             elif step.model_calls:

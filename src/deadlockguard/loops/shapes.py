@@ -54,9 +54,9 @@ def speaker_of(message: Any) -> Any:
     return message.get("role", message.get("type")) if type(message) is dict else message.type
 
 
-def text_of(message: Any) -> str:
+def text_of(message: Mapping[str, Any]) -> str:
     """The words of a message, without its tool calls, pictures and reasoning."""
-    content = message.get("content") if type(message) is dict else message.content
+    content = message.get("content")
     if not isinstance(content, list):
         return "" if content is None else str(content)
     blocks = (block.get("text") if isinstance(block, dict) else block for block in content)

@@ -17,13 +17,15 @@ Role = Literal["data", "stamp", "id", "time", "counter"]
 
 _TRACING = "request|req|trace|span|run|call|correlation|completion|response"
 _CLOCK = "timestamp|ts|time|now|created|updated|elapsed|duration|latency"
-_COUNTING = "round|attempt|try|retry|iteration|iter|turn|step|lap|loop|cycle|pass|revision"
+_COUNTING = "round|attempt|try|retry|iteration|iter|turn|lap|loop|cycle"
+_COUNTED = "count|counter|tries|retries|call|step|revision"  # in the name of a field
 _UUID = r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
 _MOMENT = r"(?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _IS = r"""["']?\s?[:=#]?\s?["']?"""
 
+_TIME = re.compile(rf"(?<!\d){_MOMENT}|\b[12]\d{{9}}\.\d+")
 _STAMP = re.compile(
-    rf"(?<!\d){_MOMENT}|\b[12]\d{{9}}\.\d+"
+    rf"{_TIME.pattern}"
     rf"|\b(?:{_TRACING})[ _-]?id{_IS}[\w-]+"
     rf"|(?:\b(?:{_TRACING}|ref|reference)|(?<!\w)(?<!\w )id){_IS}{_UUID}"
     rf"|(?:\b(?:{_CLOCK})|_at){_IS}[12]\d{{9,18}}(?:\.\d+)?",
@@ -31,16 +33,20 @@ _STAMP = re.compile(
 )
 _COUNTER = re.compile(
     rf"\b(?:{_COUNTING}|tries|retries|count)s?(?: number| no\.)?{_IS}\d+"
-    rf"|\b\d+(?:st|nd|rd|th) (?:{_COUNTING}|time)\b",
+    rf"|\b\d+(?:st|nd|rd|th) (?:{_COUNTING}|time)\b"
+    r"|^\W?step \d+",  # as a heading. Elsewhere it tends to name the work that was done
     re.IGNORECASE,
 )
 # Much faster than the two above, and matches wherever either of them does.
-_may_match = re.compile(rf":\d\d:|\d{{10}}|id|ref|tries|count|time|{_TRACING}|{_COUNTING}").search
+_may_match = re.compile(
+    rf":\d\d:|\d{{10}}|id|ref|tries|count|time|step|{_TRACING}|{_COUNTING}"
+).search
 _ROLES: list[tuple[Role, re.Pattern[str]]] = [
     ("stamp", re.compile(rf"(?:tool_|tool_use_|(?:\w*_)?(?:{_TRACING})_?)id|remaining_steps")),
+    ("stamp", re.compile(r"token_usage|usage_metrics|usage_metadata|response_metadata")),
     ("id", re.compile(r"id|uuid|message_id")),
     ("time", re.compile(rf"(?:{_CLOCK})(?:_m?s)?|\w+_at|\w*timestamp")),
-    ("counter", re.compile(rf"[in]|(?:\w*_)?(?:{_COUNTING}|count|counter|tries|retries|call)s?")),
+    ("counter", re.compile(rf"[in]|(?:\w*_)?(?:{_COUNTING}|{_COUNTED})s?")),
 ]
 _is_uuid = re.compile(_UUID, re.IGNORECASE).fullmatch
 _is_moment = re.compile(_MOMENT).fullmatch
@@ -77,6 +83,10 @@ def is_now(value: float | datetime) -> bool:
     if isinstance(value, datetime):
         return abs((datetime.now(value.tzinfo) - value).total_seconds()) < 60
     return abs(time.time() - value) < 60
+
+
+def without_times(text: str) -> str:
+    return _TIME.sub("", text)
 
 
 def without_stamps(text: str) -> str:
