@@ -149,3 +149,10 @@ def test_five_waits_that_expire_without_progress_are_a_stall():
     assert [(i.kind, i.chain, i.action) for i in run.incidents] == [
         ("stall", ["poller", "answer"], "reported")
     ]
+
+
+def test_the_chain_names_a_producer_that_is_stuck_in_what_it_called():
+    executor = agent("executor", lambda: dg.wait_for("approval", by="manager"))
+    with pytest.raises(dg.DeadlockError) as caught:
+        agent("manager", lambda: agent("analyst", lambda: executor())())()
+    assert caught.value.incident.chain == ["manager", "analyst", "executor", "approval", "manager"]

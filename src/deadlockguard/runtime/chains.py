@@ -20,7 +20,7 @@ _Link = Party | Wait | Gate
 def describe(deadlock: Mapping[Vertex, Sequence[Vertex]], through: Wait) -> Incident:
     """An incident, without a victim yet, whose chain is the shortest cycle through one wait."""
     now = clock.now()
-    cycle = _from_oldest(cycle_through(through, deadlock))
+    cycle = _from_senior(_with_producers(cycle_through(through, deadlock)))
     links = _links(cycle, now)
     chain = [link.name if isinstance(link, Party) else link.label for link in links]
     parties = [link for link in links if isinstance(link, Party)]
@@ -30,7 +30,7 @@ def describe(deadlock: Mapping[Vertex, Sequence[Vertex]], through: Wait) -> Inci
             link.waits_for = chain[(index + 1) % len(links)]
         elif isinstance(link, Wait) and link.is_lock and isinstance(following, Party):
             following.holds.append(link.label)
-    if len(deadlock) > len(cycle):
+    if len(deadlock) > len(cycle) or any(isinstance(v, Wait) and v.by for v in cycle):
         parties += _others(deadlock, set(cycle), now)
     things = [link for link in links if not isinstance(link, Party)]
     last = max(vertex.began for vertex in deadlock if isinstance(vertex, Wait))
@@ -50,10 +50,21 @@ def party(wait: Wait, now: float) -> Party:
     return Party(wait.name, [], wait.label, shown, wait.site, worker=wait.worker)
 
 
-def _from_oldest(cycle: list[Vertex]) -> list[Vertex]:
-    """Start with the activity that started first, so that a manager heads its team's chain."""
+def _with_producers(cycle: list[Vertex]) -> list[Vertex]:
+    """The graph goes from a value straight to whatever its producer has called. Put that back."""
+    whole: list[Vertex] = []
+    for vertex, following in zip(cycle, [*cycle[1:], cycle[0]], strict=True):
+        whole.append(vertex)
+        if isinstance(vertex, Wait) and vertex.by and isinstance(following, tuple) and following[1]:
+            named = [caller for caller in following[1].lineage() if caller.name == vertex.by]
+            whole += [(a.strand, a) for a in named[:1] if a is not following[1]]
+    return whole
+
+
+def _from_senior(cycle: list[Vertex]) -> list[Vertex]:
+    """Start with the highest priority, then the oldest, so that a manager heads the chain."""
     starts = {
-        index: vertex[1].born if vertex[1] else clock.NEVER
+        index: (-vertex[1].priority, vertex[1].born) if vertex[1] else (0, clock.NEVER)
         for index, vertex in enumerate(cycle)
         if isinstance(vertex, tuple)
     }

@@ -8,7 +8,6 @@ import linecache
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType
@@ -87,7 +86,7 @@ def origin(filename: str) -> str:
         return "ours"
     if "site-packages" in filename or "dist-packages" in filename:
         return "user" if filename.startswith(_DEMO) else "library"
-    standard = filename.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen"))
+    standard = filename.startswith((os.path.dirname(linecache.__file__) + os.sep, "<frozen"))
     return "standard" if standard else "user"
 
 
@@ -125,7 +124,8 @@ def frames_in(activity: Activity) -> list[FrameType]:
 
 
 def site_of(activity: Activity) -> str | None:
-    return best_site(frames_in(activity))
+    """Where the user's code has got to. A line of a framework's would say nothing of a caller."""
+    return best_site([f for f in frames_in(activity) if origin(f.f_code.co_filename) == "user"])
 
 
 def trace(frames: list[FrameType]) -> list[str]:

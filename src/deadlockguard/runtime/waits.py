@@ -53,6 +53,8 @@ class Wait:
     has_one_blocker = False
     #: Whether it can be made to raise, so that its owner unwinds.
     unwinds = True
+    #: The name of the activity that is to provide what it waits for.
+    by: str | None = None
     #: Whether it has a default to return instead.
     has_default = False
     fix = ""
