@@ -46,6 +46,9 @@ LOOPS = {
     ),
     "undoing": dialogue([f"{REPORT} colour"] * 4, [f"{REPORT} color"] * 4),
     "documents": dialogue([prose(1, 4000)] * 3, [prose(2, 4000)] * 3),
+    "reshuffled documents": [
+        said("researcher", f"{prose(1, n)} {prose(2, 4000)} {prose(1, 9 - n)}") for n in (9, 2, 5)
+    ],
     "recovers later": dialogue(["Send the scope."] * 4 + [prose(1)], ["No."] * 4 + [prose(2)]),
 }
 HEALTHY = {

@@ -181,7 +181,9 @@ def _copying(said: _Said, copies: list[_Said]) -> Loop | None:
     if len(copies) < 2 or not said.echo or (said.varies and not said.turn.is_document):
         return None
     terms = said.turn.terms
-    verbatim = [copy for copy in copies if jaccard(terms, copy.turn.terms) >= _VERBATIM]
+    verbatim = copies  # documents do not share most of their pairs of words by chance
+    if not said.turn.is_document:
+        verbatim = [copy for copy in copies if jaccard(terms, copy.turn.terms) >= _VERBATIM]
     if (copies[-1].fruitless and verbatim) or (len(verbatim) >= 2 and len(terms) >= _SUBSTANTIAL):
         return _loop([*copies, said])
     return None

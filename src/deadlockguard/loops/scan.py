@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any
 
 from deadlockguard.loops.circling import Circling, Likeness, Loop
@@ -24,6 +25,7 @@ _READ, _SKIMMED = 500_000, 2000
 _TROUBLED = ("looping", "stuck", "repeating", "contradicting")
 _RESTING = ("idle", "done", "finished", "completed")
 _ALL_PAIRS = 50  # agents
+_CANDIDATES = 250  # neighbours that one term may suggest
 _TURNS_SHOWN = 40
 
 
@@ -186,12 +188,24 @@ def _matrix(
 
 
 def _nearest(turns: list[Turn], coverage: Coverage, deadline: float) -> dict[str, float]:
+    """Each agent's nearest neighbour, sought only among those that share a term with it."""
+    users: defaultdict[bytes, list[Turn]] = defaultdict(list)
+    for turn in turns:
+        for term in turn.terms:
+            users[term].append(turn)
+    places = {turn: place for place, turn in enumerate(turns)}
     matrix = {}
-    for place, turn in enumerate(turns):
+    for turn, place in places.items():
         if time.monotonic() > deadline:
             coverage.notes.append(f"Neighbours were found for the first {place} agents only.")
             break
-        scores = [-1.0 if other is turn else jaccard(turn.terms, other.terms) for other in turns]
-        first, second = sorted((place, scores.index(max(scores))))
-        matrix[f"{turns[first].agent}-{turns[second].agent}"] = round(max(scores), 3)
+        shared = Counter(chain.from_iterable(users[term][:_CANDIDATES] for term in turn.terms))
+        del shared[turn]
+        ranks = [
+            (count / (len(turn.terms) + len(other.terms) - count), -places[other])
+            for other, count in shared.items()
+        ]
+        nearest = -max(ranks)[1] if ranks else (place + 1) % len(turns)
+        one, other = (turns[each] for each in sorted((place, nearest)))
+        matrix[f"{one.agent}-{other.agent}"] = round(jaccard(one.terms, other.terms), 3)
     return matrix
