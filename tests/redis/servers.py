@@ -12,7 +12,8 @@ from redis.retry import Retry
 
 
 class RedisServer:
-    def __init__(self, password=None):
+    def __init__(self, password=None, port=0):
+        self.port = port
         self.folder = Path(tempfile.mkdtemp(prefix="dg-redis-"))  # a socket's path must be short
         self.socket, self.password = str(self.folder / "redis.sock"), password
         self.url = f"unix://{self.socket}" + (f"?password={password}" if password else "")
@@ -24,7 +25,8 @@ class RedisServer:
         )
 
     def start(self):
-        options = ["--port", "0", "--unixsocket", self.socket, "--save", "", "--dir", self.folder]
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--unixsocket", self.socket]
+        options += ["--save", "", "--dir", self.folder]
         options += ["--requirepass", self.password] if self.password else []
         self.process = subprocess.Popen(["redis-server", *options], stdout=subprocess.DEVNULL)
         end = time.monotonic() + 20

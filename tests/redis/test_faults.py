@@ -153,6 +153,16 @@ def test_a_holder_is_not_valid_after_a_restart_that_no_running_worker_saw(fragil
         assert held.token > token
 
 
+def test_connections_that_are_cut_cost_no_lease_and_no_wait(fragile):
+    other = fragile.start(hold, "db").arrived()
+    waiter = spawn(take, None, "db")
+    fragile.await_queue("db")
+    for kind in ("normal", "pubsub"):
+        fragile.server.client.client_kill_filter(_type=kind)
+    other.say()
+    assert waiter.result(10) > other.hear()
+
+
 def test_a_holder_finds_out_when_the_keys_are_deleted(fragile):
     with pytest.raises(dg.StallError, match="Redis no longer has it"), lock("db") as held:
         fragile.server.client.flushall()

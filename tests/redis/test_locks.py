@@ -211,6 +211,16 @@ def test_the_waiters_of_an_abandoned_holder_are_told_and_it_keeps_the_lock(clust
     assert not lock("db").acquire(timeout=1.3)
 
 
+def test_a_timeout_names_the_holder_in_another_worker(cluster):
+    other = cluster.start(hold, "db").arrived()
+    until(lambda: cluster.keys("holder:*"))
+    with pytest.raises(dg.StallError) as raised:
+        dg.agent_endpoint(lambda: lock("db").acquire(), name="late", timeout=1)()
+    incident = raised.value.incident
+    assert incident.chain == ["late", "db", "holder"]
+    assert (incident.parties[1].holds, incident.parties[1].worker) == (["db"], other.name)
+
+
 def test_an_inversion_across_workers_is_reported(cluster, monkeypatch):
     monkeypatch.setattr("deadlockguard.runtime.locks.INVERSION", 0.1)
     other = cluster.start(hold, "db").arrived()

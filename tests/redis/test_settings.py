@@ -1,3 +1,4 @@
+import socket
 import traceback
 
 import pytest
@@ -51,6 +52,14 @@ def test_the_environment_names_the_server_the_prefix_and_the_lease(monkeypatch):
         with lock("db"):
             server.client.select(3)
             assert 15_000 < server.client.pttl("shop:lock:db") <= 40_000
+
+
+def test_a_server_on_a_port_with_a_password():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    with RedisServer(password="a/b@c", port=port):
+        configure(f"redis://:a%2Fb%40c@127.0.0.1:{port}/1?protocol=3&max_connections=2")
+        assert take(None, "db") < take(None, "db")
 
 
 def test_prefixes_keep_locks_apart(cluster):

@@ -122,7 +122,7 @@ class Server:
         try:
             if not connection.greeted:
                 self._greet(connection)
-            commands = [("EVALSHA", _SHA, 0, prefix, *operation) for operation in operations]
+            commands = [("EVALSHA", _SHA, 0, *_encoded(prefix, *op)) for op in operations]
             connection.send_packed_command(connection.pack_commands(commands), check_health=False)
             return [connection.read_response() for _ in commands]
         except BaseException:  # replies may be left unread
@@ -144,3 +144,8 @@ class Server:
         if password := self.settings.connection.get("password"):
             cause = cause.replace(password, "***")
         return Unreachable(f"Redis at {self.settings.address} cannot be used ({cause})")
+
+
+def _encoded(*words: str | float) -> list[bytes]:
+    """hiredis would refuse a name that is not valid Unicode, and with it the whole batch."""
+    return [str(word).encode("utf-8", "surrogatepass") for word in words]

@@ -6,10 +6,11 @@ permit to that waiter. A thousand waiting tasks therefore cost Redis no more tha
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from deadlockguard.errors import GuardError, StallError
-from deadlockguard.incidents.record import Incident, Step
+from deadlockguard.incidents.record import Incident, Party, Step
 from deadlockguard.redis import remote
 from deadlockguard.redis.leases import MEND_REDIS, Lease
 from deadlockguard.redis.server import SETTLE, Operation
@@ -37,6 +38,8 @@ class Share(Semaphore):
         self.leases: dict[str, Lease] = {}
         #: The waiters. `queue`, from which holders inherit, has these and the lender.
         self.line = Queue()
+        #: Those of them that Redis has yet to tell that it is busy.
+        self.unanswered: dict[SharedWait, None] = {}
         self._lender: remote.Lender | None = None
         #: Whether the latest request keeps the worker's place in Redis when it is granted.
         self._stays = False
@@ -94,13 +97,13 @@ class Share(Semaphore):
         self.keepers = []
         if refusal == "busy":
             self.keepers = [(0, remote.noted_holder(note)) for _, note in detail if note]
-        for wait in self.waiters():
-            if refusal == "permits":
-                wait.resolve(error=self.disagreement(detail))
-            elif wait.began <= asked:
-                wait.refused(detail / 1000 if refusal == "closed" else 0.0)
+        elif refusal == "permits":
+            for wait in self.waiters():
+                wait.resolve(error=self._disagreement(detail))
+        for wait in [wait for wait in self.unanswered if wait.began <= asked]:
+            wait.refused(detail / 1000 if refusal == "closed" else 0.0)
 
-    def disagreement(self, permits: object) -> GuardError:
+    def _disagreement(self, permits: object) -> GuardError:
         return GuardError(
             f"{self.name} is in use with {permits} permits, and was asked for with {self.permits}. "
             "Give it the same number everywhere."
@@ -132,11 +135,13 @@ class SharedWait(LockWait):
         self.review_by(self.expires)
 
     def enlist(self) -> None:
+        self.lock.unanswered[self] = None
         self.lock.line.add(self)
         self.lock.queue.add(self)
         self.lock.worker.enlist(self)
 
     def withdraw(self) -> None:
+        self.lock.unanswered.pop(self, None)
         self.lock.line.discard(self)
         self.lock.queue.discard(self)
         self.lock.worker.withdraw(self)
@@ -149,6 +154,7 @@ class SharedWait(LockWait):
 
     def refused(self, closed_for: float) -> None:
         if not closed_for:
+            del self.lock.unanswered[self]
             self.doubt = None
             self._expire_at(self.limit)
         elif closed_for <= SETTLE:
@@ -161,6 +167,9 @@ class SharedWait(LockWait):
         """What this process alone can tell, which is something only if it has every permit."""
         live = all(lease.is_live() for lease in list(self.lock.leases.values()))
         return super().needs(view) if live and self.limit == NEVER else FREE
+
+    def holders_elsewhere(self) -> list[Party]:
+        return [replace(a.party(), holds=[self.label]) for _, a in self.lock.keepers if a]
 
     def review(self, now: float) -> None:
         if self.doubt is None and self.limit == NEVER:

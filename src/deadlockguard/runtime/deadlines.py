@@ -180,7 +180,11 @@ def _follow(at: Owner, incident: Incident, now: float) -> Owner | None:
     party.waits_for, party.waited, party.site = wait.label, now - wait.began, wait.site
     incident.chain.append(wait.label)
     incident.resources.append(wait.label)
-    return next((v for v in wait.needs(View())[1] if isinstance(v, tuple) and v[0]), None)
+    following = next((v for v in wait.needs(View())[1] if isinstance(v, tuple) and v[0]), None)
+    if following is None and (holders := wait.holders_elsewhere()):
+        incident.chain.append(holders[0].name)
+        incident.parties += holders
+    return following
 
 
 watchdog.duties.append(_patrol)

@@ -20,6 +20,7 @@ from deadlockguard.runtime.strands import Strand, name_of, this_strand
 
 if TYPE_CHECKING:
     from deadlockguard.errors import IncidentError
+    from deadlockguard.incidents.record import Party
 
 Owner: TypeAlias = "tuple[Strand, Activity | None]"
 Vertex: TypeAlias = "Owner | Wait | Gate"
@@ -84,6 +85,10 @@ class Wait:
     def needs(self, view: View) -> Need[Vertex]:
         """What must go on for this wait to end. FREE unless that is certain."""
         return FREE
+
+    def holders_elsewhere(self) -> list[Party]:
+        """Those outside this process's graph that are known to hold what it waits for."""
+        return []
 
     def enlist(self) -> None:
         """Join whatever queue will end the wait, or end it now."""
