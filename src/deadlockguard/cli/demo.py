@@ -10,19 +10,10 @@ import tempfile
 import textwrap
 
 import deadlockguard as dg
+from deadlockguard.demo import OFFLINE
 from deadlockguard.incidents.wording import seconds
 
 _FRAMEWORKS = {"langgraph": "LangGraph", "crewai": "CrewAI"}
-
-# The demo needs no network, so the frameworks must not reach for one.
-_OFFLINE = {
-    "LANGSMITH_TRACING": "false",
-    "LANGCHAIN_TRACING_V2": "false",
-    "CREWAI_DISABLE_TELEMETRY": "true",
-    "CREWAI_DISABLE_VERSION_CHECK": "true",
-    "CREWAI_TRACING_ENABLED": "false",
-    "CREWAI_TESTING": "true",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
         return 2
     logging.getLogger("deadlockguard").disabled = True  # the reports are printed below
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        os.environ.update(_OFFLINE, CREWAI_STORAGE_DIR=scratch)
+        os.environ.update(OFFLINE, CREWAI_STORAGE_DIR=scratch)
         for name in installed:
             _show(name)
     return 0

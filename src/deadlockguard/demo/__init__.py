@@ -9,3 +9,13 @@ Each module has `broken()`, which validation refuses, and `deadlocked()`, which 
 CACHED_FIGURES = "last week's figures"
 ANALYSIS = "Demand is up 4% on {}."
 DECISION = "Approved. {}"
+
+# The demo needs no network, so the frameworks must not reach for one.
+OFFLINE = {
+    "LANGSMITH_TRACING": "false",
+    "LANGCHAIN_TRACING_V2": "false",
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_DISABLE_VERSION_CHECK": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "CREWAI_TESTING": "true",
+}

@@ -1,45 +1,15 @@
 """The team as a crew: the manager delegates to the analyst, who delegates to the executor."""
 
-import json
 from typing import Any
 
-from crewai import Agent, BaseLLM, Crew, Task
-from crewai.tools import BaseTool, tool
+from crewai import Agent, Crew
+from crewai.tools import tool
 from crewai.tools.agent_tools.agent_tools import AgentTools
 
 import deadlockguard as dg
 from deadlockguard.crewai import GuardedCrew
 from deadlockguard.demo import ANALYSIS, CACHED_FIGURES, DECISION
-
-
-class ScriptedModel(BaseLLM):
-    """Uses one tool, and puts what that gave into its answer."""
-
-    action: str = ""
-    answer: str = "{}"
-
-    def call(self, messages: Any, *args: Any, **kwargs: Any) -> str:
-        if messages[-1]["role"] == "user" and len(messages) <= 2:
-            return self.action
-        observed = next(m["content"] for m in messages if m["role"] == "assistant")
-        return f"Final Answer: {self.answer.format(observed.rpartition('Observation: ')[2])}"
-
-    def get_input_tokens_count(self, *args: Any, **kwargs: Any) -> int:
-        return 0
-
-    def supports_function_calling(self) -> bool:
-        return False
-
-
-def member(role: str, uses: BaseTool, answer: str = "{}", **arguments: str) -> Agent:
-    action = f"Action: {uses.name}\nAction Input: {json.dumps(arguments)}"
-    model = ScriptedModel(model="scripted", action=action, answer=answer)
-    return Agent(role=role, goal="Do your part.", backstory="", llm=model, tools=[uses])
-
-
-def delegator(role: str, to: Agent, answer: str) -> Agent:
-    delegate = AgentTools(agents=[to]).tools()[0]
-    return member(role, delegate, answer, task="Do your part.", context="", coworker=to.role)
+from deadlockguard.demo.scripted import agent, task
 
 
 @tool("buy_figures")
@@ -49,14 +19,15 @@ def buy_figures() -> str:
     return "this week's figures"
 
 
+def delegator(role: str, answer: str, to: Agent) -> Agent:
+    delegate = AgentTools(agents=[to]).tools()[0]
+    return agent(role, answer, delegate, task="Do your part.", context="", coworker=to.role)
+
+
 def team() -> list[Agent]:
-    executor = member("executor", buy_figures)
-    analyst = delegator("analyst", executor, ANALYSIS)
-    return [delegator("manager", analyst, DECISION), analyst, executor]
-
-
-def task(name: str, agent: Agent) -> Task:
-    return Task(name=name, description=f"Write the {name}.", expected_output="Text", agent=agent)
+    executor = agent("executor", uses=buy_figures)
+    analyst = delegator("analyst", ANALYSIS, executor)
+    return [delegator("manager", DECISION, analyst), analyst, executor]
 
 
 def broken() -> Any:

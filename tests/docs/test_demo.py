@@ -8,7 +8,6 @@ import pytest
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize("framework", ["langgraph", "crewai"])
 def test_the_demo_refuses_a_team_then_names_and_breaks_a_deadlock(tmp_path, framework):
-    pytest.importorskip(framework)
     command = [sys.executable, "-m", "deadlockguard", "demo", "--only", framework]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=110)
     assert (done.returncode, done.stderr) == (0, "")
