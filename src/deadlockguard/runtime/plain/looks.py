@@ -122,8 +122,10 @@ def _fail_all(deadlock: Deadlock, stuck: list[Activity]) -> None:
     """Blocked threads cannot be unwound, so each activity that can be left behind is."""
     members = deadlocks.members(deadlock)
     incident = chains.describe(deadlock, members[0])
-    victims = sorted((a for a in stuck if _can_be_left(a, members)), key=lambda a: a.born)
-    _explain(incident, members, victims, stuck)
+    # One that runs in place, such as a subgraph's only node, is left behind with its caller.
+    nearest = [next((c for c in a.lineage() if _can_be_left(c, members)), None) for a in stuck]
+    victims = sorted({a for a in nearest if a is not None}, key=lambda a: a.born)
+    _explain(incident, members, victims, None in nearest)
     concerned = [*victims, *stuck, *(member.activity for member in members)]
     reporting.record(incident, *concerned)
     for victim in victims:
@@ -142,13 +144,13 @@ def _can_be_left(activity: Activity, members: list[Wait]) -> bool:
 
 
 def _explain(
-    incident: Incident, members: list[Wait], victims: list[Activity], stuck: list[Activity]
+    incident: Incident, members: list[Wait], victims: list[Activity], some_stay: bool
 ) -> None:
     if victims:
         incident.victim = victims[0].name
         others = ", ".join(victim.name for victim in victims[1:6])
         incident.reason = "blocked threads cannot be freed" + (others and f"; so also {others}")
-    if len(victims) < len(stuck):
+    if some_stay:
         incident.fix += " Code on the caller's own thread cannot be left behind: give it a timeout."
     if len(members) == 1 and len(incident.parties) > 1 and victims:
         incident.fix += f" If it is an RLock, in_place=True keeps {victims[0].name} on its thread."
