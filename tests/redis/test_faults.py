@@ -8,7 +8,7 @@ import pytest
 
 import deadlockguard as dg
 from benchmarks import shared_faults
-from deadlockguard.redis import membership
+from deadlockguard.redis import configure, membership
 from tests.redis.workers import hold, lock, take
 from tests.support import is_waiting, spawn, until
 
@@ -113,6 +113,34 @@ def test_a_redis_that_hangs_keeps_nobody_past_a_deadline(fragile):
         assert holding(keep)().startswith("its lease was lost")
     finally:
         os.kill(fragile.server.process.pid, signal.SIGCONT)
+
+
+def test_a_release_that_had_to_be_repeated_fails_nobody(fragile):
+    configure(f"{fragile.server.url}?socket_timeout=1.2")
+    pid = fragile.server.process.pid
+    with dg.run() as run, lock("db"):
+        os.kill(pid, signal.SIGSTOP)
+        threading.Timer(1.6, os.kill, (pid, signal.SIGCONT)).start()
+    assert not run.incidents and not lock("db").locked()
+
+
+def test_an_event_loop_runs_on_while_redis_hangs(fragile):
+    async def enter():
+        async with lock("db") as held:
+            return held.token
+
+    async def main():
+        first = [await enter() for _ in range(3)][-1]
+        os.kill(fragile.server.process.pid, signal.SIGSTOP)
+        task = asyncio.create_task(enter())
+        await asyncio.sleep(0.1)
+        assert not task.done()  # it would have failed, had it kept the loop until it gave up
+        os.kill(fragile.server.process.pid, signal.SIGCONT)
+        assert await task > first
+        fragile.server.client.client_kill_filter(_type="normal")
+        assert await enter() > first
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("from_snapshot", [False, True])

@@ -157,9 +157,11 @@ def test_a_cancelled_waiter_takes_nothing_with_it(cluster):
             await asyncio.sleep(0)
 
     async def main():
-        for delay in range(40):
+        for steps in range(60):
+            await enter()
             task = asyncio.create_task(enter())
-            await asyncio.sleep(delay * 2e-5)
+            for _ in range(steps % 12):
+                await asyncio.sleep(0)
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
         await auntil(lambda: not cluster.keys("lock:*") and not cluster.queue("db"))
@@ -167,7 +169,7 @@ def test_a_cancelled_waiter_takes_nothing_with_it(cluster):
     asyncio.run(main())
 
 
-def test_async_code_and_the_watchdog_make_no_request_themselves(cluster, monkeypatch):
+def test_async_code_and_the_watchdog_make_no_blocking_request(cluster, monkeypatch):
     threads, call_all = set(), server.Server.call_all
 
     def spy(self, operations):

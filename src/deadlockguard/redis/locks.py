@@ -8,6 +8,7 @@ from typing import Any, Self
 from deadlockguard.incidents import delivery
 from deadlockguard.redis import membership
 from deadlockguard.redis.leases import Lease
+from deadlockguard.redis.server import SETTLE
 from deadlockguard.redis.shares import Share, SharedWait
 from deadlockguard.runtime import clock, reporting
 from deadlockguard.runtime.activity import active, check_fence
@@ -148,7 +149,7 @@ class _Attempt:
 
     def __exit__(self, *exception: object) -> None:
         share, activity = self._share, active.get()
-        if not self.is_worthwhile or isinstance(self.reply, list):
+        if not self.is_worthwhile or self.reply == 0:
             return
         if self.reply is None or share.is_stale(self._asked) or (activity and activity.fenced):
             share.worker.release_later(share, self._ticket)  # it may have been granted
@@ -163,7 +164,7 @@ class _Release:
     reply: Any = None
 
     def __init__(self, lease: Lease) -> None:
-        self._lease, self._was_certain = lease, lease.is_certain()
+        self._lease, self._was_certain, self._asked = lease, lease.is_certain(), clock.now()
         self.request = lease.share.release_of(lease.ticket)
 
     def __enter__(self) -> Self:
@@ -173,7 +174,9 @@ class _Release:
         lease = self._lease
         if self.reply is None:
             lease.share.worker.release_later(lease.share, lease.ticket)
-        if kind is None and not (self._was_certain if self.reply is None else self.reply):
+        # A release that was slow may have been sent twice, and the second finds nothing.
+        denied = self.reply == 0 and clock.now() - self._asked < SETTLE
+        if kind is None and not self.reply and (denied or not self._was_certain):
             lease.lose()
 
 

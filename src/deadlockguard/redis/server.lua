@@ -100,7 +100,8 @@ function ops.hello(known, settle, lease)
 end
 
 -- Grants a permit unless others are ahead. With a `place`, the worker joins the queue or moves in
--- it, and stays there if it has `more` waiters. Repeating it with the same ticket is harmless.
+-- it, stays there if it has `more` waiters, and is told why it is refused. Without, a refusal is 0.
+-- Repeating it with the same ticket is harmless.
 function ops.take(name, ticket, permits, lease, worker, place, priority, more)
   local opens, token = unpack(call('HMGET', server, 'opens', 'token'))
   if not opens then return redis.error_reply('NOSCRIPT the state of the server is gone') end
@@ -108,20 +109,20 @@ function ops.take(name, ticket, permits, lease, worker, place, priority, more)
   call('ZREMRANGEBYSCORE', lock, '-inf', whole(now))
   local held = call('ZCARD', lock)
   local agreed = held > 0 and call('ZRANGE', lock, 0, 0)[1]:match('%d+$') or permits
-  if agreed ~= permits then return {'permits', agreed} end
+  if agreed ~= permits then return place and {'permits', agreed} or 0 end
   if place then
     call('ZADD', queue, place, worker)
     call('PEXPIRE', queue, PLACE)
     call('SET', prefix .. 'wants:' .. worker .. ':' .. name, priority, 'PX', PLACE)
   end
-  if now < tonumber(opens) then return {'closed', opens - now} end
+  if now < tonumber(opens) then return place and {'closed', opens - now} or 0 end
   local free = permits - held
   each_waiting(name, function(other)
     if other == worker or free <= 0 then return true end
     free = free - 1
   end)
   if free <= 0 and not holds(name, ticket) then
-    if not place then return {'busy', {}} end
+    if not place then return 0 end
     if held < tonumber(permits) then wake(name, permits) end
     return {'busy', notes(holders(name))}
   end

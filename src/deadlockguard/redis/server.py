@@ -43,6 +43,7 @@ class Server:
         self.lease_ms = round(settings.lease * 1000)
         self._all: WeakSet[Any] = WeakSet()
         self._idle = [self._connection()]
+        self.is_encrypted = isinstance(self._idle[0], redis.SSLConnection)
         #: Changes when the server restarts.
         self.run = ""
         self._offsets: deque[float] = deque(maxlen=20)
@@ -67,6 +68,22 @@ class Server:
             raise self._unreachable(error) from None
         finally:
             self._idle.append(connection)
+
+    def connect(self) -> Any:
+        """A connection for the caller to keep."""
+        connection = self._connection()
+        try:
+            self._greet(connection)
+        except (redis.RedisError, OSError) as error:
+            connection.disconnect()
+            raise self._unreachable(error) from None
+        return connection
+
+    def pack(self, connection: Any, operations: Sequence[Operation]) -> Any:
+        prefix = self.settings.prefix
+        return connection.pack_commands(
+            [("EVALSHA", _SHA, 0, *_encoded(prefix, *operation)) for operation in operations]
+        )
 
     def listen(self, worker: str) -> Iterator[str]:
         """The messages to a worker, and an empty one in each quiet second."""
@@ -118,13 +135,11 @@ class Server:
         return connection
 
     def _exchange(self, connection: Any, operations: Sequence[Operation]) -> list[Any]:
-        prefix = self.settings.prefix
         try:
             if not connection.greeted:
                 self._greet(connection)
-            commands = [("EVALSHA", _SHA, 0, *_encoded(prefix, *op)) for op in operations]
-            connection.send_packed_command(connection.pack_commands(commands), check_health=False)
-            return [connection.read_response() for _ in commands]
+            connection.send_packed_command(self.pack(connection, operations), check_health=False)
+            return [connection.read_response() for _ in operations]
         except BaseException:  # replies may be left unread
             connection.greeted = False
             connection.disconnect()

@@ -29,6 +29,7 @@ from deadlockguard.redis.leases import Lease
 from deadlockguard.redis.server import Operation, Server, Unreachable
 from deadlockguard.redis.settings import Settings
 from deadlockguard.redis.shares import Share, SharedWait
+from deadlockguard.redis.shortcut import Shortcut
 from deadlockguard.runtime import clock, sharing, watchdog
 from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.watchdog import mutex
@@ -64,6 +65,7 @@ class Worker:
         self._unreleased: deque[Operation] = deque(maxlen=_MOST_UNSENT)
         self._messages: deque[str] = deque(maxlen=_MOST_UNSENT)
         self._pulse = presence.Pulse(self)
+        self._shortcut = Shortcut(self.server)
         self._prober = probes.Prober(self)
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -115,8 +117,12 @@ class Worker:
             return None if self.trouble else self.server.call(*operation)
         return None
 
-    def arequest(self, operation: Operation) -> asyncio.Future[Any]:
-        """The same for async code. The request is made even if the caller is cancelled."""
+    async def arequest(self, operation: Operation) -> Any:
+        """The same for async code."""
+        if self.trouble:
+            return None
+        if (reply := await self._shortcut.request(operation)) is not None:
+            return reply
         loop = asyncio.get_running_loop()
         future = loop.create_future()
 
@@ -128,12 +134,9 @@ class Worker:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(settle, reply)
 
-        if self.trouble:
-            settle(None)
-        else:
-            self._errands.append((operation, receipt))
-            self._ring()
-        return future
+        self._errands.append((operation, receipt))
+        self._ring()
+        return await future
 
     def release_later(self, share: Share, ticket: str) -> None:
         """Have a ticket released, whether or not it was granted, and however long Redis is away."""
@@ -246,6 +249,7 @@ class Worker:
         leaves = [("leave", s.name, s.permits, self.id) for s in asking if s not in tickets]
         asked = clock.now()
         try:
+            self._shortcut.tend()
             replies = self.server.call_all([*(e[0] for e in errands), *requests, *leaves])
         except BaseException:
             self._errands.extend(errands)
