@@ -15,12 +15,13 @@ from langgraph.errors import GraphInterrupt
 from langgraph.types import Command
 
 from deadlockguard.langgraph import dropped, private
+from deadlockguard.langgraph.schedule import Schedule
+from deadlockguard.langgraph.scopes import scope_around
 from deadlockguard.runtime import people
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.policy import UNSET
 
 if TYPE_CHECKING:
-    from deadlockguard.langgraph.schedule import Schedule
     from deadlockguard.langgraph.visits import Config, Visit
 
 NOTE = "__deadlockguard__"
@@ -30,16 +31,24 @@ def note_id(subject: str, interrupt_id: str) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{NOTE}{subject}{interrupt_id}"))
 
 
-def note_questions(schedule: Schedule, node: Activity, pause: GraphInterrupt) -> None:
-    """Every interrupt passes through a node of the graph that holds the thread."""
+def note_questions(schedule: Schedule, activity: Activity, pause: GraphInterrupt) -> None:
+    """An interrupt passes through each activity from its own to a node of the thread's graph."""
     loop, asked = schedule.loop, pause.args[0] if pause.args else ()
-    if loop is None or loop.is_nested or not asked:
+    scope = scope_around(activity)
+    if loop is None or scope is None or not asked:
+        return
+    for run in activity.run.lineage():
+        if isinstance(run.plan, Schedule):
+            for interrupt in asked:
+                run.plan.askers.setdefault(interrupt.id, scope.path)
+    if loop.is_nested or activity.work.kind != "node":
         return
     if loop.checkpointer is None:
-        dropped.lost_interrupt(node)
+        dropped.lost_interrupt(activity)
     elif schedule.level.times_people:
         for interrupt in asked:
-            _note(loop, "asked", interrupt.id, time.time())
+            path = schedule.askers[interrupt.id][len(schedule.level.scope.path) :]
+            _note(loop, "asked", interrupt.id, [time.time(), *path])
 
 
 def note_answers(loop: Any, schedule: Schedule) -> None:

@@ -88,7 +88,9 @@ class Level:
             guarded = GuardedNode(work, bound)
             private.name_like(guarded, node.bound)
             changes["bound"] = private.padded(guarded, len(private.steps_of(node.bound)))
-        return node.copy(changes)
+        node = node.copy(changes)
+        private.trim(node)
+        return node
 
     def _work(self, name: str, bound: Any) -> NodeWork:
         topology = self.topology

@@ -117,12 +117,13 @@ class _Sweep:
         due, notes = [], _notes(saved)
         began = datetime.fromisoformat(saved.checkpoint["ts"]).timestamp()
         for path, interrupt in dict(_questions(state, ())).values():
-            policy = self._policy(path)
-            waited = time.time() - notes.get(note_id("asked", interrupt.id), began)
+            # Without a note, the time is that of the step in which it was asked.
+            asked, *asker = notes.get(note_id("asked", interrupt.id)) or (began, *path)
+            policy, waited = self._policy(tuple(asker)), time.time() - asked
             is_open = note_id("answered", interrupt.id) not in notes
             if is_open and policy.human_timeout and waited >= policy.human_timeout:
                 thread_id = saved.config["configurable"]["thread_id"]
-                due.append(Overdue(thread_id, "/".join(path), interrupt, waited, policy))
+                due.append(Overdue(thread_id, "/".join(asker), interrupt, waited, policy))
         self.found += due
         return due
 

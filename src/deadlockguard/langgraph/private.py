@@ -157,6 +157,20 @@ def _same(value: Any) -> Any:
 _PASS = RunnableCallable(_same, trace=False, recurse=False)
 
 
+def trim(node: Any) -> None:
+    """Spare `node` the task that LangChain starts to announce its end when nobody is listening.
+
+    That task costs about as much as the whole guard.
+    """
+    if type(node.node) is RunnableSeq and node.trace_policy is None:
+        node.node._aend = _announce_end
+
+
+async def _announce_end(run: Any, output: Any) -> None:
+    if run.handlers:
+        await run.on_chain_end(output)
+
+
 def gathered(chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:
     """A node's chunks added up into at most one, as its writers would get them."""
     return _PASS.atransform(chunks, {})
@@ -182,8 +196,9 @@ def _is_on_pool(afunc: object) -> bool:
 
 def function_of(runnable: Any) -> object:
     """The user's function in a node, router or tool, if it is just one."""
-    parts = (getattr(runnable, name, None) for name in ("func", "afunc", "coroutine", "_run"))
-    return next(filter(None, parts), None)
+    fields = getattr(runnable, "__dict__", {})  # a wrapper's `__getattr__` may raise anything
+    function = fields.get("func") or fields.get("afunc") or fields.get("coroutine")
+    return function or (runnable._run if BaseTool in type(runnable).__mro__ else None)
 
 
 def task_function(thing: object) -> tuple[Callable[..., Any], Any] | None:

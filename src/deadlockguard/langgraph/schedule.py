@@ -38,6 +38,8 @@ class Schedule:
         #: The tasks that are parked at an interrupt, and the names of the `@task`s seen.
         self.parked: set[str] = set()
         self.called: set[str] = set()
+        #: By interrupt id, the path of the node, task or tool that asked.
+        self.askers: dict[str, tuple[str, ...]] = {}
         #: By name, the step in which a fallback last gave the result.
         self.fallen: dict[str, int] = {}
         root.run.plan = self
@@ -72,7 +74,7 @@ class Schedule:
         if holders & self._later(tasks):
             if not (barrier := self._barrier(name)).blockers:
                 return None
-            ways.append(barrier)
+            ways.append(Gate(name, [barrier]))
         return ways
 
     def _in_this_step(self, task: Any, name: str) -> list[Vertex] | None:
@@ -81,7 +83,7 @@ class Schedule:
             if not self._is_pending(task):
                 return []
             slot = self.slot(task.input)
-            return None if slot is None else [slot]
+            return None if slot is None else [Gate(name, [slot])]
         if not is_running(activity):  # it is between attempts
             return None
         if task.name == name or activity.work.kind == "router":

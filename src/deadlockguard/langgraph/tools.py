@@ -7,11 +7,11 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
-from langgraph.errors import ParentCommand
+from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.prebuilt import ToolNode
 
 from deadlockguard.errors import IncidentError
-from deadlockguard.langgraph import private
+from deadlockguard.langgraph import interrupts, private
 from deadlockguard.langgraph.scopes import Scope
 from deadlockguard.langgraph.visits import Config, Visit
 from deadlockguard.langgraph.works import ToolWork
@@ -116,7 +116,7 @@ def _use(visit: Visit, tool_call: Any, config: Config, request: Any) -> Any:
     try:
         return _finish(visit, activity, request.tool.invoke(tool_call, config))
     except BaseException as error:
-        _fail(activity, error)
+        _fail(visit, activity, error)
         raise
 
 
@@ -125,7 +125,7 @@ async def _ause(visit: Visit, tool_call: Any, config: Config, request: Any) -> A
     try:
         return _finish(visit, activity, await request.tool.ainvoke(tool_call, config))
     except BaseException as error:
-        _fail(activity, error)
+        _fail(visit, activity, error)
         raise
 
 
@@ -142,5 +142,7 @@ def _finish(visit: Visit, activity: Activity, result: Any) -> Any:
     return result
 
 
-def _fail(activity: Activity, error: BaseException) -> None:
+def _fail(visit: Visit, activity: Activity, error: BaseException) -> None:
+    if isinstance(error, GraphInterrupt):
+        interrupts.note_questions(visit.schedule, activity, error)
     live.finished(activity, error.args[0] if isinstance(error, ParentCommand) else error)

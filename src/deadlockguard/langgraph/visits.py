@@ -30,7 +30,10 @@ class Visit:
 
     def __init__(self, config: Config, submit: Callable[..., Any]) -> None:
         conf = config["configurable"]
-        self.call, self.submit = conf[private.CALL], submit
+        call = conf[private.CALL]
+        # A retry of LangGraph's own starts from the last attempt's config.
+        self.call: Any = call.call if type(call) is Visit else call
+        self.submit = submit
         runner = private.runner_of(self.call)
         loop = private.loop_of(runner)
         schedule: Schedule = loop.nodes.schedule
@@ -146,18 +149,17 @@ def _begin(visit: Visit, input: Any, config: Config, turn: int | None) -> tuple[
     name = activity.name
     branch = level.branches.get(name)
     # The tools of a ToolNode report their own arguments, without the ids of the calls.
-    if config["metadata"]["langgraph_path"][0] == private.PUSH and name not in level.tool_nodes:
+    runs_tools = name in level.tool_nodes
+    if config["metadata"]["langgraph_path"][0] == private.PUSH and not runs_tools:
         live.started(activity, arguments=input, turn=visit.step, branch=branch)
     else:
         live.started(activity, state=input, turn=visit.step, branch=branch)
-    return activity, _corrected(activity, input) if level.semantic else input
+    return activity, _corrected(activity, input) if level.semantic and not runs_tools else input
 
 
 def _corrected(activity: Activity, state: Any) -> Any:
     """The state, with any message to an agent that is going round in circles."""
     if not isinstance(state, dict) or not isinstance(state.get("messages"), list):
-        return state
-    if activity.name in activity.run.plan.level.tool_nodes:  # type: ignore[union-attr]
         return state
     text = live.correction(activity)
     return {**state, "messages": [*state["messages"], HumanMessage(text)]} if text else state
@@ -183,12 +185,11 @@ def _fail(visit: Visit, activity: Activity, config: Config, error: BaseException
     command = error.args[0]
     live.finished(activity, command)
     if command.graph == config["configurable"]["checkpoint_ns"]:  # it has reached its graph
-        dropped.check_commands(visit.schedule, activity.name, command)
+        dropped.check_route(visit.schedule, activity.name, command.goto, mapped=False)
 
 
 def _park(visit: Visit, activity: Activity, pause: GraphInterrupt) -> None:
     check_fence()
     live.finished(activity, pause)
     visit.schedule.parked.add(visit.task_id)
-    if activity.work.kind == "node":
-        interrupts.note_questions(visit.schedule, activity, pause)
+    interrupts.note_questions(visit.schedule, activity, pause)

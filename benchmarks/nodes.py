@@ -1,0 +1,156 @@
+"""CPU that the guard adds to a LangGraph node, beside what the alternatives add.
+
+Each variant runs the same chain of nodes. Rounds are interleaved, and the figure is the lower
+quartile of the process's CPU time, so that other load on the machine cancels out.
+
+    python benchmarks/nodes.py [--rounds N]
+"""
+
+import argparse
+import asyncio
+import contextvars
+import gc
+import statistics
+import threading
+import time
+from typing import TypedDict
+
+from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.tools import tool
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
+
+import deadlockguard as dg
+
+NODES, TOOLS, TOKENS = 50, 20, 200
+TARGET = 0.5
+STATES = {
+    "small": {"n": 0, "notes": []},
+    "1 MB": {"n": 0, "notes": [f"{i:04d}" * 250 for i in range(1000)]},
+}
+
+
+class State(TypedDict):
+    n: int
+    notes: list[str]
+
+
+def step(state):
+    return {"n": state["n"] + 1}
+
+
+async def astep(state):
+    return {"n": state["n"] + 1}
+
+
+def step_on_a_thread(state):
+    """The usual way to put a timeout on sync code."""
+    results = []
+    run = contextvars.copy_context().run
+    thread = threading.Thread(target=run, args=(lambda: results.append(step(state)),), daemon=True)
+    thread.start()
+    thread.join(60)
+    return results[0]
+
+
+def chain(node, **options):
+    builder = StateGraph(State)
+    for number in range(NODES):
+        builder.add_node(f"n{number}", node, **options)
+        builder.add_edge(f"n{number - 1}" if number else START, f"n{number}")
+    return builder.compile().with_config(recursion_limit=NODES + 1)
+
+
+def one_node(node):
+    return StateGraph(MessagesState).add_node("only", node).add_edge(START, "only").compile()
+
+
+def guarded(graph):
+    return dg.guard(graph, timeout=60)
+
+
+def measure(run, graphs, units, rounds):
+    """For each graph, microseconds a unit: the first in all, and the others on top of that."""
+    times = [[] for _ in graphs]
+    for _ in range(rounds + 1):
+        gc.collect()
+        for graph, spent in zip(graphs, times, strict=True):
+            began = time.process_time()
+            run(graph)
+            spent.append((time.process_time() - began) * 1e6 / units)
+    bare, *others = (statistics.quantiles(spent[1:], n=4)[0] for spent in times)
+    return bare, *(other - bare for other in others)
+
+
+def against_alternatives(wait, rounds):
+    print(f"{'µs a node':28}{'bare':>7}{'other':>8}{'guard':>8}{'ratio':>7}  target {TARGET}")
+    for size, state in STATES.items():
+        rows = {
+            "async, timeout=": (
+                lambda graph, state=state: wait(graph.ainvoke(state)),
+                [chain(astep), chain(astep, timeout=60), guarded(chain(astep))],
+            ),
+            "sync, a thread": (
+                lambda graph, state=state: graph.invoke(state),
+                [chain(step), chain(step_on_a_thread), guarded(chain(step))],
+            ),
+        }
+        for name, (run, graphs) in rows.items():
+            bare, other, ours = measure(run, graphs, NODES, rounds)
+            verdict = "met" if ours <= other * TARGET else "MISSED"
+            figures = f"{bare:7.0f}{other:+8.0f}{ours:+8.0f}{ours / other:7.2f}"
+            print(f"{f'{name}, {size}':28}{figures}  {verdict}")
+
+
+def other_work(wait, rounds):
+    @tool
+    def echo(text: str) -> str:
+        """Say it back."""
+        return text
+
+    def talk(state):
+        model = GenericFakeChatModel(messages=iter([" ".join(["word"] * (TOKENS // 2))]))
+        return {"messages": [model.invoke(state["messages"])]}
+
+    async def drain(chunks):
+        async for _ in chunks:
+            pass
+
+    state = STATES["small"]
+    calls = [{"name": "echo", "args": {"text": str(n)}, "id": str(n)} for n in range(TOOLS)]
+    asked = {"messages": [AIMessage("", tool_calls=calls)]}
+    nested = StateGraph(State).add_node("sub", chain(astep)).add_edge(START, "sub").compile()
+    rows = {
+        "node, stream": (lambda g: list(g.stream(state)), chain(step), NODES),
+        "node, astream": (lambda g: wait(drain(g.astream(state))), chain(astep), NODES),
+        "node, astream_events": (
+            lambda g: wait(drain(g.astream_events(state))),
+            chain(astep),
+            NODES,
+        ),
+        "sync node, ainvoke": (lambda g: wait(g.ainvoke(state)), chain(step), NODES),
+        "node of a subgraph": (lambda g: wait(g.ainvoke(state)), nested, NODES),
+        "tool, invoke": (lambda g: g.invoke(asked), one_node(ToolNode([echo])), TOOLS),
+        "tool, ainvoke": (lambda g: wait(g.ainvoke(asked)), one_node(ToolNode([echo])), TOOLS),
+        "token": (lambda g: list(g.stream(asked, stream_mode="messages")), one_node(talk), TOKENS),
+        "run of one node": (lambda g: g.invoke(asked), one_node(lambda state: None), 1),
+    }
+    print(f"\n{'µs each':28}{'bare':>7}{'guard':>8}")
+    for name, (run, graph, units) in rows.items():
+        bare, ours = measure(run, [graph, guarded(graph)], units, rounds // 3)
+        print(f"{name:28}{bare:7.0f}{ours:+8.0f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=90)
+    rounds = max(parser.parse_args().rounds, 6)
+    gc.freeze()  # the frameworks' modules would make each collection slow
+    with asyncio.Runner() as runner:
+        against_alternatives(runner.run, rounds)
+        other_work(runner.run, rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+"""What we assume of LangGraph's and LangChain's internals, tried on unguarded graphs."""
+
+import asyncio
+import sys
+
+import pytest
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.runnables import RunnableLambda
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import task
+from langgraph.graph import END, START
+from langgraph.prebuilt import ToolNode
+from langgraph.types import Command, RetryPolicy, interrupt
+
+import deadlockguard as dg
+from deadlockguard.langgraph import private
+from tests.langgraph.kit import THREAD, WAYS, build, graph, hangs, says
+
+
+@pytest.mark.parametrize(("holder", "function"), [row[:2] for row in private.RELIED_ON])
+def test_guard_refuses_a_langgraph_that_has_changed(monkeypatch, holder, function):
+    app = graph("S>a")
+    monkeypatch.setattr(holder, function, lambda: None)
+    private.check.cache_clear()
+    with pytest.raises(dg.GuardError, match=f"internals have changed.*{function} lacks"):
+        dg.guard(app)
+
+
+def runner(config):
+    return private.runner_of(config["configurable"][private.CALL])
+
+
+def test_a_starting_graph_can_be_switched_for_one_call(go):
+    found = []
+
+    class Switch(BaseCallbackHandler):
+        run_inline = raise_error = True
+
+        def on_chain_start(self, *args, **kwargs):
+            if starting := private.starting_graph(sys._getframe()):
+                found.append((starting[0], private.is_invoked(starting[1])))
+                private.run_instead(starting[1], graph("S>other"))
+
+    app = graph("S>a")
+    assert go(app, {}, {"callbacks": [Switch()]})["log"] == ["other"]
+    list(app.stream({}, {"callbacks": [Switch()]}))
+    assert found == [(app, True), (app, False)]
+    assert app.invoke({})["log"] == ["a"]
+
+
+@pytest.mark.parametrize(("way", "timeout"), [("invoke", None), ("ainvoke", None), ("ainvoke", 60)])
+def test_a_task_leads_to_its_loop_and_its_slots(way, timeout):
+    def look(state, config):
+        loop, found = private.loop_of(runner(config)), runner(config)
+        own = loop.tasks[config["configurable"][private.TASK_ID]].name
+        ran = private.has_run(loop, "first"), private.has_run(loop, "a")
+        return {
+            "log": [
+                loop.nodes is app.nodes,
+                own,
+                *ran,
+                private.is_async(found),
+                private.slots(found),
+            ]
+        }
+
+    async def alook(state, config):
+        return look(state, config)
+
+    app = graph(
+        "S>first first>a", {"a": look if way == "invoke" else alook}, {"a": {"timeout": timeout}}
+    )
+    log = WAYS[way](app, {}, {"max_concurrency": 3})["log"]
+    assert log == ["first", True, "a", True, False, way == "ainvoke", 3]
+
+
+def test_only_parallel_tasks_take_slots():
+    async def look(state, config):
+        return {"log": [[t.name for t in private.pooled(runner(config))]]}
+
+    log = WAYS["ainvoke"](graph("S>a a>b a>c", {"a": look, "b": look}), {})["log"]
+    assert log[:2] == [[], ["b", "c"]]
+
+
+def test_each_task_has_a_runtime_and_callbacks_of_its_own(go):
+    def look(state, config):
+        return {
+            "log": [
+                (
+                    config["configurable"],
+                    config["configurable"][private.RUNTIME],
+                    config["callbacks"],
+                )
+            ]
+        }
+
+    first, second = go(graph("S>a S>b", {"a": look, "b": look}), {})["log"]
+    assert not any(mine is theirs for mine, theirs in zip(first, second, strict=True))
+
+
+def test_questions_are_counted_without_being_moved_on():
+    def node(state, config):
+        conf = config["configurable"]
+        log = [
+            private.questions(conf),
+            interrupt(1),
+            private.questions(conf),
+            private.questions(conf),
+        ]
+        private.ask_again(conf, "extra")
+        return {"log": [*log, interrupt(1), interrupt(2)]}
+
+    app = graph("S>a", {"a": node}, checkpointer=InMemorySaver())
+    app.invoke({}, THREAD)
+    log = app.invoke(Command(resume="yes"), THREAD)["log"]
+    assert log == [(0, 0), "yes", (1, 1), (1, 1), "yes", "extra"]
+
+
+def test_half_filled_joins_are_in_the_channels():
+    loops = []
+    node = lambda state, config: loops.append(private.loop_of(runner(config)))  # noqa: E731
+    graph("S>a a+b>c", {"a": node}).invoke({})
+    assert list(private.half_filled_joins(loops[0])) == [("c", ["a"], ["b"])]
+
+
+def test_a_checkpointer_keeps_the_first_write_under_an_id():
+    app = graph("S>a", checkpointer=InMemorySaver())
+    app.invoke({}, THREAD)
+    at = app.get_state(THREAD).config
+    for value in 1, 2:
+        app.checkpointer.put_writes(at, [("note", value)], "id")
+    assert app.checkpointer.get_tuple(at).pending_writes == [("id", "note", 1)]
+
+
+def test_the_parts_of_a_node():
+    function, step = says("a"), RunnableLambda(dict)
+    builder = build("S>a", {"a": function, "b": hangs, "c": step | step})
+    nodes = builder.add_conditional_edges("a", function, [END]).compile().nodes
+    assert [private.has_code(nodes[name]) for name in (START, "a")] == [False, True]
+    assert [private.function_of(nodes[name].bound) for name in "ab"] == [function, hangs]
+    assert [bool(private.sync_part(nodes[name].bound)) for name in "abc"] == [True, False, False]
+    assert private.steps_of(nodes["c"].bound) == nodes["c"].node.steps[:2]
+    assert [private.branch_of(w) and private.branch_of(w).ends for w in nodes["a"].writers] == [
+        None,
+        {END: END},
+    ]
+
+
+def test_a_task_and_a_retry_policy():
+    assert private.task_function(task(hangs)) == (hangs, None)
+    policy = RetryPolicy(retry_on=KeyError)
+    assert [private.retries(policy, error) for error in (KeyError(), OSError())] == [True, False]
+
+
+def test_a_tool_node_answers_in_the_shape_of_its_input():
+    @tool
+    def plain():
+        """Sync."""
+
+    @tool
+    async def awaited():
+        """Async."""
+
+    assert [private.is_sync_tool(each) for each in (plain, awaited)] == [True, False]
+    calls = [{"type": "tool_call", "name": "plain", "args": {}, "id": "1"}]
+    assert private.answer_each(ToolNode([plain]), calls, lambda call: call["id"]) == {
+        "messages": ["1"]
+    }
+
+
+def test_the_size_of_the_event_loops_pool():
+    async def main():
+        await asyncio.to_thread(int)
+        return private.default_pool_size()
+
+    assert asyncio.run(main()) >= 5
