@@ -10,7 +10,7 @@ from deadlockguard.incidents.wording import seconds
 from deadlockguard.runtime import reporting, stacks, stopping, watchdog
 from deadlockguard.runtime.activity import QUIET, Activity, inside, live, within
 from deadlockguard.runtime.clock import NEVER
-from deadlockguard.runtime.plain import scene
+from deadlockguard.runtime.plain import claims
 from deadlockguard.runtime.queues import holdings
 from deadlockguard.runtime.waits import Owner, View, is_running, waits, who
 from deadlockguard.runtime.watchdog import mutex
@@ -159,7 +159,7 @@ def _follow(at: Owner, incident: Incident, now: float) -> Owner | None:
     if activity is not None:
         frames = stacks.frames_in(activity)
         party.holds = [lock.name for lock in holdings(activity)]
-        party.holds += [claim.label for claim in scene.held_in(frames)]
+        party.holds += [claim.label for claim in claims.held_in(frames)]
         party.site = stacks.best_site(frames)
         children = [child for child in list(activity.children) if is_running(child)]
         if children and not (wait and wait.activity is activity):
@@ -173,7 +173,7 @@ def _follow(at: Owner, incident: Incident, now: float) -> Owner | None:
                 incident.fix = "await that call, or move it to a thread with asyncio.to_thread."
             elif blocked := stacks.blocked_in(frames):
                 party.note = f"is blocked in {blocked}"
-            if wanted := scene.wanted_in(frames):
+            if wanted := claims.wanted_in(frames):
                 party.waits_for, party.waited = wanted.label, now - activity.progress
     if wait is None:
         return None

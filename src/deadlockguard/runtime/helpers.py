@@ -9,15 +9,15 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import gc
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import thread as pools
-from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from types import FrameType
+from types import BuiltinMethodType, FrameType, MethodType
 from typing import Any
 
 from deadlockguard.runtime import stacks
@@ -28,7 +28,16 @@ _RUNS_WORK_ITEM = pools._WorkItem.run.__code__
 _RUNS_POOL = pools._worker.__code__
 _JOIN = threading.Thread.join.__code__
 _RESULT = concurrent.futures.Future.result.__code__
+_WAIT = concurrent.futures.wait.__code__
 _RUN_LOOP = asyncio.BaseEventLoop.run_until_complete.__code__
+_RUNNER = asyncio.Runner.run.__code__
+_ASYNC_WAIT = asyncio.wait.__code__
+_ENTER_CONDITION = threading.Condition.__enter__.__code__
+_ENTER_ON_STACK = contextlib.ExitStack.enter_context.__code__
+_GENERATOR_MANAGERS = (
+    contextlib._GeneratorContextManager,
+    contextlib._AsyncGeneratorContextManager,
+)
 
 
 def owners(root: Activity) -> Iterator[tuple[Strand, Activity]]:
@@ -61,10 +70,11 @@ def thread_activities() -> dict[int, Activity | None]:
 
 
 def _context_of(function: object) -> Context | None:
-    while isinstance(function, partial):
+    # By exact types, since `isinstance` and `getattr` can run the code of a user's callable.
+    while type(function) is partial:
         function = function.func
-    context = getattr(function, "__self__", None)
-    return context if isinstance(context, Context) else None
+    context = function.__self__ if type(function) is BuiltinMethodType else None
+    return context if type(context) is Context else None
 
 
 def work_items() -> dict[int, Any]:
@@ -92,9 +102,24 @@ def parts_of(future: asyncio.Future[Any] | None) -> list[Any]:
     if hasattr(future, "_children"):  # a gather
         return [part for child in future._children for part in parts_of(child)]
     cells = (cell for c, _ in _callbacks(future) for cell in getattr(c, "__closure__", None) or ())
-    with suppress(ValueError):  # an empty cell
+    with contextlib.suppress(ValueError):  # an empty cell
         held = [cell.cell_contents for cell in cells]
         return [source for source in held if isinstance(source, concurrent.futures.Future)]
+    return []
+
+
+def joined_by(task: asyncio.Task[Any]) -> list[Any]:
+    """The tasks and pool futures that must all end before a suspended task goes on."""
+    if parts := parts_of(awaited_by(task)):
+        return parts
+    for frame in list(stacks.task_frames(task))[-2:]:
+        if frame.f_code is _ASYNC_WAIT:
+            return [part for each in _all_of(frame) for part in parts_of(each)]
+        if frame.f_code.co_qualname.startswith("TaskGroup._") and not stacks.is_theirs(
+            frame.f_code
+        ):
+            group = frame.f_locals.get("self")  # there is none once it has been left
+            return [member for member in list(getattr(group, "_tasks", ())) if not member.done()]
     return []
 
 
@@ -103,12 +128,45 @@ def joined_in(frames: list[FrameType]) -> list[Any]:
     for frame in reversed(frames):
         if stacks.origin(frame.f_code.co_filename) != "standard":
             break
-        if frame.f_code is _RUN_LOOP:
-            return parts_of(frame.f_locals.get("future"))
+        if frame.f_code in (_RUN_LOOP, _RUNNER):
+            return parts_of(frame.f_locals.get("task" if frame.f_code is _RUNNER else "future"))
+        if frame.f_code is _WAIT:
+            return [future for future in _all_of(frame) if not future.done()]
         if frame.f_code in (_JOIN, _RESULT) and frame.f_locals.get("timeout") is None:
             target = frame.f_locals.get("self")
             return [target.ident if isinstance(target, threading.Thread) else target]
     return []
+
+
+def _all_of(wait: FrameType) -> list[Any]:
+    """The futures of a call of either `wait`, if it needs them all and has no time limit."""
+    given = wait.f_locals
+    needs_all = given.get("return_when") != "FIRST_COMPLETED" and given.get("timeout") is None
+    return list(given["fs"]) if needs_all and type(given.get("fs")) is set else []
+
+
+def lock_of(condition: Any) -> Any:
+    return condition._lock
+
+
+def entered_on(stack: Any) -> list[Any]:
+    """The context managers that an `ExitStack` has yet to leave."""
+    exits = [leave for _, leave in list(stack._exit_callbacks)]
+    return [leave.__self__ for leave in exits if type(leave) in (MethodType, BuiltinMethodType)]
+
+
+def generator_of(manager: Any) -> FrameType | None:
+    """The frame of a `@contextmanager`."""
+    if type(manager) not in _GENERATOR_MANAGERS:
+        return None
+    return getattr(manager.gen, "gi_frame", None) or getattr(manager.gen, "ag_frame", None)
+
+
+def entering_in(frame: FrameType) -> Any:
+    """The lock that a frame of `Condition` or `ExitStack` is taking for its caller."""
+    if frame.f_code is _ENTER_CONDITION:
+        return lock_of(frame.f_locals["self"])
+    return frame.f_locals.get("cm") if frame.f_code is _ENTER_ON_STACK else None
 
 
 def _callbacks(future: asyncio.Future[Any]) -> list[tuple[Callable[..., Any], Context]]:
@@ -148,7 +206,7 @@ def detach_pool_threads(stopped: list[Activity]) -> None:
 def _awaited(strand: Strand) -> list[Any]:
     if isinstance(strand, int):
         return joined_in(stacks.frames_of(strand))
-    return parts_of(awaited_by(strand))
+    return joined_by(strand)
 
 
 def _detach(thread: threading.Thread) -> None:

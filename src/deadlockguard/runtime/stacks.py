@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from deadlockguard.runtime.strands import Strand
@@ -90,6 +90,11 @@ def origin(filename: str) -> str:
     return "standard" if standard else "user"
 
 
+def is_theirs(code: CodeType) -> bool:
+    """Whether the user or a library wrote it, and not we or the standard library."""
+    return origin(code.co_filename) in ("user", "library")
+
+
 def site(frame: FrameType) -> str:
     code = frame.f_code
     return f"{os.path.basename(code.co_filename)}:{frame.f_lineno} in {code.co_name}"
@@ -98,7 +103,7 @@ def site(frame: FrameType) -> str:
 def calling_site() -> str | None:
     """The line that called into the guard."""
     frame: FrameType | None = sys._getframe(2)
-    while frame is not None and origin(frame.f_code.co_filename) in ("ours", "standard"):
+    while frame is not None and not is_theirs(frame.f_code):
         frame = frame.f_back
     return None if frame is None else site(frame)
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 import asyncio
 import concurrent.futures
 import gc
-import re
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from types import BuiltinMethodType, FrameType, MethodType
 from typing import Any
@@ -19,69 +16,14 @@ from typing import Any
 from deadlockguard.errors import IncidentError
 from deadlockguard.runtime import helpers, stacks, stopping
 from deadlockguard.runtime.activity import Activity, inside
-from deadlockguard.runtime.plain import names, source
+from deadlockguard.runtime.plain import source
+from deadlockguard.runtime.plain.claims import RLOCK, Claim, held_in, rlock_owner, wanted_in
 from deadlockguard.runtime.rules import Need
 from deadlockguard.runtime.strands import Strand
 from deadlockguard.runtime.waits import Owner, Vertex, View, Wait, is_running, standing, waits, who
 
-_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
-_ASYNC_ACQUIRE = asyncio.Lock.acquire.__code__
-
 #: The tasks that can be part of no deadlock for as long as they await the same future.
 Dull = dict[asyncio.Task[Any], asyncio.Future[Any]]
-
-
-@dataclass(frozen=True)
-class Claim:
-    """A frame's dealing with one real lock."""
-
-    lock: Any
-    use: source.Use
-    frame: FrameType
-
-    @property
-    def label(self) -> str:
-        return names.label(self.use.lock, self.lock, self.frame)
-
-
-def held_in(frames: list[FrameType]) -> Iterator[Claim]:
-    for frame in frames:
-        if stacks.origin(frame.f_code.co_filename) in ("user", "library"):
-            for use in source.read(frame).held:
-                lock = names.evaluate(use.lock, frame)
-                if _is_locked(lock) and not names.may_have_let_go(use, lock, frame):
-                    yield Claim(lock, use, frame)
-
-
-def wanted_in(frames: list[FrameType]) -> Claim | None:
-    """The lock on which the innermost frame is blocked, with no limit on its wait."""
-    if not frames:
-        return None
-    if frames[-1].f_code is _ASYNC_ACQUIRE:
-        lock = frames[-1].f_locals.get("self")
-        by_with = len(frames) > 1 and frames[-2].f_code.co_name == "__aenter__"
-        frame = frames[max(len(frames) - 2 - by_with, 0)]
-        use = source.read(frame).wanted
-        node = use.lock if use else ast.Name("an asyncio.Lock")
-        return Claim(lock, source.Use(node, by_with), frame) if _is_locked(lock) else None
-    frame = frames[-1]
-    if stacks.origin(frame.f_code.co_filename) not in ("user", "library"):
-        return None
-    use = source.read(frame).wanted
-    lock = None if use is None else names.evaluate(use.lock, frame)
-    is_sync = type(lock) in (_LOCK, _RLOCK)
-    return Claim(lock, use, frame) if use and is_sync and _is_locked(lock) else None
-
-
-def _is_locked(lock: Any) -> bool:
-    if type(lock) is _RLOCK:
-        return _rlock_owner(lock) != 0
-    return type(lock) in (_LOCK, asyncio.Lock) and bool(lock.locked())
-
-
-def _rlock_owner(lock: Any) -> int:
-    found = re.search(r"owner=(\d+)", repr(lock))  # which it tells in no other way
-    return int(found[1]) if found else 0
 
 
 class Sighted(Wait):
@@ -93,7 +35,7 @@ class Sighted(Wait):
         self.strand, self.activity, self.claim, self.blockers = strand, activity, claim, blockers
         self.name = who(strand, activity)
         self.label = claim.label if claim else ""
-        self.site = stacks.site(claim.frame) if claim else stacks.best_site(frames)
+        self.site = claim.site if claim else stacks.best_site(frames)
         self.priority = activity.priority if activity else 0
         self.began = activity.progress if activity else scene.now
         self.standing = standing(activity, self.began)
@@ -143,18 +85,14 @@ class Scene:
         awaited = helpers.awaited_by(task)
         if awaited is None:
             return task in self.running
-        if dull.get(task) is not awaited and self._may_be_stuck(task, awaited):
+        if dull.get(task) is not awaited and self._may_be_stuck(task):
             return True
         self.dull[task] = awaited
         return False
 
-    def _may_be_stuck(self, task: asyncio.Task[Any], awaited: asyncio.Future[Any]) -> bool:
+    def _may_be_stuck(self, task: asyncio.Task[Any]) -> bool:
         inner = inside.get(task)
-        if (
-            task in waits
-            or helpers.parts_of(awaited)
-            or (inner and (inner.moved or inner.children))
-        ):
+        if task in waits or helpers.joined_by(task) or (inner and (inner.moved or inner.children)):
             return True
         return wanted_in(self.frames(task)) is not None
 
@@ -186,14 +124,14 @@ class Scene:
         return self._sighted[strand]
 
     def _holder(self, waiter: Strand, wanted: Claim) -> list[Owner]:
-        if type(wanted.lock) is _RLOCK:
-            thread = _rlock_owner(wanted.lock)
+        if type(wanted.lock) is RLOCK:
+            thread = rlock_owner(wanted.lock)
             holders = {next((t for t, on in self.running.items() if on == thread), thread)}
             holders.discard(waiter)
         else:
             holders = {strand for strand, claim in self._claims.get(id(wanted.lock), ())}
         # Taking by hand a lock that one holds is a way to wait for another thread's signal.
-        if len(holders) != 1 or (waiter in holders and not wanted.use.by_with):
+        if len(holders) != 1 or (waiter in holders and not wanted.by_with):
             return []
         return [(strand, self.activity(strand)) for strand in holders]
 
@@ -202,7 +140,7 @@ class Scene:
         if isinstance(strand, int) or strand in self.running:
             parts = helpers.joined_in(self.frames(strand))
         else:
-            parts = helpers.parts_of(helpers.awaited_by(strand))
+            parts = helpers.joined_by(strand)
         others = [
             self._by_future.get(p) if isinstance(p, concurrent.futures.Future) else p for p in parts
         ]
@@ -255,11 +193,11 @@ class Scene:
             claims = [claim for _, claim in self._claims.get(id(lock), ())]
             wanted = [claim for claim in self.wants.values() if claim.lock is lock]
             actual = sum(other is lock for other in exits)
-            waiting = sum(claim.use.by_with for claim in wanted)
-            if type(lock) is _RLOCK:  # its holder is known for certain
+            waiting = sum(claim.by_with for claim in wanted)
+            if type(lock) is RLOCK:  # its holder is known for certain
                 if actual < waiting:
                     return False
-            elif actual != waiting + sum(claim.use.by_with for claim in claims):
+            elif actual != waiting + sum(claim.by_with for claim in claims):
                 return False
         return True
 

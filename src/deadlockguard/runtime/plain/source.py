@@ -1,4 +1,4 @@
-"""What the source says of a frame at its current instruction: which locks it holds and wants.
+"""What the source says of a function at one point in it: which locks it holds and wants.
 
 Source can mislead, so whatever here is in doubt is left out, and `scene` checks the rest.
 """
@@ -9,6 +9,7 @@ import ast
 import dis
 import linecache
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -17,13 +18,17 @@ from types import CodeType, FrameType
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _TIME_LIMIT = re.compile(r"timeout|fail_after|move_on_after", re.IGNORECASE)
+_TAKING = ("acquire", "__enter__", "__aenter__")
+_LETTING_GO = ("release", "__exit__", "__aexit__")
+#: The arguments with which `acquire` still waits for ever.
+_UNLIMITED = {"True", "blocking=True", "-1", "timeout=-1"}
 
 _Place = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Use:
-    """A lock as the source names it."""
+    """A lock, or something that may hold one, as the source names it."""
 
     lock: ast.expr
     #: Taken by `with`, and not by `acquire()`.
@@ -48,34 +53,104 @@ def read(frame: FrameType) -> Reading:
 
 @lru_cache(maxsize=4096)
 def _read(code: CodeType, filename: str, offset: int) -> Reading:
-    reading = Reading()
-    scope = _scopes("".join(linecache.getlines(filename))).get((code.co_name, code.co_firstlineno))
     done = [step for step in dis.get_instructions(code) if step.offset <= offset]
-    start = _start(done[-1]) if done else None
-    if scope is None or start is None:
-        return reading
-    for node, before in _around(scope, start):
-        if isinstance(node, ast.With | ast.AsyncWith):
-            _read_with(node, start, done, reading)
-        elif isinstance(node, ast.Try) and start < _end(node.body[-1]):
-            _read_try(node, before, reading)
-        elif isinstance(node, ast.Expr) and (lock := _acquired(node)) is not None:
-            reading.wanted = Use(lock, by_with=False) if "CALL" in done[-1].opname else None
+    function, place = _definition(code), _start(done[-1]) if done else None
+    if function is None or place is None:
+        return Reading()
+    reading = _read_at(function, place, done)
+    step, where = done[-1].opname, done[-1].positions
+    if where and not reading.wanted and ("CALL" in step or step in ("YIELD_VALUE", "RESUME")):
+        for node in _own_nodes(function):
+            if _end(node) == (where.end_lineno, where.end_col_offset) and (lock := _taken_by(node)):
+                reading.wanted = Use(lock, by_with=False)
     return reading
 
 
+def held_at_yield(code: CodeType) -> list[Use]:
+    """What a context manager's generator holds, if it can be suspended in one place only."""
+    function = _definition(code)
+    yields = [node for node in _own_nodes(function) if isinstance(node, ast.Yield)]
+    return _read_at(function, _begin(yields[0]), []).held if function and len(yields) == 1 else []
+
+
+def held_on_return(code: CodeType) -> list[Use]:
+    """What a function such as `__enter__` takes on every path, and does not give back."""
+    function = _definition(code)
+    if function is None:
+        return []
+    nodes = _own_nodes(function)
+    first_way_out = min((_end(n) for n in nodes if isinstance(n, ast.Return)), default=None)
+    return [
+        use
+        for statement in function.body
+        if (lock := _taken_in(statement)) and _end(statement) <= (first_way_out or _end(statement))
+        for use in _unless_rebound(lock, _from(_end(statement), nodes), by_with=False)
+    ]
+
+
+def releases_only_its_own(code: CodeType) -> bool:
+    """Whether a function releases nothing but what it has acquired further up."""
+    nodes = [node for node in _own_nodes(_definition(code)) if isinstance(node, ast.Attribute)]
+    taken = [(ast.unparse(n.value), _begin(n)) for n in nodes if n.attr == "acquire"]
+    return bool(taken) and all(
+        any(lock == ast.unparse(node.value) and place < _begin(node) for lock, place in taken)
+        for node in nodes
+        if node.attr == "release"
+    )
+
+
+def returned(code: CodeType) -> list[ast.expr]:
+    return [n.value for n in _own_nodes(_definition(code)) if isinstance(n, ast.Return) and n.value]
+
+
+def assigned(code: CodeType, target: str) -> list[ast.expr]:
+    """The values that a function gives to `target`, such as "lock" or "self.lock"."""
+    return [
+        node.value
+        for node in _own_nodes(_definition(code))
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value
+        if target
+        in map(ast.unparse, node.targets if isinstance(node, ast.Assign) else [node.target])
+    ]
+
+
+_Definition = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def _definition(code: CodeType) -> _Definition | None:
+    return _definition_in(code, code.co_filename)
+
+
+@lru_cache(maxsize=4096)
+def _definition_in(code: CodeType, filename: str) -> _Definition | None:
+    text = "".join(linecache.getlines(filename))
+    if filename == "<string>" and sys.argv[:1] == ["-c"]:
+        text = sys.orig_argv[-len(sys.argv)]
+    return _definitions(text).get((code.co_name, code.co_firstlineno))
+
+
 @lru_cache(maxsize=32)
-def _scopes(text: str) -> dict[tuple[str, int], ast.AST]:
+def _definitions(text: str) -> dict[tuple[str, int], _Definition]:
     """The functions in a file, by the name and first line that their code objects have."""
     try:
         module = ast.parse(text)
     except (SyntaxError, ValueError):  # it has changed since it was imported
         return {}
-    scopes: dict[tuple[str, int], ast.AST] = {("<module>", 1): module}
+    found: dict[tuple[str, int], _Definition] = {("<module>", 1): module}
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            scopes[node.name, min([node.lineno, *(d.lineno for d in node.decorator_list)])] = node
-    return scopes
+            found[node.name, min([node.lineno, *(d.lineno for d in node.decorator_list)])] = node
+    return found
+
+
+@lru_cache(maxsize=256)
+def _own_nodes(function: _Definition | None) -> list[ast.stmt | ast.expr]:
+    """Its statements and expressions, without those of the functions defined in it."""
+    nodes: list[ast.AST] = list(function.body) if function else []
+    for node in nodes:
+        if not isinstance(node, _SCOPES):
+            nodes.extend(ast.iter_child_nodes(node))
+    return [node for node in nodes if isinstance(node, ast.stmt | ast.expr)]
 
 
 def _start(step: dis.Instruction) -> _Place | None:
@@ -85,41 +160,64 @@ def _start(step: dis.Instruction) -> _Place | None:
     return where.lineno, where.col_offset
 
 
-def _begin(node: ast.stmt) -> _Place:
+def _begin(node: ast.stmt | ast.expr) -> _Place:
     return node.lineno, node.col_offset
 
 
-def _end(node: ast.stmt) -> _Place:
+def _end(node: ast.stmt | ast.expr) -> _Place:
     return node.end_lineno or 0, node.end_col_offset or 0
 
 
-def _around(node: ast.AST, place: _Place) -> Iterator[tuple[ast.stmt, ast.AST | None]]:
-    """The statements that contain `place`, outermost first, each with the one before it."""
-    for before, child in pairwise([None, *ast.iter_child_nodes(node)]):
-        if isinstance(child, ast.ExceptHandler | ast.match_case):
-            yield from _around(child, place)
-        elif isinstance(child, ast.stmt) and not isinstance(child, _SCOPES):  # noqa: SIM102
-            if _begin(child) <= place < _end(child):
-                yield child, before
+def _from(place: _Place, nodes: list[ast.stmt | ast.expr]) -> list[ast.AST]:
+    return [node for node in nodes if _begin(node) >= place]
+
+
+def _around(node: ast.AST, place: _Place) -> Iterator[tuple[ast.stmt, list[ast.stmt]]]:
+    """The statements that contain `place`, outermost first, each with those before it."""
+    for block in (value for _, value in ast.iter_fields(node) if isinstance(value, list)):
+        for index, child in enumerate(block):
+            if isinstance(child, ast.ExceptHandler | ast.match_case):
                 yield from _around(child, place)
+            elif isinstance(child, ast.stmt) and _begin(child) <= place < _end(child):
+                yield child, block[:index]
+                yield from () if isinstance(child, _SCOPES) else _around(child, place)
+
+
+def _read_at(function: _Definition, place: _Place, done: list[dis.Instruction]) -> Reading:
+    reading = Reading()
+    for node, earlier in _around(function, place):
+        by_hand: list[tuple[ast.expr | None, _Place]] = [(_taken_in(s), _end(s)) for s in earlier]
+        if isinstance(node, ast.If) and _begin(node.body[0]) <= place < _end(node.body[-1]):
+            by_hand.append((_taken_by(node.test, limited=True), _end(node.test)))
+        for lock, since in by_hand:
+            reading.held += _held_by_hand(function, lock, since, place) if lock else []
+        if isinstance(node, ast.With | ast.AsyncWith):
+            _read_with(node, place, done, reading)
+    return reading
 
 
 def _read_with(
     node: ast.With | ast.AsyncWith, place: _Place, done: list[dis.Instruction], reading: Reading
 ) -> None:
-    locks = [item.context_expr for item in node.items]
-    entered = len(locks)
+    entered = len(node.items)
     if place < _begin(node.body[0]):
         # Before Python 3.12 all the items of one statement have its position, so count them.
         header = _begin(node), _begin(node.body[0])
         entries = [s for s in _entries(done) if header[0] <= (_start(s) or (0, 0)) < header[1]]
-        entered = (len(entries) - 1) % len(locks) if entries else 0
-        if entries and (entries[-1] is done[-1] or isinstance(node, ast.AsyncWith)):
-            reading.wanted = Use(locks[entered], by_with=True)
-    for lock in locks[:entered]:
-        if isinstance(lock, ast.Call):
-            reading.bounded |= bool(_TIME_LIMIT.search(ast.unparse(lock.func)))
-        reading.held += _unless_rebound(lock, node.body, by_with=True)
+        leaving = [s for s in done if header[1] <= (_start(s) or (0, 0)) < _end(node)]
+        entered = (len(entries) - 1) % len(node.items) if entries else 0
+        if entries and leaving and leaving[-1].offset > entries[-1].offset:
+            entered = min(len(node.items) - 1, 1)  # they are being left, and the first goes last
+        elif entries and (entries[-1] is done[-1] or isinstance(node, ast.AsyncWith)):
+            reading.wanted = Use(node.items[entered].context_expr, by_with=True)
+    body = [inner for statement in node.body for inner in ast.walk(statement)]
+    for item in node.items[:entered]:
+        lock = item.context_expr
+        maker = ast.unparse(lock.func) if isinstance(lock, ast.Call) else ""
+        reading.bounded |= bool(_TIME_LIMIT.search(maker))
+        if maker.endswith("ExitStack") and item.optional_vars:
+            lock = item.optional_vars
+        reading.held += _unless_rebound(lock, body, by_with=True)
 
 
 def _entries(steps: list[dis.Instruction]) -> Iterator[dis.Instruction]:
@@ -131,33 +229,40 @@ def _entries(steps: list[dis.Instruction]) -> Iterator[dis.Instruction]:
             yield step
 
 
-def _read_try(node: ast.Try, before: ast.AST | None, reading: Reading) -> None:
-    """`lock.acquire()` followed by a `try` that releases it in its `finally`."""
-    lock = _acquired(before)
-    if lock is None:
-        return
-    if f"{ast.unparse(lock)}.release()" in map(ast.unparse, node.finalbody):
-        reading.held += _unless_rebound(lock, node.body, by_with=False)
+def _held_by_hand(function: _Definition, lock: ast.expr, since: _Place, now: _Place) -> list[Use]:
+    """A lock that was acquired earlier counts only if the function has yet to release it."""
+    nodes, release = _own_nodes(function), f"{ast.unparse(lock)}.release"
+    if release not in (ast.unparse(n) for n in _from(now, nodes) if isinstance(n, ast.Attribute)):
+        return []
+    # All of a loop may have run already.
+    around = [node for node, _ in _around(function, now) if _begin(node) >= since]
+    loops = [node for node in around if isinstance(node, ast.For | ast.AsyncFor | ast.While)]
+    until = max([now, *map(_end, loops)])
+    return _unless_rebound(lock, [n for n in nodes if since <= _begin(n) <= until], by_with=False)
 
 
-def _acquired(statement: ast.AST | None) -> ast.expr | None:
-    """The lock of a statement that is `lock.acquire()`, with nothing to limit its wait."""
-    value = statement.value if isinstance(statement, ast.Expr) else None
-    match value.value if isinstance(value, ast.Await) else value:
-        case ast.Call(func=ast.Attribute(value=lock, attr="acquire"), args=[], keywords=[]):
-            return lock
+def _taken_in(statement: ast.stmt) -> ast.expr | None:
+    is_simple = isinstance(statement, ast.Expr | ast.Assign | ast.Return)
+    return _taken_by(statement.value) if is_simple else None  # type: ignore[attr-defined]
+
+
+def _taken_by(call: ast.AST | None, *, limited: bool = False) -> ast.expr | None:
+    """The lock in `lock.acquire()`. Unless `limited`, nothing may limit its wait."""
+    match call.value if isinstance(call, ast.Await) else call:
+        case ast.Call(ast.Attribute(lock, method), args, keywords) if method in _TAKING:
+            if limited or {ast.unparse(given) for given in (*args, *keywords)} <= _UNLIMITED:
+                return lock
     return None
 
 
-def _unless_rebound(lock: ast.expr, body: list[ast.stmt], *, by_with: bool) -> list[Use]:
-    nodes = [node for statement in body for node in ast.walk(statement)]
+def _unless_rebound(lock: ast.expr, nodes: list[ast.AST], *, by_with: bool) -> list[Use]:
     parts = {_stem(node) for node in ast.walk(lock) if isinstance(node, ast.expr)}
     for node in nodes:
-        assigned = not isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
-        if assigned and isinstance(node, ast.expr) and _stem(node) in parts:
+        is_assigned = not isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+        if is_assigned and isinstance(node, ast.expr) and _stem(node) in parts:
             return []
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    released = tuple(node.value for node in attributes if node.attr in ("release", "__exit__"))
+    released = tuple(node.value for node in attributes if node.attr in _LETTING_GO)
     called = tuple(node.func for node in nodes if isinstance(node, ast.Call))
     return [Use(lock, by_with, released, called)]
 
