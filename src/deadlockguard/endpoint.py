@@ -12,7 +12,7 @@ from deadlockguard.frameworks import framework_of
 from deadlockguard.runtime.activity import active
 from deadlockguard.runtime.calls import Function, acall, call
 from deadlockguard.runtime.policy import Policy, PolicyFields
-from deadlockguard.runtime.streams import aiterate, iterate
+from deadlockguard.runtime.streams import aiterate, first_step, iterate
 from deadlockguard.runtime.work import Work
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -162,7 +162,7 @@ def _async_generator(work: Work, function: Function) -> Function:
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         covered = _is_covered(work)
         items = function(*args, **kwargs) if covered else aiterate(work, function, args, kwargs)
-        resume, value = items.asend, None
+        resume, value = first_step(items), None
         try:  # there is no `yield from` for async generators
             while True:
                 item = await resume(value)

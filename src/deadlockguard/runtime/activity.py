@@ -21,7 +21,7 @@ from deadlockguard.errors import Abandoned
 from deadlockguard.incidents.record import Party
 from deadlockguard.runtime import clock, stacks, watchdog
 from deadlockguard.runtime.clock import NEVER
-from deadlockguard.runtime.runs import Run
+from deadlockguard.runtime.runs import Run, stirred
 from deadlockguard.runtime.strands import Strand, this_strand
 from deadlockguard.runtime.watchdog import mutex
 
@@ -132,17 +132,18 @@ class Activity:
         if parent is None:
             return
         parent.children.pop(self, None)
-        if parent.over and not parent.fenced:
-            self.parent = parent.parent  # or a call that schedules its successor would leak
         run: Run | None = self.run
         while run is not None:
             run.ended[self.name] = self.caller
             run.members.get(self.name, {}).pop(self, None)
             if run.expecting:
-                soon = clock.now() + 0.01  # by when the framework has moved on from this activity
-                for wait in list(run.expecting):
-                    wait.review_by(soon)
+                soon = stirred[run] = clock.now() + 0.01  # by when the framework has moved on
+                watchdog.wake_by(soon)
             run = run.parent
+        if parent.over and not (parent.fenced or self.fenced):
+            # Or a call that schedules its successor would keep all the earlier ones alive.
+            self.parent, self.context = parent.parent, parent.context
+            self.caller = self.strand = 0
 
     def __enter__(self) -> Self:
         self.join()  # before the check: a stop either finds this child or is seen by it

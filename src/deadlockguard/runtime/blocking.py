@@ -13,6 +13,7 @@ from deadlockguard.incidents.record import Incident, Party
 from deadlockguard.runtime import clock, deadlocks, reporting, watchdog
 from deadlockguard.runtime.activity import QUIET
 from deadlockguard.runtime.clock import NEVER
+from deadlockguard.runtime.runs import stirred
 from deadlockguard.runtime.waits import Wait, waits
 from deadlockguard.runtime.watchdog import mutex
 
@@ -148,6 +149,15 @@ def _review_all(now: float) -> float:
     if sweep:
         _next_sweep = now + QUIET
     due = NEVER
+    for run in list(stirred):
+        when = stirred.pop(run)
+        with mutex:
+            for alike in (run.expecting or {}).values():
+                for wait in alike:
+                    # Once now, so that a stream of endings cannot put it off, and once when due.
+                    wait.due = min(wait.due, now)
+        if when > now:
+            due = min(due, stirred.setdefault(run, when))
     for wait in list(waits.values()):
         if sweep or wait.due <= now:
             with mutex:

@@ -23,6 +23,7 @@ class Block:
     def __enter__(self) -> Run:
         root = self._root = Activity(self._work)
         root.run.is_block, root.run.on_incident = True, self._on_incident
+        root.caller = this_strand()
         root.join()
         root.fenced = root.parent is not None and root.parent.fenced
         self._token = active.set(root)
@@ -32,13 +33,13 @@ class Block:
 
     def _adopt_new_threads(self) -> None:
         # Elsewhere the block is probably one request among many, and new threads are not its own.
-        if this_strand() == threading.main_thread().ident:
+        if self._root.caller == threading.main_thread().ident:
             main_blocks.append((self._root, frozenset(threading.enumerate())))
 
     def _close(self) -> None:
         active.reset(self._token)
-        if main_blocks and main_blocks[-1][0] is self._root:
-            main_blocks.pop()
+        for block in [block for block in main_blocks if block[0] is self._root]:
+            main_blocks.remove(block)
         self._root.over = True
         self._root.close()
 

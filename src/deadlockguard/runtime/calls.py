@@ -13,7 +13,7 @@ from deadlockguard.runtime.blocking import ablock, block
 from deadlockguard.runtime.coroutines import run_inline
 from deadlockguard.runtime.plain import looks  # noqa: F401 (gives the watchdog its duties)
 from deadlockguard.runtime.recovery import FAILURES, Fallback, decide
-from deadlockguard.runtime.threads import Move, must_move, run_here
+from deadlockguard.runtime.threads import Move, move_of, run_here
 from deadlockguard.runtime.work import Args, Kwargs, Work
 
 Function = Callable[..., Any]
@@ -82,12 +82,12 @@ def _attempt(
     activity: Activity, function: Function, args: Args, kwargs: Kwargs, movable: bool
 ) -> Any:
     with activity:
-        if must_move(activity, movable):
-            move = Move(activity)
+        if move := move_of(activity, movable):
             try:
                 result = move.run(function, args, kwargs)
-                move.share_context()
             finally:
+                if not activity.fenced:
+                    move.share_context()
                 move.end()
         else:
             result = run_here(activity, function, args, kwargs)

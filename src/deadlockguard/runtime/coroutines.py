@@ -129,6 +129,7 @@ class _Driver(Generator[Any, Any, Any]):
 
     def _leave_behind(self) -> None:
         task = asyncio.get_running_loop().create_task(_finish_alone(self.cr_await, self._awaited))
+        helpers.hand_over(self.cr_await, task)
         _left_behind.add(task)
         task.add_done_callback(_left_behind.discard)
         inside[self._task] = self._activity

@@ -26,7 +26,7 @@ silent: list[Activity] = []
 
 
 def _patrol(now: float) -> float:
-    due = NEVER
+    due, quietest = NEVER, now
     overdue = []
     silent.clear()
     for activity in reversed(list(live)):  # children first: their stop is their caller's progress
@@ -34,6 +34,8 @@ def _patrol(now: float) -> float:
             continue
         if now - activity.progress >= QUIET:
             silent.append(activity)
+        elif activity.progress < quietest:
+            quietest = activity.progress
         limit = _limit(activity)
         if limit <= now:
             overdue.append(activity)
@@ -50,7 +52,7 @@ def _patrol(now: float) -> float:
         if not activity.fenced:
             due = min(due, max(_limit(activity), now + _BLOCKING), now + QUIET)
     # One round serves all that have fallen silent since the last, however many they are.
-    return due if due == NEVER else min(due, now + QUIET)
+    return due if due == NEVER else min(due, max(quietest + QUIET, now + QUIET / 4))
 
 
 def _limit(activity: Activity) -> float:
@@ -160,12 +162,13 @@ def _follow(at: Owner, incident: Incident, now: float) -> Owner | None:
         frames = stacks.frames_in(activity)
         party.holds = [lock.name for lock in holdings(activity)]
         party.holds += [claim.label for claim in claims.held_in(frames)]
-        party.site = stacks.best_site(frames)
         children = [child for child in list(activity.children) if is_running(child)]
         if children and not (wait and wait.activity is activity):
             child = min(children, key=lambda c: c.progress)
             party.waits_for, party.waited = child.name, now - child.started
+            party.site = stacks.site_of(activity)
             return child.strand, child
+        party.site = stacks.best_site(frames)
         if wait is None:
             party.stack = stacks.trace(frames)
             if (blocker := _loop_blocker(activity, now)) and within(activity, blocker):

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 _SKIP, _ONE_AT_A_TIME, _PERSON = 1, 2, 3
 #: An activity that is silent for this long no longer keeps others from their turn.
 _LONGEST_TURN = 30.0
-_WAITS_FOR_OTHERS = ("a queue", "a lock", "a wait for another thread", "a wait for another task")
 
 _ladders: WeakSet[Degrade] = WeakSet()
 
@@ -140,7 +139,7 @@ class _Turn(Wait):
             return True
         if now - max(self.began, running.progress) < 0.25:
             return False
-        return stacks.blocked_in(stacks.frames_in(running)) in _WAITS_FOR_OTHERS
+        return stacks.blocked_in(stacks.frames_in(running)) in stacks.WAITS_FOR_OTHERS
 
     def _refuse(self) -> None:
         incident = Incident(

@@ -32,6 +32,7 @@ _WAIT = concurrent.futures.wait.__code__
 _RUN_LOOP = asyncio.BaseEventLoop.run_until_complete.__code__
 _RUNNER = asyncio.Runner.run.__code__
 _ASYNC_WAIT = asyncio.wait.__code__
+_WAIT_FOR = asyncio.wait_for.__code__
 _ENTER_CONDITION = threading.Condition.__enter__.__code__
 _ENTER_ON_STACK = contextlib.ExitStack.enter_context.__code__
 _GENERATOR_MANAGERS = (
@@ -108,41 +109,56 @@ def parts_of(future: asyncio.Future[Any] | None) -> list[Any]:
     return []
 
 
-def joined_by(task: asyncio.Task[Any]) -> list[Any]:
-    """The tasks and pool futures that must all end before a suspended task goes on."""
+def joined_by(task: asyncio.Task[Any], *, timed: bool = False) -> list[Any]:
+    """The tasks and pool futures that must all end before a suspended task goes on.
+
+    With `timed`, also those for which it may not wait to the end.
+    """
     if parts := parts_of(awaited_by(task)):
         return parts
     for frame in list(stacks.task_frames(task))[-2:]:
-        if frame.f_code is _ASYNC_WAIT:
-            return [part for each in _all_of(frame) for part in parts_of(each)]
-        if frame.f_code.co_qualname.startswith("TaskGroup._") and not stacks.is_theirs(
-            frame.f_code
-        ):
-            group = frame.f_locals.get("self")  # there is none once it has been left
-            return [member for member in list(getattr(group, "_tasks", ())) if not member.done()]
+        code = frame.f_code
+        if code is _ASYNC_WAIT:
+            return [part for each in _all_of(frame, timed) for part in parts_of(each)]
+        if code is _WAIT_FOR and timed and asyncio.isfuture(frame.f_locals.get("fut")):
+            return parts_of(frame.f_locals["fut"])
+        if code.co_qualname.startswith("TaskGroup._") and not stacks.is_theirs(code):
+            members = list(getattr(frame.f_locals.get("self"), "_tasks", ()))
+            return [member for member in members if not member.done()]
     return []
 
 
-def joined_in(frames: list[FrameType]) -> list[Any]:
-    """What the standard library's innermost frames are waiting for, with no time limit."""
+def joined_in(frames: list[FrameType], *, timed: bool = False) -> list[Any]:
+    """`joined_by`, for the frames of a thread. One that runs a loop waits for its main task."""
     for frame in reversed(frames):
         if stacks.origin(frame.f_code.co_filename) != "standard":
             break
-        if frame.f_code in (_RUN_LOOP, _RUNNER):
-            return parts_of(frame.f_locals.get("task" if frame.f_code is _RUNNER else "future"))
         if frame.f_code is _WAIT:
-            return [future for future in _all_of(frame) if not future.done()]
-        if frame.f_code in (_JOIN, _RESULT) and frame.f_locals.get("timeout") is None:
+            return [future for future in _all_of(frame, timed) if not future.done()]
+        if frame.f_code in (_JOIN, _RESULT) and (timed or frame.f_locals.get("timeout") is None):
             target = frame.f_locals.get("self")
             return [target.ident if isinstance(target, threading.Thread) else target]
-    return []
+    runs = [frame for frame in frames if frame.f_code is _RUN_LOOP or frame.f_code is _RUNNER]
+    if not runs:
+        return []
+    main = runs[0].f_locals.get("task" if runs[0].f_code is _RUNNER else "future")
+    return parts_of(main) if asyncio.isfuture(main) else []
 
 
-def _all_of(wait: FrameType) -> list[Any]:
-    """The futures of a call of either `wait`, if it needs them all and has no time limit."""
+def _all_of(wait: FrameType, timed: bool) -> list[Any]:
+    """The futures of a call of either `wait`."""
     given = wait.f_locals
-    needs_all = given.get("return_when") != "FIRST_COMPLETED" and given.get("timeout") is None
-    return list(given["fs"]) if needs_all and type(given.get("fs")) is set else []
+    to_the_end = given.get("return_when") != "FIRST_COMPLETED" and given.get("timeout") is None
+    return list(given["fs"]) if (timed or to_the_end) and type(given.get("fs")) is set else []
+
+
+def threads_by_future() -> dict[object, int]:
+    return {item.future: thread for thread, item in work_items().items()}
+
+
+def is_idle(frames: list[FrameType]) -> bool:
+    """Whether a thread has ended, or is a pool's and has nothing to run."""
+    return not frames or frames[-1].f_code is _RUNS_POOL
 
 
 def lock_of(condition: Any) -> Any:
@@ -184,6 +200,17 @@ def force_awake(task: asyncio.Task[Any]) -> None:
             finished = task.get_loop().create_future()
             finished.set_result(None)
             context.run(callback, finished)
+
+
+def hand_over(coroutine: Any, task: asyncio.Task[Any]) -> None:
+    """Make the timeouts and task groups that a coroutine is inside cancel its new task."""
+    for held in gc.get_referents(*stacks.coroutines_from(coroutine)):
+        if type(held) is MethodType:  # a bound `__aexit__`, before Python 3.14
+            held = held.__self__
+        if type(held) is asyncio.Timeout:
+            held._task = task  # type: ignore[attr-defined]
+        elif type(held) is asyncio.TaskGroup:
+            held._parent_task = task  # type: ignore[attr-defined]
 
 
 def detach_pool_threads(stopped: list[Activity]) -> None:

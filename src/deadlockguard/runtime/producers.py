@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from deadlockguard.runtime import helpers, stacks
-from deadlockguard.runtime.activity import Activity
+import threading
+from concurrent.futures import Future
+from types import FrameType
+
+from deadlockguard.runtime import clock, helpers, stacks
+from deadlockguard.runtime.activity import QUIET, Activity, inside, within
 from deadlockguard.runtime.runs import Run
+from deadlockguard.runtime.strands import Strand
 from deadlockguard.runtime.waits import Vertex, View, Wait, is_running, owner, waits
 
 _THOROUGH = View(thorough=True)
+_DEEPEST = 20
+_START = threading.Thread.start.__code__
 
 
 def scope_of(name: str, own: Run) -> Run:
@@ -44,6 +51,10 @@ def ways(name: str, wait: Wait, view: View) -> list[Vertex] | None:
         return None
     if not planned and not calls and name not in scope.ended:
         return None
+    if not planned and any(within(wait.activity, call) for call in calls):  # noqa: SIM102
+        # It waits for another call of its own function, which may be about to start.
+        if clock.now() - wait.began < QUIET or _is_busy_above(wait, scope):
+            return None
     found = found + [owner(a) for call in calls for a in call.family() if is_running(a)]
     if view.thorough:
         found += [helper for helper in helpers.owners(scope.root) if _works_for(helper[1], name)]
@@ -52,14 +63,61 @@ def ways(name: str, wait: Wait, view: View) -> list[Vertex] | None:
 
 def ended_for_good(name: str, wait: Wait) -> bool:
     assert wait.activity is not None
-    if ways(name, wait, View()) != [] or ways(name, wait, _THOROUGH) != []:
+    if ways(name, wait, View()) != []:
         return False
     scope = scope_of(name, wait.activity.run)
-    if _is_planned(name, scope):
-        return True
-    # No plan covers a plain function. Its caller may call it again, unless that is now waiting.
-    caller = scope.ended[name]
-    return (caller in waits and waits[caller].label == wait.label) or stacks.has_stopped(caller)
+    # No plan covers a plain function, so whatever called it may call it again.
+    if not _is_planned(name, scope) and (
+        _may_call(scope.ended[name], wait, has_called=True) or _is_busy_above(wait, scope)
+    ):
+        wait.review_by(clock.now() + max(clock.now() - wait.began, 0.01))
+        return False
+    return ways(name, wait, _THOROUGH) == []
+
+
+def _is_busy_above(wait: Wait, scope: Run) -> bool:
+    """Whether the code that started the waiter may yet start something else."""
+    assert wait.activity is not None
+    above = [a for a in wait.activity.lineage() if not a.over and within(a, scope.root)]
+    return any(_may_call(a.strand or a.caller, wait) for a in above if a.work.kind != "run")
+
+
+def _may_call(strand: Strand, wait: Wait, *, has_called: bool = False, depth: int = 0) -> bool:
+    """Whether a strand may make another guarded call before `wait` has ended.
+
+    One that is blocked on a queue or an event counts only if it `has_called` the producer before.
+    """
+    inner = inside.get(strand)
+    if inner is not None and inner.strand:
+        strand = inner.strand
+    if own := waits.get(strand):
+        return own.is_lock or (has_called and own.label != wait.label)
+    frames = stacks.frames_of(strand)
+    if helpers.is_idle(frames) if isinstance(strand, int) else strand.done():
+        return False
+    parts = _joined(strand, frames) if depth < _DEEPEST else []
+    if not parts:
+        is_blocked = stacks.blocked_in(frames) in (*stacks.WAITS_FOR_OTHERS, "a future")
+        return has_called or not is_blocked or any(f.f_code is _START for f in frames[-4:])
+    going = [part for part in parts if part and _may_call(part, wait, depth=depth + 1)]
+    return len(going) == len(parts) or not all(map(_is_one_call, going))
+
+
+def _joined(strand: Strand, frames: list[FrameType]) -> list[Strand | None]:
+    """None stands for a future that no thread of a standard pool is working on."""
+    if isinstance(strand, int):
+        parts = helpers.joined_in(frames, timed=True)
+    else:
+        parts = helpers.joined_by(strand, timed=True)
+    threads = helpers.threads_by_future() if any(isinstance(p, Future) for p in parts) else {}
+    return [threads.get(part) if isinstance(part, Future) else part for part in parts]
+
+
+def _is_one_call(strand: Strand) -> bool:
+    """Whether it runs nothing but one guarded call, which has begun."""
+    outer = [frame.f_code for frame in stacks.frames_of(strand)]
+    ours = next((i for i, c in enumerate(outer) if stacks.origin(c.co_filename) == "ours"), None)
+    return strand in inside and not any(map(stacks.is_theirs, outer[:ours]))
 
 
 def _works_for(activity: Activity, name: str) -> bool:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+#: The runs in which an activity has ended, each with when to review its `expecting` waits.
+stirred: dict[Run, float] = {}
+
 
 class _OnFirstUse(Generic[T]):
     """Like `cached_property`, but two threads that race for it get the same object."""
@@ -78,8 +81,8 @@ class Run:
     lifted: dict[str, Any] | None = None
     #: By name, the activities whose latest result came from a fallback.
     fallbacks: dict[str, Incident] | None = None
-    #: Waits that may be decided when an activity of this run ends or a value is provided.
-    expecting: dict[Wait, None] | None = None
+    #: By label, waits that may be decided when an activity here ends or a value is provided.
+    expecting: dict[str, dict[Wait, None]] | None = None
 
     def __init__(self, root: Activity, parent: Run | None, settings: Settings | None) -> None:
         self.name: str = root.name

@@ -35,6 +35,8 @@ _BLOCKED_IN = {
     "threading.py": "a wait for another thread",
     "locks.py": "a wait for another task",
 }
+#: What `blocked_in` says of a call that only another thread or task of the program can end.
+WAITS_FOR_OTHERS = ("a queue", "a lock", "a wait for another thread", "a wait for another task")
 # A call into C leaves no frame, so only the line that made it can tell.
 _BLOCKED_AT = {
     r"\.(recv|recv_into|recvfrom|sock_recv)\(": "a socket read",
@@ -42,6 +44,8 @@ _BLOCKED_AT = {
     r"\.acquire\(": "a lock",
     r"(?<![\w.])input\(": "a prompt",
 }
+#: These name what they wrap to the garbage collector alone.
+_OPAQUE = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
 _DEBUGGER_PROMPTS = {"interaction": "pdb", "do_wait_suspend": "pydevd"}
 
 #: The code that calls an activity's function, and so marks where its frames begin.
@@ -57,17 +61,21 @@ def thread_frames(frame: FrameType | None) -> list[FrameType]:
     return frames[::-1]
 
 
-def task_frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
-    """The chain of coroutines in which a task is suspended, outermost first."""
-    link: Any = task.get_coro()
+def coroutines_from(link: Any) -> Iterator[Any]:
+    """A suspended coroutine and those that it awaits, outermost first."""
     while link is not None:
-        frame = getattr(link, "cr_frame", None) or getattr(link, "ag_frame", None)
-        if frame is not None:
-            yield frame
-        if type(link).__name__ in ("async_generator_asend", "coroutine_wrapper"):
-            link = gc.get_referents(link)[0]  # these name what they wrap to the collector alone
+        yield link
+        if type(link).__name__ in _OPAQUE:
+            link = gc.get_referents(link)[0]
         else:
             link = getattr(link, "cr_await", None) or getattr(link, "ag_await", None)
+
+
+def task_frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
+    """The frames in which a task is suspended, outermost first."""
+    for link in coroutines_from(task.get_coro()):
+        if frame := getattr(link, "cr_frame", None) or getattr(link, "ag_frame", None):
+            yield frame
 
 
 def frames_of(strand: Strand, thread: int = 0) -> list[FrameType]:
@@ -134,7 +142,9 @@ def site_of(activity: Activity) -> str | None:
 
 
 def trace(frames: list[FrameType]) -> list[str]:
-    return [site(frame) for frame in frames[-_DEEPEST:]]
+    """From the user's outermost frame on, since what leads up to it is a framework's plumbing."""
+    users = (i for i, frame in enumerate(frames) if origin(frame.f_code.co_filename) == "user")
+    return [site(frame) for frame in frames[next(users, 0) :][-_DEEPEST:]]
 
 
 def blocked_in(frames: list[FrameType]) -> str | None:
@@ -148,18 +158,6 @@ def blocked_in(frames: list[FrameType]) -> str | None:
         return blocked
     line = linecache.getline(calls[-1].f_code.co_filename, calls[-1].f_lineno or 0)
     return next((what for call, what in _BLOCKED_AT.items() if re.search(call, line)), None)
-
-
-def has_stopped(strand: Strand) -> bool:
-    """Whether a strand has ended, or does nothing but wait for other strands to end."""
-    if not isinstance(strand, int):
-        awaited = type(getattr(strand, "_fut_waiter", None))
-        return strand.done() or awaited.__name__ in ("Task", "_GatheringFuture")
-    frames = frames_of(strand)
-    if not frames or frames[-1].f_code.co_name == "_worker":  # the latter is an idle pool thread
-        return True
-    inner = [f.f_code for f in frames[-3:] if origin(f.f_code.co_filename) == "standard"]
-    return any(code.co_name in ("join", "result") for code in inner)
 
 
 def debugger_is_stopped() -> bool:

@@ -10,12 +10,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, 
 from typing import Any
 
 from deadlockguard.errors import Abandoned
-from deadlockguard.runtime import calls, reporting
+from deadlockguard.runtime import calls, reporting, watchdog
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.blocking import ablock, block
 from deadlockguard.runtime.coroutines import run_inline
 from deadlockguard.runtime.recovery import FAILURES, Fallback, decide
-from deadlockguard.runtime.threads import Move, must_move, run_here
+from deadlockguard.runtime.threads import Move, move_of, run_here
 from deadlockguard.runtime.work import Args, Kwargs, Work
 
 Items = Generator[Any, Any, Any]
@@ -54,7 +54,7 @@ def _start(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Items:
 
 def _attempt(activity: Activity, items: Items, movable: bool) -> Items:
     with activity:
-        move = Move(activity) if must_move(activity, movable) else None
+        move = move_of(activity, movable)
         resume: Callable[[Any], Any] = items.send
         value = None
         try:
@@ -68,7 +68,10 @@ def _attempt(activity: Activity, items: Items, movable: bool) -> Items:
                     resume, value = items.send, (yield item)
                 except GeneratorExit:
                     activity.resume()
-                    if not sys.is_finalizing():  # by then the worker is frozen
+                    if move is not None and watchdog.must_not_wait():
+                        move.end(items.close)
+                        move = None
+                    elif not sys.is_finalizing():  # by then the worker is frozen
                         _run(activity, move, lambda _: items.close(), None)
                     raise
                 except BaseException as error:
@@ -77,7 +80,7 @@ def _attempt(activity: Activity, items: Items, movable: bool) -> Items:
         finally:
             if move is not None:
                 move.end(items.close if activity.fenced else None)
-            elif activity.fenced:
+            elif activity.fenced and not activity.moved:
                 run_here(activity, items.close, (), {})
 
 
@@ -113,7 +116,7 @@ async def aiterate(
                     await work.ladder.aadmit(activity)
                 with activity:
                     items = function(*args, **kwargs)
-                    resume, value = items.asend, None
+                    resume, value = first_step(items), None
                     try:
                         while True:
                             item = await run_inline(activity, resume, (value,), {})
@@ -145,6 +148,23 @@ async def aiterate(
         calls.close(activity)
         if activity.unsettled:
             await reporting.asee_delivered(activity)
+
+
+def first_step(items: AsyncItems) -> Callable[[Any], Any]:
+    """`items.asend`, for a generator that its caller will close.
+
+    A loop that ends closes all the generators that it knows of at once, and would get in the way.
+    """
+
+    def start(value: Any) -> Any:
+        hooks = sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(firstiter=None)
+        try:
+            return items.asend(value)
+        finally:
+            sys.set_asyncgen_hooks(*hooks)
+
+    return start
 
 
 async def _aclose(activity: Activity, items: Any) -> None:

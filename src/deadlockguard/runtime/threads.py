@@ -11,24 +11,32 @@ from threading import get_ident
 from typing import Any
 
 from deadlockguard.errors import Abandoned
-from deadlockguard.runtime import stacks, stopping
+from deadlockguard.runtime import stacks, stopping, watchdog
 from deadlockguard.runtime.activity import Activity, active, inside
 from deadlockguard.runtime.work import Args, Kwargs
 from deadlockguard.runtime.workers import Worker
 
-_Outcome = tuple[Any, BaseException | None]
-_LEFT_BEHIND: _Outcome = (None, None)
+#: A result, or an error. That is taken out of its list, so that its traceback is in no cycle.
+_Outcome = tuple[Any, list[BaseException]]
+_LEFT_BEHIND: _Outcome = (None, [])
 
 # How sqlite3 and signal complain of being used on another thread.
 _WRONG_THREAD = ("can only be used in that same thread", "only works in main thread")
 
 
-def must_move(activity: Activity, movable: bool) -> bool:
+def move_of(activity: Activity, movable: bool) -> Move | None:
     """Moving breaks code that is tied to its thread, so it takes a reason that the user gave."""
     work = activity.work
-    if work.policy.in_place:
-        return False
-    return movable or work.moves or (work.is_leaf and activity.run.bounded)
+    if work.policy.in_place or not (
+        movable or work.moves or (work.is_leaf and activity.run.bounded)
+    ):
+        return None
+    try:
+        return Move(activity)
+    except RuntimeError:
+        if watchdog.is_exiting():
+            return None
+        raise
 
 
 def run_here(activity: Activity, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -47,10 +55,10 @@ class Move:
     __slots__ = ("_activity", "_context", "_worker", "busy")
 
     def __init__(self, activity: Activity) -> None:
+        self._worker = Worker.take()
         activity.moved = True
         self._activity = activity
         self._context = copy_context()
-        self._worker = Worker.take()
         self.busy = False
 
     def run(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -109,22 +117,29 @@ class Move:
         inside[thread] = activity
         active.set(activity)
         try:
-            return function(*args, **kwargs), None
+            return function(*args, **kwargs), []
         except BaseException as error:
-            return None, error
+            return None, [error]
         finally:
             inside.pop(thread, None)
             activity.wake = None
             self.busy = False
 
     def _unwrap(self, outcome: _Outcome) -> Any:
-        result, error = outcome
+        result, errors = outcome
         if outcome is _LEFT_BEHIND:
             raise Abandoned
-        if error is None:
+        if not errors:
             return result
+        error = errors.pop()
         _point_to_in_place(error, self._activity)
-        raise error
+        context = error.__context__
+        try:
+            raise error
+        finally:
+            if context is not None:  # raising it again put what the caller is handling there
+                error.__context__ = context
+            del error, context
 
     def share_context(self) -> None:
         """Let the caller see the context variables that the call set, as it would in place."""

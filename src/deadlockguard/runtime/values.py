@@ -28,8 +28,8 @@ def provide(name: str, value: Any = None) -> None:
             if run is not own:
                 run.lifted = run.lifted or {}
                 run.lifted[name] = value
-            for wait in list(run.expecting or ()):
-                if wait.label == name and isinstance(wait, _ValueWait):
+            for wait in list((run.expecting or {}).get(name, ())):
+                if isinstance(wait, _ValueWait):
                     wait.look()
 
 
@@ -84,12 +84,14 @@ class RunWait(Wait):
     def enlist(self) -> None:
         for run in self.run.lineage():
             run.expecting = run.expecting or {}
-            run.expecting[self] = None
+            run.expecting.setdefault(self.label, {})[self] = None
 
     def withdraw(self) -> None:
         for run in self.run.lineage():
-            if run.expecting:
-                run.expecting.pop(self, None)
+            if run.expecting and (alike := run.expecting.get(self.label)):
+                alike.pop(self, None)
+                if not alike:
+                    del run.expecting[self.label]
 
 
 class _ValueWait(RunWait):

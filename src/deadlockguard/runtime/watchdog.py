@@ -25,6 +25,7 @@ duties: list[Callable[[float], float]] = []
 #: Rest for this many times as long as a round took, so that watching never crowds out working.
 _REST = 4
 _LONGEST_REST = 0.1
+_NAME = "deadlockguard-watchdog"
 
 _due = NEVER
 _bell: SimpleQueue[None] | None = None
@@ -37,14 +38,27 @@ def wake_by(when: float) -> None:
     if when >= _due:
         return
     with mutex:
-        _due = min(_due, when)
         if _bell is None:
             bell: SimpleQueue[None] = SimpleQueue()
-            thread = threading.Thread(target=_watch, args=(bell,), name="deadlockguard-watchdog")
-            thread.daemon = True
-            thread.start()
+            try:
+                threading.Thread(target=_watch, args=(bell,), name=_NAME, daemon=True).start()
+            except RuntimeError:
+                if is_exiting():
+                    return
+                raise
             _bell = bell
+        _due = min(_due, when)
         _bell.put(None)
+
+
+def is_exiting() -> bool:
+    """From then on Python 3.12 starts no thread, which must not fail a call in an exit handler."""
+    return not threading.main_thread().is_alive()
+
+
+def must_not_wait() -> bool:
+    """Whether this is the watchdog or holds the mutex, as code that the collector runs may."""
+    return threading.current_thread().name == _NAME or mutex._is_owned()  # type: ignore[attr-defined]
 
 
 def do_round() -> None:

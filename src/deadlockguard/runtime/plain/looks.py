@@ -16,14 +16,14 @@ from deadlockguard.runtime.rules import find_deadlock
 from deadlockguard.runtime.waits import Vertex, View, Wait, is_running, owner, waits
 from deadlockguard.runtime.watchdog import mutex
 
-_SECOND_LOOK = 0.25
+_BETWEEN_LOOKS = 0.2
 #: Looks take at most about one part in this many of the time.
 _DUTY = 20
 
 
 class _Lookout:
     def __init__(self) -> None:
-        self.next_look = 0.0
+        self.next_look = self.last_cost = 0.0
         self.dull: Dull = {}
         #: The deadlocks of the last look, and the activities that were stuck behind them.
         self.suspected: set[Hashable] = set()
@@ -39,8 +39,10 @@ class _Lookout:
             began = time.thread_time()
             scene = Scene(deadlines.silent, now, self.dull)
             self.dull, unsure = scene.dull, self._look(scene)
-            rest = (time.thread_time() - began) * _DUTY
-            self.next_look = now + (_SECOND_LOOK if unsure else min(max(QUIET, rest), 2 * QUIET))
+            # A look that had to parse files says nothing of the next one's cost.
+            cost = time.thread_time() - began
+            rest, self.last_cost = 0 if unsure else min(cost, self.last_cost) * _DUTY, cost
+            self.next_look = now + min(max(_BETWEEN_LOOKS, rest), 2 * QUIET)
         return self.next_look
 
     def _look(self, scene: Scene) -> bool:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import gc
 import sys
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property
 from types import BuiltinMethodType, FrameType, MethodType
@@ -141,9 +141,7 @@ class Scene:
             parts = helpers.joined_in(self.frames(strand))
         else:
             parts = helpers.joined_by(strand)
-        others = [
-            self._by_future.get(p) if isinstance(p, concurrent.futures.Future) else p for p in parts
-        ]
+        others = (self._by_future.get(p) if isinstance(p, Future) else p for p in parts)
         return [(other, None) for other in others if other is not None]
 
     def _is_bounded(self, strand: Strand) -> bool:
@@ -175,7 +173,7 @@ class Scene:
 
     @cached_property
     def _by_future(self) -> dict[object, int]:
-        return {item.future: thread for thread, item in helpers.work_items().items()}
+        return helpers.threads_by_future()
 
     def is_as_read(self, locks: list[Any]) -> bool:
         """Whether these locks are in exactly the `with` statements that we took them to be in.
