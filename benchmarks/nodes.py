@@ -15,6 +15,7 @@ import threading
 import time
 from typing import TypedDict
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
@@ -34,6 +35,12 @@ STATES = {
 class State(TypedDict):
     n: int
     notes: list[str]
+
+
+class Tracer(BaseCallbackHandler):
+    """With any handler, the guard cannot spare a node the task that announces its end."""
+
+    run_inline = True
 
 
 def step(state):
@@ -59,7 +66,7 @@ def chain(node, **options):
     for number in range(NODES):
         builder.add_node(f"n{number}", node, **options)
         builder.add_edge(f"n{number - 1}" if number else START, f"n{number}")
-    return builder.compile().with_config(recursion_limit=NODES + 1)
+    return builder.compile()
 
 
 def one_node(node):
@@ -74,8 +81,8 @@ def measure(run, graphs, units, rounds):
     """For each graph, microseconds a unit: the first in all, and the others on top of that."""
     times = [[] for _ in graphs]
     for _ in range(rounds + 1):
-        gc.collect()
         for graph, spent in zip(graphs, times, strict=True):
+            gc.collect()
             began = time.process_time()
             run(graph)
             spent.append((time.process_time() - began) * 1e6 / units)
@@ -89,6 +96,10 @@ def against_alternatives(wait, rounds):
         rows = {
             "async, timeout=": (
                 lambda graph, state=state: wait(graph.ainvoke(state)),
+                [chain(astep), chain(astep, timeout=60), guarded(chain(astep))],
+            ),
+            "async, traced": (
+                lambda graph, state=state: wait(graph.ainvoke(state, {"callbacks": [Tracer()]})),
                 [chain(astep), chain(astep, timeout=60), guarded(chain(astep))],
             ),
             "sync, a thread": (
@@ -125,7 +136,7 @@ def other_work(wait, rounds):
         "node, stream": (lambda g: list(g.stream(state)), chain(step), NODES),
         "node, astream": (lambda g: wait(drain(g.astream(state))), chain(astep), NODES),
         "node, astream_events": (
-            lambda g: wait(drain(g.astream_events(state))),
+            lambda g: wait(drain(g.astream_events(state, {"recursion_limit": NODES + 1}))),
             chain(astep),
             NODES,
         ),

@@ -303,3 +303,22 @@ def test_deadlines_lists_every_leaf():
     app = dg.guard(builder.compile(), per={"sub": dg.Policy(timeout=9)}, run_timeout=99)
     assert deadlines(app) == dict.fromkeys(bare, 99) | {"sub/x": 9, "sub/y": 9}
     assert set(deadlines(dg.guard(builder.compile(), idle_timeout=7)).values()) == {7}
+
+
+def test_deadlines_leaves_a_builder_as_it_is():
+    builder = build("a>b", builder=GuardedStateGraph(State, per={"a": dg.Policy(timeout=3)}))
+    builder.set_node_defaults(timeout=5, error_handler=hangs)
+    assert deadlines(builder) == {"a": 3, "b": 5}
+    assert list(builder.nodes) == ["a", "b"]
+
+
+def test_per_finds_graphs_behind_objects_and_tables(go, never):
+    class Team:
+        def __init__(self):
+            self.members = {"research": graph("S>x", {"x": blocks(never)})}
+
+        def node(self, state):
+            return self.members["research"].invoke({})
+
+    app = dg.guard(graph("S>a", {"a": Team().node}), per={"a/x": limited(says("spare"))})
+    assert go(app, {})["log"] == ["spare"]

@@ -3,14 +3,16 @@
 from typing import Literal
 
 import pytest
+from langchain_core.tools import tool
 from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import END
+from langgraph.prebuilt import ToolNode
 from langgraph.types import CachePolicy, Command, RetryPolicy, interrupt
 
 import deadlockguard as dg
-from tests.langgraph.kit import SOON, THREAD, blocks, build, graph, says
+from tests.langgraph.kit import SOON, THREAD, Model, blocks, build, graph, says
 
 AT_ONCE = RetryPolicy(initial_interval=0, jitter=False, retry_on=Exception)
 
@@ -94,13 +96,25 @@ def test_a_hung_error_handler_has_a_deadline(go, never):
         go(dg.guard(app, timeout=0.3), {})
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_retries_are_made_once_at_the_leaf(go, never, nested):
+@pytest.mark.parametrize("where", ["node", "subgraph", "hidden", "task", "tool"])
+def test_retries_are_made_once_at_the_leaf(go, never, where):
+    def node(state):
+        calls.append(1)
+        never.wait()
+
     calls = []
-    node = lambda state: calls.append(1) or never.wait()  # noqa: E731
-    app = graph("S>a", {"a": graph("S>x", {"x": node}) if nested else node})
+    sub = graph("S>x", {"x": node})
+    tools = ToolNode([tool("search", description="Hangs.")(lambda: node(0))], messages_key="log")
+    bodies = {
+        "node": node,
+        "subgraph": sub,
+        "hidden": lambda state: sub.invoke({}),
+        "task": lambda state: task(node)(0).result(),
+        "tool": tools,
+    }
+    app = dg.guard(graph("S>a", {"a": bodies[where]}), timeout=0.4, retries=1)
     with pytest.raises(dg.StallError):
-        go(dg.guard(app, timeout=0.25, retries=1), {})
+        go(app, {"log": [Model(tools=["search"]).invoke("hello")]})
     assert len(calls) == 2
 
 

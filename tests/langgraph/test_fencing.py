@@ -88,6 +88,16 @@ def test_it_starts_nothing_more(go, late, what):
     assert (started, late.got_through) == ([], False)
 
 
+def test_it_is_still_fenced_after_it_has_run_a_graph(go, late):
+    started = []
+    model = Model(before=lambda: started.append(1))
+    go(
+        late.graph(lambda writer: [graph("S>x").invoke({}), late.stall(), model.invoke("hello")]),
+        {},
+    )
+    assert not started
+
+
 @pytest.mark.parametrize("checkpointer", [None, InMemorySaver()])
 def test_a_graph_that_it_started_takes_no_further_step(late, checkpointer):
     steps = []

@@ -40,6 +40,7 @@ def test_a_starting_graph_can_be_switched_for_one_call(go):
         def on_chain_start(self, *args, **kwargs):
             if starting := private.starting_graph(sys._getframe()):
                 found.append((starting[0], private.is_invoked(starting[1])))
+                assert self in private.callbacks_of(starting[1]).inheritable_handlers
                 private.run_instead(starting[1], graph("S>other"))
 
     app = graph("S>a")
@@ -50,14 +51,14 @@ def test_a_starting_graph_can_be_switched_for_one_call(go):
 
 
 @pytest.mark.parametrize(("way", "timeout"), [("invoke", None), ("ainvoke", None), ("ainvoke", 60)])
-def test_a_task_leads_to_its_loop_and_its_slots(way, timeout):
+def test_a_task_leads_to_its_run_and_its_slots(way, timeout):
     def look(state, config):
-        loop, found = private.loop_of(runner(config)), runner(config)
-        own = loop.tasks[config["configurable"][private.TASK_ID]].name
-        ran = private.has_run(loop, "first"), private.has_run(loop, "a")
+        found = runner(config)
+        own = {t.id: t.name for t in private.tasks(found)}[config["configurable"][private.TASK_ID]]
+        ran = private.has_run(found, "first"), private.has_run(found, "a")
         return {
             "log": [
-                loop.nodes is app.nodes,
+                private.nodes_and_step(found) == (app.nodes, 2),
                 own,
                 *ran,
                 private.is_async(found),
@@ -118,10 +119,28 @@ def test_questions_are_counted_without_being_moved_on():
 
 
 def test_half_filled_joins_are_in_the_channels():
-    loops = []
-    node = lambda state, config: loops.append(private.loop_of(runner(config)))  # noqa: E731
+    runners = []
+    node = lambda state, config: runners.append(runner(config))  # noqa: E731
     graph("S>a a+b>c", {"a": node}).invoke({})
-    assert list(private.half_filled_joins(loops[0])) == [("c", ["a"], ["b"])]
+    assert list(private.half_filled_joins(runners[0])) == [("c", ["a"], ["b"])]
+
+
+def test_a_run_knows_what_it_resumes_and_saves_an_extra_write():
+    seen = []
+
+    def node(state, config):
+        found = runner(config)
+        saver, at = private.checkpoint_of(found)
+        seen.append((private.is_nested(found), saver, private.being_answered(found)))
+        private.write_once(found, "key", ("note", len(seen)))
+        ats.append(at)
+        interrupt("ok?")
+
+    app, ats = graph("S>a", {"a": node}, checkpointer=InMemorySaver()), []
+    [asked] = app.invoke({}, THREAD)["__interrupt__"]
+    assert app.invoke(Command(resume="yes"), THREAD) == {"log": []}
+    assert seen == [(False, app.checkpointer, []), (False, app.checkpointer, [asked.id])]
+    assert ("key", "note", 1) in app.checkpointer.get_tuple(ats[1]).pending_writes
 
 
 def test_a_checkpointer_keeps_the_first_write_under_an_id():
@@ -147,6 +166,16 @@ def test_the_parts_of_a_node():
     ]
 
 
+def test_a_trimmed_node_leaves_its_write_to_its_code(go):
+    def node(state, config):
+        write({"log": ["written"]}, config)
+        return {"log": ["returned"]}
+
+    app = graph("S>a a>b", {"a": node})
+    write = private.trim(app.nodes["a"])
+    assert go(app, {})["log"] == ["written", "b"]
+
+
 def test_a_task_and_a_retry_policy():
     assert private.task_function(task(hangs)) == (hangs, None)
     policy = RetryPolicy(retry_on=KeyError)
@@ -169,7 +198,7 @@ def test_a_tool_node_answers_in_the_shape_of_its_input():
     }
 
 
-def test_the_size_of_the_event_loops_pool():
+def test_the_size_of_the_event_runners_pool():
     async def main():
         await asyncio.to_thread(int)
         return private.default_pool_size()

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 from langgraph.graph import StateGraph
 
-from deadlockguard.langgraph import outline
+from deadlockguard.langgraph import outline, private
 from deadlockguard.langgraph.scopes import Scope
 from deadlockguard.runtime.settings import Settings
 
 
 def deadlines(app: Any) -> dict[str, float | None]:
     """By path, the seconds that bound each place that has code of its own, or None."""
-    graph = app.compile() if isinstance(app, StateGraph) else app
+    graph, settings = app, getattr(app, "guard_settings", None) or Settings()
+    if isinstance(app, StateGraph):  # compiling it would change it, and may fail
+        graph = SimpleNamespace(nodes=private.nodes_of(app))
     limits: dict[tuple[str, ...], float | None] = {}
     found: dict[str, float | None] = {}
-    for place in outline.places(graph, Scope((Settings(),))):
+    for place in outline.places(graph, Scope((settings,))):
         policy, guards = place.work.policy, place.work.scope.guards
         native = place.timeout and (place.timeout.run_timeout or place.timeout.idle_timeout)
         candidates = [

@@ -40,9 +40,9 @@ def check_targets(schedule: Schedule, node: str, targets: Iterable[Any]) -> None
 
 
 def check_joins(schedule: Schedule) -> None:
-    if schedule.loop is None:  # nothing ran
+    if schedule.runner is None:  # nothing ran
         return
-    for target, came, missing in private.half_filled_joins(schedule.loop):
+    for target, came, missing in private.half_filled_joins(schedule.runner):
         lacking = " and ".join(missing)
         detail = f"the run ended with {' and '.join(came)} in the join, and without {lacking}"
         fix = f"if {lacking} need not run, use plain edges and give {target} defer=True."

@@ -38,7 +38,8 @@ def guard(app: Any, settings: Settings) -> Any:
     enforce(app, acyclic=settings.acyclic, allow=settings.allow)
     if settings.semantic:
         live.prepare(settings.semantic)
-    guarded: Any = object.__new__(type(app) if earlier else _guarded_class(type(app)))
+    kind: Any = type(app)
+    guarded: Any = object.__new__(kind if earlier else _guarded_class(kind))
     scope = Scope((settings,))
     vars(guarded).update(vars(app), **{GUARD: scope})
     if settings.per:

@@ -12,7 +12,6 @@ import uuid
 from typing import TYPE_CHECKING, Any
 
 from langgraph.errors import GraphInterrupt
-from langgraph.types import Command
 
 from deadlockguard.langgraph import dropped, private
 from deadlockguard.langgraph.schedule import Schedule
@@ -33,40 +32,43 @@ def note_id(subject: str, interrupt_id: str) -> str:
 
 def note_questions(schedule: Schedule, activity: Activity, pause: GraphInterrupt) -> None:
     """An interrupt passes through each activity from its own to a node of the thread's graph."""
-    loop, asked = schedule.loop, pause.args[0] if pause.args else ()
+    runner, asked = schedule.runner, pause.args[0] if pause.args else ()
     scope = scope_around(activity)
-    if loop is None or scope is None or not asked:
+    if runner is None or scope is None or not asked:
         return
     for run in activity.run.lineage():
         if isinstance(run.plan, Schedule):
             for interrupt in asked:
                 run.plan.askers.setdefault(interrupt.id, scope.path)
-    if loop.is_nested or activity.work.kind != "node":
+    if private.is_nested(runner) or activity.work.kind != "node":
         return
-    if loop.checkpointer is None:
+    if private.checkpoint_of(runner)[0] is None:
         dropped.lost_interrupt(activity)
     elif schedule.level.times_people:
         for interrupt in asked:
             path = schedule.askers[interrupt.id][len(schedule.level.scope.path) :]
-            _note(loop, "asked", interrupt.id, [time.time(), *path])
+            private.write_once(runner, note_id("asked", interrupt.id), (NOTE, [time.time(), *path]))
 
 
-def note_answers(loop: Any, schedule: Schedule) -> None:
+def notes_of_answers(runner: private.Runner, schedule: Schedule) -> list[tuple[Any, ...]]:
     """A run starts. If it brings a person's answers, no default may be given for them as well."""
-    answer = loop.input.resume if isinstance(loop.input, Command) else None
-    if answer is None or loop.is_nested or not schedule.level.times_people:
-        return
-    writes = [value for _, to, value in loop.checkpoint_pending_writes if to == private.INTERRUPT]
-    asked = [interrupt.id for interrupts in writes for interrupt in interrupts]
-    named = [each for each in asked if isinstance(answer, dict) and each in answer]
-    for interrupt_id in named or asked:
-        _note(loop, "answered", interrupt_id, "person")
+    ids = private.being_answered(runner)
+    if not ids or private.is_nested(runner) or not schedule.level.times_people:
+        return []
+    saver, at = private.checkpoint_of(runner)
+    return [(saver, at, [(NOTE, "person")], note_id("answered", each)) for each in ids]
 
 
-def _note(loop: Any, subject: str, interrupt_id: str, value: object) -> None:
-    key = note_id(subject, interrupt_id)
-    if all(write[0] != key for write in loop.checkpoint_pending_writes):
-        loop.put_writes(key, [(NOTE, value)])
+def save_notes(schedule: Schedule) -> None:
+    for saver, *note in schedule.unsaved:
+        saver.put_writes(*note)
+    schedule.unsaved = ()
+
+
+async def asave_notes(schedule: Schedule) -> None:
+    for saver, *note in schedule.unsaved:
+        await saver.aput_writes(*note)
+    schedule.unsaved = ()
 
 
 def in_vain(visit: Visit, activity: Activity, config: Config) -> Any:
@@ -90,8 +92,8 @@ def _has_needs(visit: Visit, activity: Activity, config: Config) -> bool:
     asked, answered = private.questions(config["configurable"])
     needs = people.policy_here().person.needs if asked > answered else ()
     for run in activity.run.lineage() if needs else ():
-        loop = getattr(run.plan, "loop", None)
+        runner = run.plan.runner if isinstance(run.plan, Schedule) else None
         for need in needs:
-            if loop is not None and private.has_run(loop, need):
+            if runner and private.has_run(runner, need):
                 run.ended.setdefault(need, activity.caller)
     return bool(needs)

@@ -17,13 +17,10 @@ from deadlockguard.langgraph.topology_code import is_graph
 from deadlockguard.langgraph.works import NodeWork, SubgraphWork
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.orchestrator import RoundRobin
-from deadlockguard.runtime.policy import DEFAULT, Policy
 from deadlockguard.static.cycles import loops
 
 #: A node may compile a new graph at each call, so only this many levels are remembered.
 _MOST_LEVELS = 256
-#: For a node whose inner work has its own attempts.
-_NO_RETRIES = Policy(retries=0)
 
 
 def level_of(graph: Any, scope: Scope) -> Level:
@@ -82,25 +79,23 @@ class Level:
             else writer
             for writer in node.writers
         ]
-        changes = {"writers": writers, "retry_policy": sparing(node.retry_policy)}
-        if private.has_code(node):
-            bound = node.bound if work.tools is None else guard_tools(node.bound, work.scope)
-            guarded = GuardedNode(work, bound)
-            private.name_like(guarded, node.bound)
-            changes["bound"] = private.padded(guarded, len(private.steps_of(node.bound)))
+        changes: dict[str, Any] = {"writers": writers, "retry_policy": sparing(node.retry_policy)}
+        if not private.has_code(node):
+            return node.copy(changes)
+        bound = node.bound if work.tools is None else guard_tools(node.bound, work.scope)
+        guarded = GuardedNode(work, bound)
+        private.name_like(guarded, node.bound)
+        changes["bound"] = private.padded(guarded, len(private.steps_of(node.bound)))
         node = node.copy(changes)
-        private.trim(node)
+        guarded.write = private.trim(node)
         return node
 
     def _work(self, name: str, bound: Any) -> NodeWork:
         topology = self.topology
         routed, commands = name in topology.routed, name in topology.commanding
         scope = self.scope.inside(name, routes=self.scope.routes or routed or commands)
-        holds_work = name in self.subgraphs or name in self.tool_nodes
         kind = SubgraphWork if name in self.subgraphs else NodeWork
-        work = kind(
-            "node", scope, private.function_of(bound), _NO_RETRIES if holds_work else DEFAULT
-        )
+        work = kind("node", scope, private.function_of(bound))
         work.tools = tool_node_in(bound)
         work.joins = work.tools is not None
         work.must_command = commands and not routed and not self._has_edges(name)

@@ -25,6 +25,10 @@ class _Listener(BaseCallbackHandler):
         heartbeat()
         if starting := private.starting_graph(sys._getframe()):
             subgraphs.adopt(run_id, *starting)
+            callbacks = private.callbacks_of(starting[1])  # each of its nodes will listen again
+            callbacks.inheritable_handlers = [
+                h for h in callbacks.inheritable_handlers if h is not self
+            ]
 
     def on_chain_end(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         subgraphs.release(run_id, finished=True)

@@ -13,6 +13,7 @@ from deadlockguard.endpoint import endpoint_of
 from deadlockguard.incidents.record import Incident
 from deadlockguard.langgraph import private
 from deadlockguard.langgraph.listener import listen
+from deadlockguard.langgraph.schedule import Nodes
 from deadlockguard.langgraph.tools import Escape, tool_node_in
 from deadlockguard.langgraph.visits import Visit
 from deadlockguard.langgraph.works import tool_input, tool_message
@@ -56,13 +57,13 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         return await self._acall(_ToolWork(self._settings, request), request, handler)
 
     def _call(self, work: Work, request: Any, handler: Any, *, movable: bool) -> Any:
-        inputs = work, _handle, (request, handler), {}
+        inputs: Args = work, _handle, (request, handler), {}
         if self._settings.on_incident:  # it is a run that has a callback
             return call(run_work("agent", self._settings), call, inputs, {"movable": movable})
         return call(*inputs, movable=movable)
 
     async def _acall(self, work: Work, request: Any, handler: Any) -> Any:
-        inputs = work, _ahandle, (request, handler), {}
+        inputs: Args = work, _ahandle, (request, handler), {}
         if self._settings.on_incident:
             return await acall(run_work("agent", self._settings), acall, inputs, {})
         return await acall(*inputs)
@@ -72,8 +73,9 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         if self._is_checked:
             return
         submit = get_config()["configurable"][private.CALL]
-        loop = private.loop_of(private.runner_of(submit.call if type(submit) is Visit else submit))
-        nodes = loop.nodes.schedule.level.graph.nodes if type(submit) is Visit else loop.nodes
+        runner = private.runner_of(submit.call if type(submit) is Visit else submit)
+        nodes = private.nodes_and_step(runner)[0]
+        nodes = nodes.schedule.level.graph.nodes if type(nodes) is Nodes else nodes
         holders = filter(None, (tool_node_in(node.bound) for node in nodes.values()))
         names = [name for holder in holders for name in holder.tools_by_name]
         self._settings.check_per(

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from threading import get_ident
 from typing import Any
 
 from langchain_core.runnables import Runnable
 
-from deadlockguard.langgraph import dropped, private
+from deadlockguard.langgraph import dropped, interrupts, private
 from deadlockguard.langgraph.listener import listen
 from deadlockguard.langgraph.tasks import submit
 from deadlockguard.langgraph.visits import Config, Visit, aperform, perform
@@ -23,6 +23,9 @@ _NO_CHUNK: dict[str, Any] = {}
 
 
 class GuardedNode(Runnable[Any, Any]):
+    #: Writes its result to the state, unless later steps do.
+    write: Callable[[Any, Config], Any] | None = None
+
     def __init__(self, work: NodeWork, bound: Runnable[Any, Any]) -> None:
         steps = private.steps_of(bound)
         self.work, self.bound = work, bound if len(steps) == 1 else _Steps(steps)
@@ -34,28 +37,34 @@ class GuardedNode(Runnable[Any, Any]):
     def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
         visit = Visit(config, submit)
         listen(config)
+        if visit.schedule.unsaved:
+            interrupts.save_notes(visit.schedule)
         root = visit.schedule.root
         token = active.set(root)
         try:
             inputs = visit, input, config, self.bound.invoke
             result = call(self.work, perform, inputs, {}, movable=get_ident() != root.thread)
-            return result if type(result) is dict else self._checked(visit, result)
+            return self._hand_on(visit, result, config)
         finally:
             active.reset(token)
             visit.end()
 
-    async def ainvoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+    async def ainvoke(
+        self, input: Any, config: Config = None, *, streamed: bool = False, **kwargs: Any
+    ) -> Any:
         visit = Visit(config, submit)
         listen(config)
+        if visit.schedule.unsaved:
+            await interrupts.asave_notes(visit.schedule)
         outer = active.get()
         active.set(visit.schedule.root)
         try:
-            function = kwargs.get("function") or self.bound.ainvoke
+            function = self._gather if streamed else self.bound.ainvoke
             if self._sync is None:
                 result = await acall(self.work, aperform, (visit, input, config, function), {})
             else:
                 result = await self._on_worker(visit, input, config, self._sync)
-            return result if type(result) is dict else self._checked(visit, result)
+            return self._hand_on(visit, result, config)
         finally:
             active.set(outer)
             visit.end()
@@ -69,8 +78,8 @@ class GuardedNode(Runnable[Any, Any]):
         return await acall(self.work, aperform, (visit, input, config, result.ainvoke), {})
 
     async def astream(self, input: Any, config: Config = None, **kwargs: Any) -> AsyncIterator[Any]:
-        """The node's writers add up its chunks before they act, so that may as well be done here."""
-        result = await self.ainvoke(input, config, function=self._streams and self._gather)
+        """A node's writers add up its chunks before they act, so nothing is lost by it here."""
+        result = await self.ainvoke(input, config, streamed=self._streams)
         if result is not _NO_CHUNK:
             yield result
 
@@ -85,8 +94,11 @@ class GuardedNode(Runnable[Any, Any]):
                 heartbeat()
                 yield chunk
 
-    def _checked(self, visit: Visit, result: Any) -> Any:
-        dropped.check_commands(visit.schedule, self.work.name, result)
+    def _hand_on(self, visit: Visit, result: Any, config: Config) -> Any:
+        if type(result) is not dict:
+            dropped.check_commands(visit.schedule, self.work.name, result)
+        if self.write is not None and result is not _NO_CHUNK:
+            self.write(result, config)
         return result
 
 

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from types import FunctionType
+import sys
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
+
+from langchain_core.runnables import Runnable
 
 from deadlockguard.langgraph import private
 from deadlockguard.langgraph.scopes import Scope
@@ -17,6 +22,8 @@ from deadlockguard.static.code import named_by, unwrapped
 
 #: The attribute in which a guarded graph keeps its outermost scope.
 GUARD = "_deadlockguard"
+#: The search for what a function uses looks at this many parts of one object, and in all.
+_WIDEST, _MOST = 100, 1000
 
 
 class Place(NamedTuple):
@@ -80,14 +87,33 @@ def _in_used(
 
 
 def _used_by(functions: list[object]) -> list[object]:
-    """What these functions name, with what is named by the user's functions that they name."""
-    used: list[object] = []
-    queue = [unwrapped(getattr(function, "__func__", function))[0] for function in functions]
-    for function in queue:
-        for value in named_by(function) if type(function) is FunctionType else ():
-            used.append(value)
-            value = unwrapped(value)[0] if type(value) is FunctionType else None
-            is_own = type(value) is FunctionType and origin(value.__code__.co_filename) == "user"
-            if is_own and value not in queue:
-                queue.append(value)
-    return used
+    """All that these functions can reach by name, through the user's functions and objects."""
+    used = {id(function): function for function in functions}
+    queue = list(functions)
+    for thing in queue:
+        for part in islice(_parts(thing, is_first=any(thing is f for f in functions)), _WIDEST):
+            if id(part) not in used and len(used) < _MOST:
+                used[id(part)] = part
+                queue.append(part)
+    return queue
+
+
+def _parts(thing: Any, *, is_first: bool) -> Iterable[object]:
+    kind = type(thing)
+    if kind is FunctionType:
+        inner = unwrapped(thing)[:1]
+        if thing not in inner:  # it is our decorator's wrapper
+            return inner
+        return named_by(thing) if is_first or origin(thing.__code__.co_filename) == "user" else ()
+    if kind is MethodType:
+        return thing.__func__, thing.__self__
+    if kind is partial:
+        return thing.func, *thing.args, *thing.keywords.values()
+    if kind in (dict, list, tuple):
+        return list(islice(thing.values() if kind is dict else thing, _WIDEST))
+    if Runnable in kind.__mro__:
+        return [result_maker(thing)]
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    if kind.__module__ == "__main__" or (file and origin(file) == "user"):
+        return [*getattr(thing, "__dict__", {}).values(), *vars(kind).values()]
+    return ()

@@ -43,7 +43,7 @@ class Overdue:
 def resume_overdue(app: Any, config: Any = None, **options: Any) -> list[Overdue]:
     """List the overdue interrupts of a guarded graph, and resume those that have a default.
 
-    `config` and `options`, such as `context`, go to `invoke`. A `thread_id` there limits the search.
+    `config` and `options`, such as `context`, go to `invoke`. A `thread_id` limits the search.
     """
     sweep = _Sweep(app, config)
     for checkpoint in app.checkpointer.list(sweep.among):

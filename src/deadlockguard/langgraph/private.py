@@ -1,7 +1,7 @@
 """Every use of LangGraph's and LangChain's private names. Each has a test of its own.
 
-A "loop" is LangGraph's object for one run of one graph. A "task" is one call of a node or a
-`@task` in it, and `conf` is that task's `config["configurable"]`.
+A "task" is one call of a node or of a `@task`, and `conf` is its `config["configurable"]`. Its
+`runner` leads to the step that it is in, and to the "loop": LangGraph's object for the whole run.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.channels import NamedBarrierValue, NamedBarrierValueAfterFinish
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
-from langgraph.types import RetryPolicy
+from langgraph.types import Command, PregelExecutableTask, RetryPolicy
 
 from deadlockguard.errors import GuardError
 
@@ -48,6 +48,7 @@ try:
     from langgraph.pregel._loop import PregelLoop
     from langgraph.pregel._read import DEFAULT_BOUND
     from langgraph.pregel._retry import _should_retry_on
+    from langgraph.pregel._write import ChannelWrite
 
     CALL, SEND, TASK_ID = names.CONFIG_KEY_CALL, names.CONFIG_KEY_SEND, names.CONFIG_KEY_TASK_ID
     RUNTIME, _PAD = names.CONFIG_KEY_RUNTIME, names.CONFIG_KEY_SCRATCHPAD
@@ -56,6 +57,7 @@ except (ImportError, AttributeError) as error:
     raise _unsupported(error) from error
 
 Conf = dict[str, Any]
+Runner = dict[str, Any]
 
 
 def _code(holder: object, function: str) -> Any:
@@ -69,18 +71,20 @@ _CALLBACKS = _code(CallbackManager, "on_chain_start").co_filename
 
 #: Functions, each with the attributes and variables that we rely on it to have or to use.
 RELIED_ON: list[tuple[Any, str, str]] = [
-    (Pregel, "stream", "self nodes on_chain_start retry_policy accept_push"),
-    (Pregel, "astream", "self nodes on_chain_start retry_policy aaccept_push"),
+    (Pregel, "stream", "self nodes callback_manager retry_policy accept_push"),
+    (Pregel, "astream", "self nodes callback_manager retry_policy aaccept_push"),
     (Pregel, "invoke", "stream"),
     (Pregel, "ainvoke", "astream"),
-    (PregelLoop, "__init__", "nodes input is_nested checkpointer"),
-    (PregelLoop, "tick", "tasks status checkpoint checkpoint_pending_writes"),
+    (PregelLoop, "__init__", "nodes input is_nested checkpointer checkpoint_config config"),
+    (PregelLoop, "tick", "tasks step status checkpoint checkpoint_pending_writes"),
     (PregelLoop, "after_tick", "channels"),
     (PregelLoop, "put_writes", "task_id writes"),
     (_runner, "_call", "func input retry_policy futures schedule_task submit"),
     (_runner, "_acall", "func input retry_policy futures schedule_task submit loop"),
     (PregelScratchpad, "__init__", "interrupt_counter resume"),
     (LazyAtomicCounter, "__call__", "_counter count"),
+    (RunnableSeq, "ainvoke", "steps _aend"),
+    (ChannelWrite, "_write", "input config"),
     (BranchSpec, "_route", "path"),
     (BranchSpec, "_aroute", "path"),
     (ToolNode, "_func", "_run_one"),
@@ -120,6 +124,11 @@ def is_invoked(stream: FrameType) -> bool:
     return stream.f_back is not None and stream.f_back.f_code in _INVOKES
 
 
+def callbacks_of(stream: FrameType) -> Any:
+    """The callback manager of that one call, from which those of its tasks are made."""
+    return stream.f_locals["callback_manager"]
+
+
 def run_instead(stream: FrameType, graph: Any) -> None:
     """Make this one call of `stream` go on with `graph` as its `self`, as a debugger would."""
     stream.f_locals["self"] = graph
@@ -132,6 +141,15 @@ def run_instead(stream: FrameType, graph: Any) -> None:
 
 def has_code(node: Any) -> bool:
     return node.bound is not DEFAULT_BOUND
+
+
+def nodes_of(builder: Any) -> dict[str, Any]:
+    """A builder's nodes as a compiled graph has them, as far as their code and `timeout=` go."""
+    default = builder._node_defaults.timeout
+    return {
+        name: SimpleNamespace(bound=spec.runnable, timeout=spec.timeout or default, subgraphs=[])
+        for name, spec in builder.nodes.items()
+    }
 
 
 def name_like(wrapper: object, bound: Runnable[Any, Any]) -> None:
@@ -157,13 +175,20 @@ def _same(value: Any) -> Any:
 _PASS = RunnableCallable(_same, trace=False, recurse=False)
 
 
-def trim(node: Any) -> None:
-    """Spare `node` the task that LangChain starts to announce its end when nobody is listening.
+def trim(node: Any) -> Callable[[Any, Any], Any] | None:
+    """Pay for the guard by sparing `node` two things that nobody can see.
 
-    That task costs about as much as the whole guard.
+    One is the task that LangChain starts to announce its end when nobody is listening. The other
+    is the tracing set up for a last step that only writes its result. That step is taken out and
+    returned, for the node's code to call with its result and its config.
     """
-    if type(node.node) is RunnableSeq and node.trace_policy is None:
-        node.node._aend = _announce_end
+    sequence = node.node
+    if type(sequence) is not RunnableSeq or node.trace_policy is not None:
+        return None
+    vars(sequence)["_aend"] = _announce_end
+    only_writes = len(sequence.steps) == 2 and type(sequence.steps[1]) is ChannelWrite
+    last: Any = sequence.steps.pop() if only_writes else None
+    return last and last._write  # type: ignore[no-any-return]
 
 
 async def _announce_end(run: Any, output: Any) -> None:
@@ -277,38 +302,50 @@ def is_sync_tool(tool: BaseTool) -> bool:
     return all(getattr(kind, name, None) is getattr(BaseTool, name) for name in methods)
 
 
-# A task and its loop
+# A task and its run
 
 
-def runner_of(call: Any) -> dict[str, Any]:
+def runner_of(call: Any) -> Runner:
     """What LangGraph has bound to a task's `CALL`. Its own `timeout=` puts that in a closure."""
     while type(call) is not partial:
         call = call.__closure__[call.__code__.co_freevars.index("call")].cell_contents
     return call.keywords
 
 
-def loop_of(runner: dict[str, Any]) -> Any:
+def _loop(runner: Runner) -> Any:
     return runner["schedule_task"].__self__
 
 
-def is_async(runner: dict[str, Any]) -> bool:
+def nodes_and_step(runner: Runner) -> tuple[Any, int]:
+    loop = runner["schedule_task"].__self__
+    return loop.nodes, loop.step
+
+
+def tasks(runner: Runner) -> list[PregelExecutableTask]:
+    """Those of this step, whether they are waiting, running or done."""
+    return list(_loop(runner).tasks.values())
+
+
+def is_async(runner: Runner) -> bool:
     return "loop" in runner
 
 
-def pooled(runner: dict[str, Any]) -> list[Any]:
+def pooled(runner: Runner) -> list[PregelExecutableTask]:
     """The tasks of this step that have a slot, or are queued for one."""
     futures = runner["futures"]() or {}
     return [task for future, task in list(futures.items()) if task and not future.done()]
 
 
-def slots(runner: dict[str, Any]) -> int | None:
+def max_concurrency(runner: Runner) -> int | None:
+    return _loop(runner).config.get("max_concurrency") or None
+
+
+def slots(runner: Runner) -> int | None:
     """How many tasks can run at once, if there is a limit."""
-    loop = loop_of(runner)
-    if runner["submit"]() != loop.submit:  # a server has put in a pool of its own
+    submit = _loop(runner).submit
+    if runner["submit"]() != submit:  # a server has put in a pool of its own
         return None
-    if is_async(runner):
-        return loop.config.get("max_concurrency") or None
-    return int(loop.submit.__self__.executor._max_workers)
+    return max_concurrency(runner) if is_async(runner) else submit.__self__.executor._max_workers
 
 
 def default_pool_size() -> int:
@@ -317,22 +354,21 @@ def default_pool_size() -> int:
     return int(getattr(pool, "_max_workers", 0))
 
 
-def uncache(loop: Any, task_id: str) -> None:
-    if task_id in loop.tasks:
-        object.__setattr__(loop.tasks[task_id], "cache_key", None)
+def uncache(runner: Runner, task_id: str) -> None:
+    if task := _loop(runner).tasks.get(task_id):
+        object.__setattr__(task, "cache_key", None)
 
 
-def has_run(loop: Any, node: str) -> bool:
+def has_run(runner: Runner, node: str) -> bool:
     """Whether `node` has finished on this thread, in this invocation or an earlier one."""
-    now = any(task.name == node and task.writes for task in list(loop.tasks.values()))
-    return now or bool(loop.checkpoint["versions_seen"].get(node))
+    now = any(task.name == node and task.writes for task in tasks(runner))
+    return now or bool(_loop(runner).checkpoint["versions_seen"].get(node))
 
 
-def half_filled_joins(loop: Any) -> Iterator[tuple[str, list[str], list[str]]]:
+def half_filled_joins(runner: Runner) -> Iterator[tuple[str, list[str], list[str]]]:
     """Once a run is done: each such join's target, the sources that came and those that did not."""
-    if loop.status != "done":
-        return
-    for name, join in loop.channels.items():
+    loop = _loop(runner)
+    for name, join in loop.channels.items() if loop.status == "done" else ():
         is_join = type(join) in (NamedBarrierValue, NamedBarrierValueAfterFinish)
         if is_join and name.startswith("join:") and join.seen and join.seen != join.names:
             yield name.rpartition(":")[2], sorted(join.seen), sorted(join.names - join.seen)
@@ -354,3 +390,30 @@ def ask_again(conf: Conf, *answers: Any) -> None:
     """Let a task that is about to start afresh get its answers from the first, with any more."""
     object.__setattr__(conf[_PAD], "interrupt_counter", LazyAtomicCounter())
     conf[_PAD].resume.extend(answers)
+
+
+def is_nested(runner: Runner) -> bool:
+    """Whether the graph runs on the thread of another, to which its interrupts go on."""
+    return bool(_loop(runner).is_nested)
+
+
+def checkpoint_of(runner: Runner) -> tuple[Any, Any]:
+    """The run's checkpointer or None, and the config of its latest checkpoint."""
+    return _loop(runner).checkpointer, _loop(runner).checkpoint_config
+
+
+def being_answered(runner: Runner) -> list[str]:
+    """In a run's first step: the ids of the interrupts that its input resumes."""
+    loop = _loop(runner)
+    answer = loop.input.resume if isinstance(loop.input, Command) else None
+    writes = [value for _, to, value in loop.checkpoint_pending_writes if to == INTERRUPT]
+    asked = [interrupt.id for interrupts in writes for interrupt in interrupts]
+    named = [each for each in asked if isinstance(answer, dict) and each in answer]
+    return [] if answer is None else named or asked
+
+
+def write_once(runner: Runner, key: str, write: tuple[str, Any]) -> None:
+    """Save a pending write under `key`, when and as the run saves those of its tasks."""
+    loop = _loop(runner)
+    if all(pending[0] != key for pending in loop.checkpoint_pending_writes):
+        loop.put_writes(key, [write])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ _THREADS, _PACE = 32, 0.05
 
 
 class Nodes(dict[str, Any]):
-    """The guarded nodes that one loop runs. A task finds its schedule through them."""
+    """The guarded nodes of one run. A task finds its schedule through them."""
 
     schedule: Schedule
 
@@ -26,9 +27,10 @@ class Nodes(dict[str, Any]):
 class Schedule:
     """The core's `Plan` for a graph. It reads LangGraph's own state, and only when it is asked."""
 
-    #: LangGraph's loop, and its runner of the current step, from the first task to the end.
-    loop: Any = None
-    runner: dict[str, Any]
+    #: LangGraph's runner of the current step, from the first task to the end.
+    runner: private.Runner | None = None
+    #: The notes that must be saved before a node starts, as arguments of `put_writes`.
+    unsaved: Sequence[tuple[Any, ...]] = ()
     crowd: Crowd | None = None
 
     def __init__(self, level: Level, root: Activity) -> None:
@@ -45,16 +47,16 @@ class Schedule:
         root.run.plan = self
 
     def close(self) -> None:
-        self.loop, self.runner = None, {}
+        self.runner = None
 
     def knows(self, name: str) -> bool:
         return name in self.called or name in self.level.holders
 
     def before(self, name: str) -> list[Vertex] | None:
-        loop = self.loop
-        if loop is None:
+        runner = self.runner
+        if runner is None:
             return [] if self.root.over else None
-        tasks = list(loop.tasks.values())
+        tasks = private.tasks(runner)
         holders = self.level.holders.get(name, set())
         ways: list[Vertex] = []
         for task in tasks:
@@ -115,15 +117,14 @@ class Schedule:
         """What keeps a task from starting, if every slot is taken. `queued` is its input."""
         runner = self.runner
         slots = private.slots(runner) if runner else None
-        if slots is None or len(self.running) < slots:
+        if runner is None or slots is None or len(self.running) < slots:
             return None
         pooled = private.pooled(runner)
         holders = [a for task in pooled if (a := self.running.get(task.id)) and is_running(a)]
         if len(holders) < slots or not any(queued is ... or t.input is queued for t in pooled):
             return None
-        limited = private.loop_of(runner).config.get("max_concurrency")
         fix = f"all {slots} slots are held by work that waits. Raise max_concurrency in the config."
-        label = "max_concurrency" if limited else "pool slot"
+        label = "max_concurrency" if private.max_concurrency(runner) else "pool slot"
         return Gate(label, [owner(holder) for holder in holders], any_of=True, fix=fix)
 
 

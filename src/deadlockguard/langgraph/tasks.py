@@ -124,10 +124,17 @@ class _Future(concurrent.futures.Future[Any]):
     job: _Job
 
     def result(self, timeout: float | None = None) -> Any:
+        self._wait(timeout)
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return super().exception(timeout)
+
+    def _wait(self, timeout: float | None) -> None:
         self.job.caller.waited = True
         if timeout is None and not self.done():
             block(_JobWait(self.job, self))
-        return super().result(timeout)
 
 
 class _JobWait(Wait):

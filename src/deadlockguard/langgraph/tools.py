@@ -13,7 +13,7 @@ from langgraph.prebuilt import ToolNode
 from deadlockguard.errors import IncidentError
 from deadlockguard.langgraph import interrupts, private
 from deadlockguard.langgraph.scopes import Scope
-from deadlockguard.langgraph.visits import Config, Visit
+from deadlockguard.langgraph.visits import Config, Visit, note_retried, spare_retries
 from deadlockguard.langgraph.works import ToolWork
 from deadlockguard.loops import live
 from deadlockguard.runtime.activity import Activity, active
@@ -96,11 +96,16 @@ class _GuardedTool:
     def _inputs(self, tool_call: Any, config: Config) -> tuple[Any, ...]:
         return config["configurable"][private.CALL], tool_call, config, self._request
 
+    def _escape(self, error: IncidentError) -> Escape:
+        if self._work.policy.retries:
+            note_retried(error)
+        return Escape(error)
+
     def invoke(self, tool_call: Any, config: Config) -> Any:
         try:
             return call(self._work, _use, self._inputs(tool_call, config), {}, movable=True)
         except IncidentError as error:
-            raise Escape(error) from None
+            raise self._escape(error) from None
 
     async def ainvoke(self, tool_call: Any, config: Config) -> Any:
         sync = private.is_sync_tool(self._request.tool)
@@ -108,7 +113,7 @@ class _GuardedTool:
         try:
             return await acall(self._work, _use if sync else _ause, inputs, {}, sync=sync)
         except IncidentError as error:
-            raise Escape(error) from None
+            raise self._escape(error) from None
 
 
 def _use(visit: Visit, tool_call: Any, config: Config, request: Any) -> Any:
@@ -143,6 +148,7 @@ def _finish(visit: Visit, activity: Activity, result: Any) -> Any:
 
 
 def _fail(visit: Visit, activity: Activity, error: BaseException) -> None:
+    spare_retries(activity, error)
     if isinstance(error, GraphInterrupt):
         interrupts.note_questions(visit.schedule, activity, error)
     live.finished(activity, error.args[0] if isinstance(error, ParentCommand) else error)

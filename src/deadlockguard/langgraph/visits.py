@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from langchain_core.messages import HumanMessage
 from langgraph.errors import GraphInterrupt, ParentCommand
 
+from deadlockguard.errors import IncidentError
+from deadlockguard.incidents.record import Incident
 from deadlockguard.langgraph import dropped, interrupts, private
 from deadlockguard.langgraph.schedule import Crowd, Schedule
 from deadlockguard.loops import live
@@ -18,6 +22,8 @@ from deadlockguard.runtime.policy import UNSET
 
 Config = Any
 _set = object.__setattr__
+#: The incidents that ended the last attempt of work that was retried.
+_retried: WeakSet[Incident] = WeakSet()
 
 
 class Visit:
@@ -35,12 +41,12 @@ class Visit:
         self.call: Any = call.call if type(call) is Visit else call
         self.submit = submit
         runner = private.runner_of(self.call)
-        loop = private.loop_of(runner)
-        schedule: Schedule = loop.nodes.schedule
-        if schedule.loop is None:
-            interrupts.note_answers(loop, schedule)
-        schedule.loop, schedule.runner = loop, runner
-        self.schedule, self.step, self.task_id = schedule, loop.step, conf[private.TASK_ID]
+        nodes, self.step = private.nodes_and_step(runner)
+        schedule: Schedule = nodes.schedule
+        if schedule.runner is None:
+            schedule.unsaved = interrupts.notes_of_answers(runner, schedule)
+        schedule.runner = runner
+        self.schedule, self.task_id = schedule, conf[private.TASK_ID]
         incidents = schedule.root.run.incidents
         self.incident = incidents[-1] if incidents else None
         #: The `@task`s that it submits with no wait between them share a turn.
@@ -57,15 +63,17 @@ class Visit:
     def end(self) -> None:
         """The task's code and its recovery are over."""
         schedule = self.schedule
-        schedule.running.pop(self.task_id, None)
+        activity = schedule.running.pop(self.task_id, None)
+        if activity is not None and activity.attempt:
+            note_retried(sys.exception())
         incidents = schedule.root.run.incidents
-        if incidents and incidents[-1] is not self.incident and schedule.loop is not None:
-            private.uncache(schedule.loop, self.task_id)  # a fallback may have had a part in it
+        if incidents and incidents[-1] is not self.incident and schedule.runner:
+            private.uncache(schedule.runner, self.task_id)  # a fallback may have had a part in it
 
     def room(self) -> AbstractAsyncContextManager[None]:
         """Enter this for as long as sync code runs on a worker for an async run."""
         schedule = self.schedule
-        if schedule.loop is None or schedule.loop.config.get("max_concurrency"):
+        if schedule.runner is None or private.max_concurrency(schedule.runner):
             return nullcontext()
         schedule.crowd = schedule.crowd or Crowd()
         return schedule.crowd
@@ -79,6 +87,18 @@ class Visit:
             self.schedule.fallen.pop(activity.name, None)
             for run in activity.run.lineage():
                 (run.fallbacks or {}).pop(activity.name, None)
+
+
+def note_retried(error: BaseException | None) -> None:
+    if isinstance(error, IncidentError):
+        _retried.add(error.incident)
+
+
+def spare_retries(activity: Activity, error: BaseException) -> None:
+    """The whole graph's `retries` are used once, by the innermost work, and not at every level."""
+    inner = isinstance(error, IncidentError) and error.incident in _retried
+    if inner and not activity.work.own.sets("retries"):
+        activity.attempt = max(activity.attempt, activity.work.policy.retries)
 
 
 def _if_not_fenced(function: Callable[[Any], Any], value: Any) -> Any:
@@ -180,6 +200,7 @@ def _finish(visit: Visit, activity: Activity, config: Config, result: Any) -> An
 
 def _fail(visit: Visit, activity: Activity, config: Config, error: BaseException) -> None:
     if not isinstance(error, ParentCommand):
+        spare_retries(activity, error)
         live.finished(activity, error)
         return
     command = error.args[0]
