@@ -1,6 +1,11 @@
 """Tells which framework an object is from, without importing any."""
 
-from typing import Literal
+import importlib
+from collections.abc import Callable
+from functools import cache
+from typing import Literal, cast
+
+from deadlockguard.errors import GuardError
 
 
 def framework_of(obj: object) -> Literal["langgraph", "crewai"] | None:
@@ -12,3 +17,13 @@ def framework_of(obj: object) -> Literal["langgraph", "crewai"] | None:
         if package == "crewai":
             return "crewai"
     return None
+
+
+@cache
+def crewai_listener() -> Callable[[], None]:
+    """Call it as a run opens, and the run will see the crews that its code kicks off."""
+    try:
+        adapter = importlib.import_module("deadlockguard.crewai.handlers")
+    except (ImportError, GuardError):  # `guard(crew)` says so. Other runs do without.
+        return lambda: None
+    return cast(Callable[[], None], adapter.listen)

@@ -11,6 +11,7 @@ from crewai.events.stream_context import add_stream_sink, reset_stream_sinks
 from crewai.tools import tool
 
 import deadlockguard as dg
+from deadlockguard.runtime import console
 from tests.support import spawn, until
 
 
@@ -117,6 +118,7 @@ class Stuck:
 
     def __init__(self):
         self.calls = 0
+        self._stuck_for_good = dg.stuck_threads()  # in the deadlocks of earlier tests
         self._released = threading.Event()
 
     def __call__(self, *ignored):
@@ -127,7 +129,7 @@ class Stuck:
     def release(self):
         """Let the abandoned work go on, and return once it has ended."""
         self._released.set()
-        until(lambda: dg.stuck_threads() == 0)
+        until(lambda: dg.stuck_threads() <= self._stuck_for_good)
         crewai_event_bus.flush()
 
 
@@ -149,6 +151,10 @@ def recorded_events():
         yield seen
     finally:
         reset_stream_sinks(token)
+
+
+def is_nobody_reading():
+    return not console._turn.locked()
 
 
 def fail(*ignored):

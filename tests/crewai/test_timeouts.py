@@ -255,7 +255,7 @@ def test_the_sleep_of_max_rpm_is_named(clock, stuck, monkeypatch):
         "crewai.utilities.rpm_controller.RPMController._wait_for_next_minute", stuck
     )
     who = using(lambda: "x", max_rpm=1)
-    with pytest.raises(dg.StallError, match="rpm_controller.py"):
+    with pytest.raises(dg.StallError, match="rpm_controller"):
         past_deadline(clock, stuck, dg.guard(crew(task("t", who)), timeout=30).kickoff)
     stuck.release()
     who._rpm_controller.stop_rpm_counter()
@@ -297,7 +297,7 @@ def test_the_process_exits_with_every_kind_of_work_still_blocked(tmp_path):
                 print("gave up")
 
         settings = dict(timeout=0.5, fallback=lambda: "went on")
-        for who in using(forever), agent("a", [forever]), agent("a", step_callback=forever, tools=[as_tool(str)], script=[act("work")]):
+        for who in using(forever), agent("a", [forever]), using(str, step_callback=forever):
             print(dg.guard(crew(task("t", who)), **settings).kickoff())
         print(asyncio.run(dg.guard(crew(task("t", using(forever))), **settings).akickoff()))
         print(dg.guard(Blocked(), **settings).kickoff())

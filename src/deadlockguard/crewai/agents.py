@@ -263,7 +263,7 @@ def _create_executor(agent: Any, proceed: Proceed, *args: Any, **kwargs: Any) ->
 
 @around("agent", "before_retry")
 def _before_retry(agent: Any, proceed: Proceed, error: Exception, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(error, IncidentError) and events.is_listening():
+    if isinstance(error, IncidentError) and events.is_guarded():
         escalate(error)
     return proceed(error, *args, **kwargs)
 

@@ -47,7 +47,7 @@ def _run_tasks(crew: Crew, proceed: Proceed, tasks: list[Task], *args: Any, **kw
     if kickoff := kickoff_of(crew):
         with _planned(kickoff, tasks):
             return proceed(tasks, *args, **kwargs)
-    if not events.is_listening():
+    if not events.is_guarded():
         return proceed(tasks, *args, **kwargs)
     return _hidden(crew).run(_run_tasks, (crew, proceed, tasks, *args), kwargs)
 
@@ -59,7 +59,7 @@ async def _arun_tasks(
     if kickoff := kickoff_of(crew):
         with _planned(kickoff, tasks):
             return await proceed(tasks, *args, **kwargs)
-    if not events.is_listening():
+    if not events.is_guarded():
         return await proceed(tasks, *args, **kwargs)
     return await _hidden(crew).arun(_arun_tasks, (crew, proceed, tasks, *args), kwargs)
 
@@ -100,7 +100,7 @@ async def _ajoin_tasks(
     crew: Crew, proceed: Proceed, started: list[Any], *args: Any, **kwargs: Any
 ) -> Any:
     if kickoff_of(crew):
-        # Unlike `wait`, `gather` also ends when a task is cancelled, and passes on our cancellation.
+        # Unlike `wait`, `gather` ends when a task is cancelled, and passes on our cancellation.
         joined = asyncio.gather(*(task for _, task, _ in started))
         await asyncio.gather(joined, return_exceptions=True)
         started = [entry for entry in started if entry[1].done()]

@@ -7,8 +7,7 @@ user code starts without a guard.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
 
@@ -39,36 +38,60 @@ _FAILURES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
 }
 _MODEL_ENDS = ("llm_call_completed", "llm_call_failed")
 
+_Begun = dict[str, tuple[Activity, Any, Any, private.Scope]]
 
-class Listener:
-    def __init__(self) -> None:
-        self._open: dict[str, tuple[Activity, Any, Any, private.Scope]] = {}
 
-    def __call__(self, source: Any, event: Any) -> None:
-        heartbeat()
-        activity, kind = current(), event.type
-        if activity is None:
-            return
-        if kind in _FAILURES:
-            self._open[event.event_id] = activity, source, event, private.open_events()
-            if isinstance(source, Crew | private.AgentExecutor):
-                seams.extend(source)
-        elif event.started_event_id:
-            self._open.pop(event.started_event_id, None)
-        if activity.work.kind != "model":  # which reports its own calls
-            if kind == "llm_call_started":
-                live.model_started(activity, event.messages)
-            elif kind in _MODEL_ENDS:
-                live.model_finished(activity)
+def listen() -> None:
+    """From now on in this context. Outside guarded work the listener does nothing."""
+    private.put_sink_first(_hear)
 
-    def close_abandoned(self) -> None:
-        """End what stopped work has begun, so that no trace or console shows it as running."""
-        for key, (activity, source, event, scope) in reversed(list(self._open.items())):
-            if activity.fenced and self._open.pop(key, None):
-                verdicts = (a.verdicts[0] for a in activity.lineage() if a.verdicts)
-                error = next((v for v in verdicts if isinstance(v, IncidentError)), None)
-                if error is not None:
-                    copy_context().run(_emit_failure, source, event, scope, error)
+
+def is_guarded() -> bool:
+    """Whether this code runs inside guarded work. A `run()` block alone guards nothing."""
+    activity = current()
+    while activity is not None and activity.work.kind == "block":
+        activity = activity.parent
+    return activity is not None
+
+
+def _hear(source: Any, event: Any) -> None:
+    activity, kind = current(), event.type
+    if activity is None or not is_guarded():
+        return
+    heartbeat()
+    if kind in _FAILURES:
+        _begun(activity)[event.event_id] = activity, source, event, private.open_events()
+        if isinstance(source, Crew | private.AgentExecutor):
+            seams.extend(source)
+    elif event.started_event_id:
+        _begun(activity).pop(event.started_event_id, None)
+    if activity.work.kind != "model":  # which reports its own calls
+        if kind == "llm_call_started":
+            live.model_started(activity, event.messages)
+        elif kind in _MODEL_ENDS:
+            live.model_finished(activity)
+
+
+def _begun(activity: Activity) -> _Begun:
+    """The events that have begun and not ended, kept with the outermost run."""
+    outermost = [run for run in activity.run.lineage() if not run.is_block][-1:] or [activity.run]
+    begun: _Begun = vars(outermost[0]).setdefault("crewai_events", {})
+    return begun
+
+
+def tidy(stopped: Activity, scope: private.Scope) -> None:
+    """Put this context's open events back to `scope`, and end those of abandoned work.
+
+    Otherwise traces and the console would show that work as running for ever.
+    """
+    private.set_open_events(scope)
+    begun = _begun(stopped)
+    for key, (activity, source, event, its_scope) in reversed(list(begun.items())):
+        if activity.fenced and begun.pop(key, None) is not None:
+            verdicts = (a.verdicts[0] for a in activity.lineage() if a.verdicts)
+            error = next((v for v in verdicts if isinstance(v, IncidentError)), None)
+            if error is not None:
+                copy_context().run(_emit_failure, source, event, its_scope, error)
 
 
 def _emit_failure(source: Any, started: Any, scope: private.Scope, error: Exception) -> None:
@@ -77,28 +100,3 @@ def _emit_failure(source: Any, started: Any, scope: private.Scope, error: Except
     private.set_open_events(scope)
     reason = error if isinstance(started, flows.FlowEvent) else str(error)
     crewai_event_bus.emit(source, failure(error=reason, **fields))
-
-
-def is_listening() -> bool:
-    """Whether this code runs inside guarded work."""
-    return isinstance(private.first_sink(), Listener) and current() is not None
-
-
-@contextmanager
-def listening() -> Iterator[None]:
-    if isinstance(private.first_sink(), Listener):
-        yield
-        return
-    token = private.add_first_sink(Listener())
-    try:
-        yield
-    finally:
-        private.remove_sink(token)
-
-
-def tidy(scope: private.Scope) -> None:
-    """After a stop: put this context's open events back to `scope`, and end the others."""
-    private.set_open_events(scope)
-    listener = private.first_sink()
-    if isinstance(listener, Listener):
-        listener.close_abandoned()

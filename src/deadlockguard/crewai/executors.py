@@ -74,12 +74,26 @@ def _thread_policy() -> Policy:
 def _step(
     executor: Any, proceed: Proceed, name: str, method: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if events.is_listening():
+    if events.is_guarded():
         check_fence()
         if name in private.MODEL_STEPS and not executor.state.is_finished:
             _wrap_tools(executor)
+            _fence_rate_limit(executor)
             method = partial(_call_model, executor, name, method)
     return proceed(name, method, *args, **kwargs)
+
+
+def _fence_rate_limit(executor: Any) -> None:
+    """It is the last thing before each model call, and may sleep for a minute."""
+    wait = executor.request_within_rpm_limit
+    if getattr(wait, "func", None) is not _wait_for_turn:
+        executor.request_within_rpm_limit = partial(_wait_for_turn, wait)
+
+
+def _wait_for_turn(wait: Proceed | None) -> Any:
+    result = True if wait is None else wait()
+    check_fence()
+    return result
 
 
 def _call_model(executor: Any, name: str, method: Proceed, *args: Any) -> Any:
@@ -123,7 +137,7 @@ def _wrapped(tool: Any, function: Proceed) -> Proceed:
 
 
 def _call_tool(tool: Any, function: Proceed, /, *args: Any, **kwargs: Any) -> Any:
-    if not events.is_listening():
+    if not events.is_guarded():
         return function(*args, **kwargs)
     step = ToolStep(tool)
     if isinstance(tool, private.BaseAgentTool):

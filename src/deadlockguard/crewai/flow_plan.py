@@ -12,7 +12,7 @@ from collections.abc import Awaitable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 from deadlockguard.crewai import private
 from deadlockguard.crewai.guards import Guard
@@ -20,7 +20,9 @@ from deadlockguard.crewai.steps import Step
 from deadlockguard.crewai.topology import read_flow
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.waits import Gate, Vertex, is_running, owner
+from deadlockguard.static.topology import Topology
 
+_TOPOLOGY = "_deadlockguard_topology"
 #: The size of an event loop's default pool, on which CrewAI runs sync methods.
 _THREADS = min(32, (os.cpu_count() or 1) + 4)
 
@@ -38,8 +40,22 @@ class Call:
         activity = self.step.activity if self.step else None
         return activity if activity is not None and is_running(activity) else None
 
+    def follows_from(self, other: Call) -> bool:
+        call = self.parent
+        while call is not None and call is not other:
+            call = call.parent
+        return call is other
+
 
 call_here: ContextVar[Call | None] = ContextVar("deadlockguard_flow_call", default=None)
+
+
+def topology_of(flow: Any) -> Topology:
+    """A Flow's methods are fixed, so they are read once."""
+    notes = private.notes(flow)
+    if _TOPOLOGY not in notes:
+        notes[_TOPOLOGY] = read_flow(flow)
+    return cast(Topology, notes[_TOPOLOGY])
 
 
 class FlowPlan:
@@ -50,7 +66,7 @@ class FlowPlan:
         self._feed_routers = {name for r in routers for name in private.triggers(r.listen)}
         conditions = (method.listen or method.start for method in self.methods.values())
         self._listened_to = {name for c in conditions for name in private.triggers(c)}
-        self._topology = read_flow(flow)
+        self.topology = topology_of(flow)
         self._calls: dict[Call, None] = {}
         #: For each method that has ended, what it last raised.
         self.outcomes: dict[str, BaseException | None] = {}
@@ -58,6 +74,9 @@ class FlowPlan:
         self.cancelled: set[str] = set()
         #: For each label with a listener, the method that returned it.
         self.labels: dict[str, str] = {}
+        #: The routers that have returned a label without one.
+        self.unheard: set[str] = set()
+        self.last_calls: dict[str, Call] = {}
 
     def routes(self, name: str) -> bool:
         return bool(self.methods[name].router) or name in self._feed_routers
@@ -67,12 +86,15 @@ class FlowPlan:
         label = result.value if isinstance(result, Enum) else result
         if isinstance(label, str) and label in self._listened_to:
             self.labels[label] = name
+        elif label is not None and self.methods[name].router:
+            self.unheard.add(name)
 
     def follow(self, name: str, work: Awaitable[Any]) -> Awaitable[Any]:
         """Enter a call in the tree now, although the event loop will start it later."""
         parent = call_here.get()
         call = Call(name, parent if parent in self._calls else None)
         self._calls[call] = None
+        self.last_calls[name] = call
         if call.parent is not None:
             call.parent.children += 1
         return self._followed(call, work)
@@ -109,4 +131,4 @@ class FlowPlan:
 
     def _may_run_again(self, name: str, leaves: list[Call]) -> bool:
         unfinished = (self.methods.keys() - self.outcomes.keys()) | {call.name for call in leaves}
-        return name in self._topology.may_run_after(unfinished | {name})
+        return name in self.topology.may_run_after(unfinished | {name})

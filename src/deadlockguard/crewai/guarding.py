@@ -9,8 +9,7 @@ from crewai import Crew, Task
 from crewai.flow import Flow
 from pydantic import model_validator
 
-# These register their handlers as they are imported.
-from deadlockguard.crewai import crews, executors, flows, people, private, tasks  # noqa: F401
+from deadlockguard.crewai import handlers, private  # noqa: F401
 from deadlockguard.crewai.guards import Guard, agents_of, attach, guard_of, name_of, tool_keys
 from deadlockguard.crewai.outputs import is_partial
 from deadlockguard.runtime.orchestrator import RoundRobin
@@ -96,7 +95,12 @@ class GuardedCrew(Crew):
 
     def __init__(self, /, **data: Any) -> None:
         reject_unknown(data, [*KEYWORDS, *type(self).model_fields])  # a Crew ignores a misspelling
-        _build(type(self), data, lambda theirs: Crew.__init__(self, **theirs) or self)
+
+        def build(theirs: dict[str, Any]) -> Crew:
+            Crew.__init__(self, **theirs)
+            return self
+
+        _build(type(self), data, build)
 
 
 class GuardedFlow(Flow[State]):

@@ -127,7 +127,7 @@ class _Reviewer:
 
 @around("executor", "review")
 def _review(executor: Any, proceed: Proceed, answer: Any) -> Any:
-    if not events.is_listening():
+    if not events.is_guarded():
         return proceed(answer)
     reviewer = _Reviewer()
     if not private.is_console(get_provider()):  # the user's own: all its rounds are one wait
@@ -142,7 +142,7 @@ def _review(executor: Any, proceed: Proceed, answer: Any) -> Any:
 
 @around("executor", "areview")
 async def _areview(executor: Any, proceed: Proceed, answer: Any) -> Any:
-    if not events.is_listening():
+    if not events.is_guarded():
         return await proceed(answer)
     reviewer = _Reviewer()
     if not private.is_console(get_provider()):
@@ -158,7 +158,7 @@ async def _areview(executor: Any, proceed: Proceed, answer: Any) -> Any:
 @around("flow", "ask")
 def _ask(flow: Any, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
     question = partial(proceed, *args, **kwargs)
-    return _Question(question).ask() if events.is_listening() else question()
+    return _Question(question).ask() if events.is_guarded() else question()
 
 
 @around("flow", "input_provider")
@@ -173,7 +173,7 @@ def _input_provider(flow: Any, proceed: Proceed) -> Any:
 @around("flow", "feedback_provider")
 def _feedback_provider(flow: Any, proceed: Proceed, definition: Any) -> Any:
     provider = proceed(definition)
-    if not events.is_listening():
+    if not events.is_guarded():
         return provider
 
     async def request_feedback(context: Any, flow: Any) -> str:
@@ -196,7 +196,7 @@ def _feedback_provider(flow: Any, proceed: Proceed, definition: Any) -> Any:
 @around("flow", "outcome")
 def _outcome(flow: Any, proceed: Proceed, feedback: str, outcomes: Any, **kwargs: Any) -> Any:
     """A default that is one of the outcomes is not for a model to interpret."""
-    is_default = events.is_listening() and here().run.needs_review
+    is_default = events.is_guarded() and here().run.needs_review
     if is_default and feedback == people.policy_here().person.default and feedback in outcomes:
         return feedback
     return proceed(feedback, outcomes, **kwargs)

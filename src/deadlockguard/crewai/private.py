@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable
-from contextvars import Token
 from functools import cache
 from types import FunctionType, MethodType
 from typing import Any
@@ -128,17 +127,11 @@ def notes(model: Any) -> dict[str, Any]:
 Scope = tuple[tuple[str, str], ...]
 
 
-def add_first_sink(sink: Callable[[Any, Any], None]) -> Token[Any]:
+def put_sink_first(sink: Callable[[Any, Any], None]) -> None:
     """Call `sink` in place for each event in this context, before anything else sees the event."""
-    return _stream_sinks.set((sink, *_stream_sinks.get()))
-
-
-def remove_sink(token: Token[Any]) -> None:
-    _stream_sinks.reset(token)
-
-
-def first_sink() -> object:
-    return next(iter(_stream_sinks.get()), None)
+    sinks = _stream_sinks.get()
+    if not sinks or sinks[0] is not sink:
+        _stream_sinks.set((sink, *sinks))
 
 
 def open_events() -> Scope:
@@ -220,7 +213,7 @@ def feedback_prompt(flow: Any) -> Any:
 
 
 def definition(flow: Any) -> Any:
-    return flow.flow_definition() if isinstance(flow, type) else flow._definition
+    return flow._definition if isinstance(flow, Flow) else flow.flow_definition()
 
 
 def flow_function(flow: Any, name: str) -> Any:
@@ -241,10 +234,13 @@ def has_completed(flow: Any, name: str) -> bool:
     return name in flow._completed_methods
 
 
+def has_fired(flow: Any, name: str) -> bool:
+    """Whether an `or_` listener is spent, and ignores its triggers."""
+    return name in flow._fired_or_listeners
+
+
 def heard_by(flow: Any, name: str) -> set[str]:
     """The events that a method has seen since it was last triggered."""
-    if name in flow._fired_or_listeners:
-        return set()
     pending: dict[str, set[str]] = flow._pending_events
     return pending.get(name, set()) | pending.get(f"start:{name}", set())
 

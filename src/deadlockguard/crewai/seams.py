@@ -59,7 +59,7 @@ def _subclass(base: type) -> type:
     names |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__slots__": ()}
     names |= {_BASE: base, "__doc__": base.__doc__, "__reduce_ex__": _reduce}
     # Pydantic's metaclass would spend a tenth of a second on a schema equal to the inherited one.
-    subclass = ABCMeta.__new__(type(base), base.__name__, (base,), names)  # type: ignore[type-var]
+    subclass = ABCMeta.__new__(type(base), base.__name__, (base,), names)
     with _making:  # two threads may have got this far
         if _SUBCLASS not in vars(base):
             type.__setattr__(base, _SUBCLASS, subclass)

@@ -28,11 +28,11 @@ class Step(Work):
     answered: Incident | None = None
 
     def run(self, function: Proceed, args: Args, kwargs: Kwargs, *, movable: bool = False) -> Any:
-        with events.listening(), self._calling():
+        with self._calling():
             return call(self, partial(self._attempt, function), args, kwargs, movable=movable)
 
     async def arun(self, function: Proceed, args: Args, kwargs: Kwargs) -> Any:
-        with events.listening(), self._calling():
+        with self._calling():
             return await acall(self, partial(self._aattempt, function), args, kwargs)
 
     def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
@@ -48,23 +48,28 @@ class Step(Work):
 
     def shaped(self, result: Any, args: Args, incident: Incident) -> Any:
         self._call.answered = incident
-        events.tidy(self._scope)
+        self._call._tidy()
         return self.stand_in(result, incident)
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
+        events.listen()
         self._scope = private.open_events()
         self._call = self  # the core copies a work that it lends limits to
         try:
             yield
         except IncidentError:
-            events.tidy(self._scope)
+            self._tidy()
             raise
         except BaseException as error:
             # Cancelled or interrupted: what it started on other threads would hold up the exit.
             if self.activity is not None and not isinstance(error, Exception):
                 stopping.abandon(self.activity)
             raise
+
+    def _tidy(self) -> None:
+        if self.activity is not None:
+            events.tidy(self.activity, self._scope)
 
     def _attempt(self, function: Proceed, /, *args: Any, **kwargs: Any) -> Any:
         activity = self._begin(args, kwargs)
@@ -87,7 +92,7 @@ class Step(Work):
     def _begin(self, args: Args, kwargs: Kwargs) -> Activity:
         activity = self.activity = here()
         if activity.attempt:
-            events.tidy(self._scope)
+            self._tidy()
         self.begin(activity, args, kwargs)
         return activity
 

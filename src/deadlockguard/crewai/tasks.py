@@ -14,7 +14,7 @@ from crewai import Task, TaskOutput
 from crewai.events import crewai_event_bus
 from crewai.events.types.task_events import TaskCompletedEvent, TaskStartedEvent
 
-from deadlockguard.crewai import events, outputs, private, seams
+from deadlockguard.crewai import outputs, private, seams
 from deadlockguard.crewai.agents import Assignment, take_over
 from deadlockguard.crewai.crew_plan import CrewPlan
 from deadlockguard.crewai.guards import NO_GUARD, carry_over, guard_of, name_of, policy_of
@@ -68,13 +68,13 @@ class TaskStep(Assignment):
                 self._plan.end(self.task)
 
     def delivery(self) -> Work:
-        """The callbacks that get a fallback's result have the time that the task had."""
+        """The callbacks that get a fallback's result have the task's time, and a second more."""
         return Work(
             self.name, "fallback", Policy(timeout=self.policy.timeout and 1 + self.policy.timeout)
         )
 
     def deliver(self, output: TaskOutput) -> Iterator[Any]:
-        """Do for a fallback's result what CrewAI does for a real one. Yields what callbacks give."""
+        """Do for a fallback's result what CrewAI does for a real one. Yields callback results."""
         task = self.task
         was_stuck_in_these = task.output is not self._earlier_output
         crewai_event_bus.emit(task, TaskStartedEvent(context=self.context, task=task))
@@ -106,8 +106,7 @@ def _run(task: Task, proceed: Proceed, agent: Any, context: str | None, tools: A
     with step.planned():
         output = step.run(proceed, (agent, context, tools), {}, movable=bool(task.async_execution))
         if step.answered is not None:
-            with events.listening():
-                call(step.delivery(), _deliver, (step, output), {})
+            call(step.delivery(), _deliver, (step, output), {})
     return output
 
 
@@ -119,8 +118,7 @@ async def _arun(task: Task, proceed: Proceed, agent: Any, context: str | None, t
     with step.planned():
         output = await step.arun(proceed, (agent, context, tools), {})
         if step.answered is not None:
-            with events.listening():
-                await acall(step.delivery(), _adeliver, (step, output), {})
+            await acall(step.delivery(), _adeliver, (step, output), {})
     return output
 
 

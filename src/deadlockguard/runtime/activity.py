@@ -11,6 +11,7 @@ generator has many. `close` ends its membership of the run, after any recovery.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar, copy_context
@@ -18,6 +19,7 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any, Self
 
 from deadlockguard.errors import Abandoned
+from deadlockguard.frameworks import crewai_listener
 from deadlockguard.incidents.record import Party
 from deadlockguard.runtime import clock, stacks, watchdog
 from deadlockguard.runtime.clock import NEVER
@@ -108,6 +110,8 @@ class Activity:
     def _find_run(self) -> Run:
         parent = self.parent
         if parent is None:
+            if "crewai" in sys.modules:
+                crewai_listener()()
             return Run(self, None, self.work.opens)
         if self.work.kind in ("run", "block"):
             return Run(self, parent.run, self.work.opens)
