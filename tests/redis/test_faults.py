@@ -152,7 +152,6 @@ def test_after_a_restart_nothing_is_granted_until_old_leases_have_run_out(fragil
     other = fragile.start(hold_plainly)
     token = other.hear()
     other.pause()
-    time.sleep(0.05)  # a renewal may be on its way
     restarted = time.monotonic()
     fragile.server.restart()
     until(lambda: fragile.keys("worker:*") and not membership.current().trouble)

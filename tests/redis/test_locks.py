@@ -145,6 +145,7 @@ def test_dead_and_frozen_waiters_do_not_hold_up_the_queue(cluster):
         cluster.await_queue("db", 2)
         dead.kill()
         frozen.pause()
+        cluster.server.client.ping()  # by when Redis has refused their last requests
     assert lock("db").acquire(timeout=10)  # well within the lease of 15 s
     lock("db").release()
     frozen.resume()

@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import signal
 import socket
+from contextlib import suppress
+from pathlib import Path
 
 import deadlockguard as dg
 from deadlockguard.redis import configure
@@ -81,7 +83,10 @@ class Process(Line):
         return self
 
     def pause(self):
+        """Its threads run on until the signal is taken, which only Linux lets us wait for."""
         os.kill(self._process.pid, signal.SIGSTOP)
+        threads = list(Path(f"/proc/{self._process.pid}/task").glob("*/stat"))
+        until(lambda: all(map(_is_stopped, threads)))
 
     def resume(self):
         os.kill(self._process.pid, signal.SIGCONT)
@@ -92,6 +97,12 @@ class Process(Line):
     def kill(self):
         self._process.kill()
         self.join()
+
+
+def _is_stopped(stat):
+    with suppress(OSError):
+        return stat.read_text().rpartition(")")[2].split()[0] == "T"
+    return True
 
 
 def _main(pipe, settings, function, args):
