@@ -187,15 +187,24 @@ def test_a_route_to_no_node_is_reported(case, go, run):
     assert dropped(run) == [["a", "bb"]]
 
 
-def test_a_swallowed_interrupt_is_reported(go, run):
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_swallowed_interrupt_is_reported(go, run, nested):
+    sub = graph("S>x", {"x": interrupt})
+
     def careless(state):
         try:
-            interrupt("ok?")
+            sub.invoke({}) if nested else interrupt("ok?")
         except Exception:
             return {"log": ["went ahead"]}
 
     go(plain("S>a", {"a": careless}).compile(InMemorySaver()), {}, THREAD)
     assert dropped(run) == [["a", "person"]]
+
+
+def test_an_interrupt_on_a_thread_of_its_own_is_not_swallowed(go, run):
+    sub = graph("S>x", {"x": interrupt}, checkpointer=InMemorySaver())
+    go(plain("S>a", {"a": lambda state: {"n": len(sub.invoke({}, THREAD))}}).compile(), {})
+    assert not run.incidents
 
 
 def test_an_interrupt_without_a_checkpointer_is_reported(go, run):

@@ -221,7 +221,8 @@ def test_nested_async_tasks_with_one_slot(wait):
     async def flow(number):
         return await wait(leaf(number))
 
-    assert "max_concurrency" in deadlock(WAYS["ainvoke"], dg.guard(flow), 1, ONE_SLOT).chain
+    incident = deadlock(WAYS["ainvoke"], dg.guard(flow), 1, ONE_SLOT)
+    assert incident.chain == ["flow", "leaf", "max_concurrency", "flow"]
 
 
 def test_one_task_with_one_slot_hangs_only_when_streamed(run):

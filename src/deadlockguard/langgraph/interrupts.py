@@ -17,7 +17,7 @@ from deadlockguard.langgraph import dropped, private
 from deadlockguard.langgraph.schedule import Schedule
 from deadlockguard.langgraph.scopes import scope_around
 from deadlockguard.runtime import people
-from deadlockguard.runtime.activity import Activity
+from deadlockguard.runtime.activity import Activity, within
 from deadlockguard.runtime.policy import UNSET
 
 if TYPE_CHECKING:
@@ -33,21 +33,29 @@ def note_id(subject: str, interrupt_id: str) -> str:
 def note_questions(schedule: Schedule, activity: Activity, pause: GraphInterrupt) -> None:
     """An interrupt passes through each activity from its own to a node of the thread's graph."""
     runner, asked = schedule.runner, pause.args[0] if pause.args else ()
-    scope = scope_around(activity)
-    if runner is None or scope is None or not asked:
+    if runner is None or not asked:
         return
     for run in activity.run.lineage():
         if isinstance(run.plan, Schedule):
             for interrupt in asked:
-                run.plan.askers.setdefault(interrupt.id, scope.path)
+                run.plan.askers.setdefault(interrupt.id, activity)
+            if not (run.plan.runner and private.is_nested(run.plan.runner)):
+                break
     if private.is_nested(runner) or activity.work.kind != "node":
         return
     if private.checkpoint_of(runner)[0] is None:
         dropped.lost_interrupt(activity)
     elif schedule.level.times_people:
         for interrupt in asked:
-            path = schedule.askers[interrupt.id][len(schedule.level.scope.path) :]
+            scope = scope_around(schedule.askers.get(interrupt.id)) or schedule.level.scope
+            path = scope.path[len(schedule.level.scope.path) :]
             private.write_once(runner, note_id("asked", interrupt.id), (NOTE, [time.time(), *path]))
+
+
+def was_swallowed(schedule: Schedule, activity: Activity) -> bool:
+    """Whether a subgraph's interrupt came as far as `activity`, which has now returned."""
+    askers = list(schedule.askers.values())
+    return any(asker.run is not activity.run and within(asker, activity) for asker in askers)
 
 
 def notes_of_answers(runner: private.Runner, schedule: Schedule) -> list[tuple[Any, ...]]:

@@ -30,8 +30,8 @@ class GuardedNode(Runnable[Any, Any]):
         steps = private.steps_of(bound)
         self.work, self.bound = work, bound if len(steps) == 1 else _Steps(steps)
         self._sync = private.sync_part(bound)
-        if private.stays_on_loop(bound) and work.moves and not work.policy.in_place:
-            self._sync = bound
+        if private.is_sync_only(bound) and work.moves and not work.policy.in_place:
+            self._sync = bound  # or time spent in a queue would count against its deadline
         self._streams = type(self.bound).astream is not Runnable.astream
 
     def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
@@ -60,7 +60,7 @@ class GuardedNode(Runnable[Any, Any]):
         active.set(visit.schedule.root)
         try:
             function = self._gather if streamed else self.bound.ainvoke
-            if self._sync is None:
+            if self._sync is None or streamed:
                 result = await acall(self.work, aperform, (visit, input, config, function), {})
             else:
                 result = await self._on_worker(visit, input, config, self._sync)

@@ -18,7 +18,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 from langchain_core.callbacks import CallbackManager
-from langchain_core.runnables import Runnable, RunnableSequence
+from langchain_core.runnables import Runnable, RunnableLambda, RunnableSequence
 from langchain_core.runnables.config import run_in_executor
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.channels import NamedBarrierValue, NamedBarrierValueAfterFinish
@@ -210,9 +210,9 @@ def sync_part(runnable: Any) -> Runnable[Any, Any] | None:
     return part
 
 
-def stays_on_loop(runnable: Any) -> bool:
-    """Whether `runnable` is sync code that LangGraph calls on the event loop itself."""
-    return type(runnable) is RunnableCallable and runnable.afunc is None
+def is_sync_only(runnable: Any) -> bool:
+    """Whether awaiting `runnable` blocks the event loop, or queues for the loop's pool."""
+    return type(runnable) in (RunnableCallable, RunnableLambda) and not vars(runnable).get("afunc")
 
 
 def _is_on_pool(afunc: object) -> bool:

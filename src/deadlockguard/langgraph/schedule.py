@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from deadlockguard.langgraph import private
+from deadlockguard.langgraph.crowd import Crowd
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.waits import Gate, Vertex, is_running, owner
 
 if TYPE_CHECKING:
     from deadlockguard.langgraph.levels import Level
-
-#: Sync calls that one async run starts at once, and the seconds between any more than that.
-_THREADS, _PACE = 32, 0.05
 
 
 class Nodes(dict[str, Any]):
@@ -40,14 +36,14 @@ class Schedule:
         #: The tasks that are parked at an interrupt, and the names of the `@task`s seen.
         self.parked: set[str] = set()
         self.called: set[str] = set()
-        #: By interrupt id, the path of the node, task or tool that asked.
-        self.askers: dict[str, tuple[str, ...]] = {}
+        #: By interrupt id, the node, task or tool that asked, here or in a subgraph.
+        self.askers: dict[str, Activity] = {}
         #: By name, the step in which a fallback last gave the result.
         self.fallen: dict[str, int] = {}
         root.run.plan = self
 
     def close(self) -> None:
-        self.runner = None
+        self.runner, self.askers = None, {}
 
     def knows(self, name: str) -> bool:
         return name in self.called or name in self.level.holders
@@ -123,32 +119,6 @@ class Schedule:
         holders = [a for task in pooled if (a := self.running.get(task.id)) and is_running(a)]
         if len(holders) < slots or not any(queued is ... or t.input is queued for t in pooled):
             return None
-        fix = f"all {slots} slots are held by work that waits. Raise max_concurrency in the config."
+        fix = f"work that waits holds every slot. Set max_concurrency in the config above {slots}."
         label = "max_concurrency" if private.max_concurrency(runner) else "pool slot"
         return Gate(label, [owner(holder) for holder in holders], any_of=True, fix=fix)
-
-
-class Crowd:
-    """Paces the sync calls of an async run, which no longer queue for the event loop's pool.
-
-    A wide fan-out must not start a thread for each branch. But a hard limit would be one more
-    thing to deadlock on, so one that has waited a moment at the head of the queue goes anyway.
-    """
-
-    def __init__(self) -> None:
-        self._room = max(_THREADS, private.default_pool_size())
-        self._door = asyncio.Lock()
-        self._left = asyncio.Event()
-
-    async def __aenter__(self) -> None:
-        if self._room <= 0:
-            async with self._door:
-                self._left.clear()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_PACE if self._room <= 0 else 0):
-                        await self._left.wait()
-        self._room -= 1
-
-    async def __aexit__(self, *exception: object) -> None:
-        self._room += 1
-        self._left.set()

@@ -104,7 +104,9 @@ class _Job:
         async def result() -> Any:
             try:
                 if not future.done():
-                    await ablock(_JobWait(self, future))
+                    wait = _JobWait(self, future)
+                    wait.site = None  # the line that matters is the one that awaits this
+                    await ablock(wait)
             except Abandoned:
                 raise asyncio.CancelledError from None
             finally:

@@ -15,7 +15,8 @@ from langgraph.errors import GraphInterrupt, ParentCommand
 from deadlockguard.errors import IncidentError
 from deadlockguard.incidents.record import Incident
 from deadlockguard.langgraph import dropped, interrupts, private
-from deadlockguard.langgraph.schedule import Crowd, Schedule
+from deadlockguard.langgraph.crowd import Crowd
+from deadlockguard.langgraph.schedule import Schedule
 from deadlockguard.loops import live
 from deadlockguard.runtime.activity import Activity, active, check_fence, heartbeat
 from deadlockguard.runtime.policy import UNSET
@@ -188,7 +189,9 @@ def _corrected(activity: Activity, state: Any) -> Any:
 def _finish(visit: Visit, activity: Activity, config: Config, result: Any) -> Any:
     check_fence()
     asked, answered = private.questions(config["configurable"])
-    if asked > answered:
+    if asked > answered or (
+        visit.schedule.askers and interrupts.was_swallowed(visit.schedule, activity)
+    ):
         dropped.swallowed_interrupt(activity)
     elif asked:
         live.person_answered(activity)
