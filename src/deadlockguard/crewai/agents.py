@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -21,6 +21,7 @@ from deadlockguard.incidents.wording import seconds
 from deadlockguard.loops import live
 from deadlockguard.runtime import clock, deadlines, delegation, stopping
 from deadlockguard.runtime.activity import Activity, check_fence, current
+from deadlockguard.runtime.orchestrator import RoundRobin
 from deadlockguard.runtime.policy import DEFAULT, Policy
 from deadlockguard.runtime.work import Args, Kwargs
 
@@ -132,11 +133,20 @@ def assignment_here() -> Assignment | None:
     return None
 
 
+def check_workers(rota: RoundRobin, roles: Collection[str]) -> None:
+    for worker in rota.workers:
+        if worker not in roles:
+            valid = ", ".join(map(repr, roles))
+            raise ValueError(f"RoundRobin has the unknown worker {worker!r}. Roles: {valid}.")
+
+
 def take_over(stuck: Assignment, worker: str | None) -> tuple[str, Any]:
     """For `RoundRobin`: give a stuck manager's task to `worker`, or if it is stuck, to the next."""
     rota = stuck.policy.fallback
     first = rota.workers.index(worker)
-    team = {name_of(agent): agent for agent in getattr(stuck.agent.crew, "agents", ())}
+    members = getattr(stuck.agent.crew, "agents", ())
+    team = {name: a for a in members for name in (private.role_template(a), name_of(a))}
+    check_workers(rota, team)
     *others, last = [team[name] for name in rota.workers[first:] + rota.workers[:first]]
 
     def give_to(agent: Any) -> tuple[str, Any]:

@@ -47,7 +47,7 @@ def _run_tasks(crew: Crew, proceed: Proceed, tasks: list[Task], *args: Any, **kw
     if kickoff := kickoff_of(crew):
         with _planned(kickoff, tasks):
             return proceed(tasks, *args, **kwargs)
-    if not events.is_guarded():
+    if not (guard_of(crew) or events.is_guarded()):
         return proceed(tasks, *args, **kwargs)
     return _hidden(crew).run(_run_tasks, (crew, proceed, tasks, *args), kwargs)
 
@@ -59,14 +59,14 @@ async def _arun_tasks(
     if kickoff := kickoff_of(crew):
         with _planned(kickoff, tasks):
             return await proceed(tasks, *args, **kwargs)
-    if not events.is_guarded():
+    if not (guard_of(crew) or events.is_guarded()):
         return await proceed(tasks, *args, **kwargs)
     return await _hidden(crew).arun(_arun_tasks, (crew, proceed, tasks, *args), kwargs)
 
 
 def _hidden(crew: Crew) -> Kickoff:
-    """The run of an unguarded crew that guarded work has started. It inherits that one's limits."""
-    return Kickoff(crew, crew.name or "crew", NO_GUARD)
+    """The run of a crew whose kickoff we did not see. It inherits the limits of its caller."""
+    return Kickoff(crew, crew.name or "crew", guard_of(crew) or NO_GUARD)
 
 
 @contextmanager

@@ -126,14 +126,9 @@ def _planner(executor: Any, proceed: Proceed) -> Any:
 
 
 def _wrap_tools(executor: Any) -> None:
-    private.wrap_tools(executor, _wrapped)
+    private.wrap_tools(executor, _call_tool)
     if executor.tools_handler is not None and executor.tools_handler.cache is not None:
         seams.extend(executor.tools_handler.cache)
-
-
-def _wrapped(tool: Any, function: Proceed) -> Proceed:
-    is_wrapped = isinstance(function, partial) and function.func is _call_tool
-    return function if is_wrapped else partial(_call_tool, tool, function)
 
 
 def _call_tool(tool: Any, function: Proceed, /, *args: Any, **kwargs: Any) -> Any:

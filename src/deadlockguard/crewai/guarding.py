@@ -10,6 +10,7 @@ from crewai.flow import Flow
 from pydantic import model_validator
 
 from deadlockguard.crewai import handlers, private  # noqa: F401
+from deadlockguard.crewai.agents import check_workers
 from deadlockguard.crewai.guards import Guard, agents_of, attach, guard_of, name_of, tool_keys
 from deadlockguard.crewai.outputs import is_partial
 from deadlockguard.runtime.orchestrator import RoundRobin
@@ -50,8 +51,9 @@ def checked(app: Any, settings: Settings) -> Guard:
     # The tools of an MCP server or a platform app have no names until the kickoff.
     if not any(getattr(m, "mcps", None) or getattr(m, "apps", None) for m in members):
         settings.check_per(_keys(app, members))
-    if isinstance(app, Crew):
-        _check_rotas(merged, [name_of(agent) for agent in app.agents])
+    for policy in (settings.policy, *settings.per.values()):
+        if isinstance(app, Crew) and isinstance(policy.fallback, RoundRobin):
+            check_workers(policy.fallback, [name_of(agent) for agent in app.agents])
     before = Guard(merged) if earlier is None else earlier
     given = {m: settings.own(name_of(m), m, decorator=before.own(m)) for m in members if merged.per}
     return Guard(merged, given)
@@ -70,15 +72,6 @@ def _keys(app: Any, members: list[Any]) -> Iterator[object]:
         yield private.manager_role(app)
     if is_managed or any(getattr(member, "allow_delegation", False) for member in members):
         yield from _DELEGATION_TOOLS
-
-
-def _check_rotas(settings: Settings, roles: list[str]) -> None:
-    for policy in (settings.policy, *settings.per.values()):
-        workers = policy.fallback.workers if isinstance(policy.fallback, RoundRobin) else []
-        for worker in workers:
-            if worker not in roles:
-                valid = ", ".join(map(repr, roles))
-                raise ValueError(f"RoundRobin has the unknown worker {worker!r}. Roles: {valid}.")
 
 
 def _build(cls: Any, data: Any, build: Callable[[Any], App]) -> App:

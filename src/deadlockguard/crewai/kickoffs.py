@@ -45,7 +45,8 @@ def _restored(app: Any, kwargs: Kwargs) -> Any:
     config = kwargs.get("from_checkpoint")
     if config is None or config.restore_from is None:
         return None
-    restored = seams.unguarded_class(app).from_checkpoint(config)
+    cls = Crew if isinstance(app, Crew) else seams.unguarded_class(app)
+    restored = cls.from_checkpoint(config)
     kwargs["from_checkpoint"] = config.model_copy(update={"restore_from": None})
     guard = guard_of(app)
     if guard is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -91,6 +91,7 @@ MODEL_STEPS = (FORCED_ANSWER, "call_llm_and_parse", "call_llm_native_tools")
 #: The other names that this module uses.
 _ATTRIBUTES: list[tuple[Any, tuple[str, ...]]] = [
     (AgentExecutor, MODEL_STEPS),
+    (Agent, ("_original_role",)),
     (Task, ("_get_output_format", "_output_content", "_save_file")),
     (Flow, ("_definition", "_methods", "_pending_events", "_fired_or_listeners")),
     (Flow, ("_completed_methods", "_request_human_feedback")),
@@ -155,6 +156,11 @@ def manager_role(crew: Crew) -> str:
     return get_i18n(crew.prompt_file).retrieve("hierarchical_manager_agent", "role")
 
 
+def role_template(agent: Any) -> str:
+    """Its role as it was written, before a kickoff's inputs were filled in."""
+    return str(agent._original_role or agent.role).strip()
+
+
 def output_format(task: Task) -> Any:
     return task._get_output_format()
 
@@ -163,14 +169,15 @@ def save_output_file(task: Task, output: Any) -> None:
     task._save_file(task._output_content(output))
 
 
-def wrap_tools(executor: Any, wrap: Callable[[Any, Any], Any]) -> None:
-    """Replace the functions behind an executor's tools. Its tools are its own, not the user's."""
+def wrap_tools(executor: Any, call: Callable[..., Any]) -> None:
+    """Have an executor use `call(tool, function, **arguments)`. The user's tools stay as is."""
     for tool in executor.tools:
-        tool.func = wrap(tool._original_tool or tool, tool.func)
-    native = getattr(executor, "_available_functions", {})
+        if getattr(tool.func, "func", None) is not call:
+            tool.func = partial(call, tool._original_tool or tool, tool.func)
+    native = vars(executor).get("_available_functions", {})
     for name, function in native.items():
-        if hasattr(function, "__self__"):
-            native[name] = wrap(function.__self__, function)
+        if isinstance(function, MethodType):
+            native[name] = partial(call, function.__self__, function)
 
 
 def tool_function(tool: Any) -> Any:
