@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import cProfile
 import gc
 import threading
 import weakref
@@ -10,6 +11,7 @@ from concurrent import futures
 import pytest
 
 import deadlockguard as dg
+from deadlockguard.runtime import deadlines
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.watchdog import mutex
 from tests.support import auntil, is_waiting, run_script, spawn, until
@@ -235,3 +237,38 @@ def test_a_guarded_call_works_while_the_process_exits(tmp_path):
         atexit.register(dg.agent_endpoint(timeout=5)(print), "flushed")
     """
     assert run_script(tmp_path, script) == "flushed\n"
+
+
+def calls_made_by(function):
+    """A measure of work that does not depend on the machine."""
+    profile = cProfile.Profile()
+    profile.runcall(function)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+@pytest.mark.parametrize("crowded", ["a semaphore", "values", "timeouts"])
+def test_twice_the_crowd_is_twice_the_work(clock, crowded):
+    async def main(size):
+        semaphore, lock = dg.Semaphore("api", size // 2), dg.Lock("db")
+
+        @dg.agent_endpoint(timeout=1, fallback=dg.SKIP)
+        async def member(number):
+            if crowded == "values":
+                return await dg.await_for(f"part {number}")
+            async with semaphore if crowded == "a semaphore" else lock:
+                await asyncio.sleep(0)
+
+        async with dg.run(), lock:
+            members = asyncio.gather(*map(member, range(size)))
+            await asyncio.sleep(0)
+            for number in range(size):
+                dg.provide(f"part {number}")
+                await asyncio.sleep(0)
+            if crowded == "timeouts":
+                with mutex:  # so that the round is this thread's
+                    clock.time += 2
+                    deadlines._patrol(clock.time)
+            await members
+
+    small, large = (calls_made_by(lambda size=n: asyncio.run(main(size))) for n in (200, 400))
+    assert large < 2.5 * small

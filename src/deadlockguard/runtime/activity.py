@@ -245,6 +245,14 @@ class Activity:
             found.extend(list(activity.children))
         return found
 
+    def calls_below(self) -> int:
+        """How many guarded calls its strand is inside of, within this one."""
+        inner, calls = inside.get(self.strand), 0
+        while inner is not None and inner is not self:
+            calls += inner.strand == self.strand
+            inner = inner.outer if inner.caller == self.strand else None
+        return calls if inner is self else 0
+
     def party(self) -> Party:
         """Its line in a report, before what it holds and waits for is filled in."""
         return Party(self.name, site=stacks.site_of(self))

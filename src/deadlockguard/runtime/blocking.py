@@ -79,8 +79,7 @@ def _begin(wait: Wait) -> None:
         if wait.activity is not None and wait.activity.fenced:
             wait.done = True
             raise Abandoned
-        waits[wait.strand] = wait
-        wait.enlist()
+        wait.begin()
         if not wait.done:
             _review(wait, wait.began)
             deadlocks.check(wait)
@@ -140,6 +139,14 @@ def _count_expiry(wait: Wait, now: float) -> None:
             time_to_detect=now - recent[0],
         )
         reporting.report(incident, activity)
+
+
+def sweep_now() -> None:
+    """Have every wait reviewed, since a lock's holder may have been abandoned."""
+    global _next_sweep
+    if waits:
+        _next_sweep = 0.0
+        watchdog.wake_by(clock.now())
 
 
 def _review_all(now: float) -> float:

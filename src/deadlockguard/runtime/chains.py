@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from deadlockguard.incidents.record import Incident, Party
 from deadlockguard.runtime import clock
 from deadlockguard.runtime.activity import Activity
-from deadlockguard.runtime.rules import cycle_through
+from deadlockguard.runtime.rules import cycle_through, is_one_cycle
 from deadlockguard.runtime.waits import Gate, Vertex, Wait
 
 #: A wait younger than this is the one that has just closed the cycle.
@@ -20,27 +20,37 @@ _Link = Party | Wait | Gate
 def describe(deadlock: Mapping[Vertex, Sequence[Vertex]], through: Wait) -> Incident:
     """An incident, without a victim yet, whose chain is the shortest cycle through one wait."""
     now = clock.now()
-    cycle = _from_senior(_with_producers(cycle_through(through, deadlock)))
-    links = _links(cycle, now)
-    chain = [link.name if isinstance(link, Party) else link.label for link in links]
-    parties = [link for link in links if isinstance(link, Party)]
-    for index, link in enumerate(links):
-        following = links[(index + 1) % len(links)]
+    waits = [vertex for vertex in deadlock if isinstance(vertex, Wait)]
+    cycle = cycle_through(through, deadlock)
+    if any(wait.by for wait in waits):
+        cycle = _with_producers(cycle)
+    links = _links(_from_senior(cycle), now)
+    chain: list[str] = []
+    parties: list[Party] = []
+    things: list[Wait | Gate] = []
+    before = links[-1]
+    for link in links:
         if isinstance(link, Party):
-            link.waits_for = chain[(index + 1) % len(links)]
-        elif isinstance(link, Wait) and link.is_lock and isinstance(following, Party):
-            following.holds.append(link.label)
-    if len(deadlock) > len(cycle) or any(isinstance(v, Wait) and v.by for v in cycle):
+            name = link.name
+            parties.append(link)
+            if isinstance(before, Wait) and before.is_lock:
+                link.holds.append(before.label)
+        else:
+            name = link.label
+            things.append(link)
+        if isinstance(before, Party):
+            before.waits_for = name
+        chain.append(name)
+        before = link
+    if not is_one_cycle(deadlock):
         parties += _others(deadlock, set(cycle), now)
-    things = [link for link in links if not isinstance(link, Party)]
-    last = max(vertex.began for vertex in deadlock if isinstance(vertex, Wait))
     return Incident(
         "deadlock",
         [*chain, chain[0]],
         parties=parties,
         resources=list(dict.fromkeys([thing.label for thing in things])),
         fix=_fix(things),
-        time_to_detect=now - last,
+        time_to_detect=now - max([wait.began for wait in waits]),
     )
 
 
@@ -63,12 +73,12 @@ def _with_producers(cycle: list[Vertex]) -> list[Vertex]:
 
 def _from_senior(cycle: list[Vertex]) -> list[Vertex]:
     """Start with the highest priority, then the oldest, so that a manager heads the chain."""
-    starts = {
-        index: (-vertex[1].priority, vertex[1].born) if vertex[1] else (0, clock.NEVER)
+    starts = [
+        (-vertex[1].priority, vertex[1].born, index) if vertex[1] else (0, clock.NEVER, index)
         for index, vertex in enumerate(cycle)
         if isinstance(vertex, tuple)
-    }
-    first = min(starts, key=starts.__getitem__, default=0)
+    ]
+    first = min(starts)[-1] if starts else 0
     return cycle[first:] + cycle[:first]
 
 
@@ -76,6 +86,7 @@ def _links(cycle: list[Vertex], now: float) -> list[_Link]:
     """The parties and the things between them, with the callers that the graph passes over."""
     links: list[_Link] = []
     above: Activity | None = None  # an owner that is not written down yet
+    joining: Activity | None = None  # one line serves for it and for the task that it awaits
     for vertex in cycle:
         if isinstance(vertex, tuple):
             if above is not None:
@@ -83,10 +94,16 @@ def _links(cycle: list[Vertex], now: float) -> list[_Link]:
             above = vertex[1]
             continue
         below = vertex.activity if isinstance(vertex, Wait) else None
+        while below is not None and below.work.kind == "block" and below.parent is not None:
+            below = below.parent  # whose name the wait has
         if above is not None and above is not below:
             links += _callers(above, below)
         if isinstance(vertex, Wait):
-            links.append(party(vertex, now))
+            line = party(vertex, now)
+            if below is not None and below is joining and isinstance(same := links.pop(), Party):
+                line.site = line.site or same.site
+            links.append(line)
+        joining = None if vertex.label else below
         if vertex.label:
             links.append(vertex)
         above = None
@@ -114,10 +131,8 @@ def _others(
 
 
 def _fix(things: list[Wait | Gate]) -> str:
-    gates = [thing.fix for thing in things if isinstance(thing, Gate) and thing.fix]
-    advice = gates or [thing.fix for thing in things if thing.fix]
-    if advice:
-        return advice[0]
+    if advisers := [thing for thing in things if thing.fix]:
+        return max(advisers, key=lambda thing: isinstance(thing, Gate)).fix
     locks = list(dict.fromkeys([t.label for t in things if isinstance(t, Wait) and t.is_lock]))
     if not locks:
         return "let one of them go ahead without the others."

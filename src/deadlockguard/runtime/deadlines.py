@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+from contextlib import nullcontext
 
 from deadlockguard.errors import StallError
 from deadlockguard.incidents.record import Incident, Kind, Party
 from deadlockguard.incidents.wording import seconds
-from deadlockguard.runtime import reporting, stacks, stopping, watchdog
+from deadlockguard.runtime import helpers, reporting, stacks, stopping, watchdog
 from deadlockguard.runtime.activity import QUIET, Activity, inside, live, within
 from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.plain import claims
@@ -46,11 +47,12 @@ def _patrol(now: float) -> float:
     if (silent or overdue) and stacks.debugger_is_stopped():
         for activity in {*silent, *overdue}:
             _excuse(activity, now - activity.progress, now)
-    for activity in overdue:
-        if _limit(activity) <= now and not activity.fenced:
-            _enforce(activity, now)
-        if not activity.fenced:
-            due = min(due, max(_limit(activity), now + _BLOCKING), now + QUIET)
+    with helpers.one_reading() if len(overdue) > 1 else nullcontext():
+        for activity in overdue:
+            if _limit(activity) <= now and not activity.fenced:
+                _enforce(activity, now)
+            if not activity.fenced:
+                due = min(due, max(_limit(activity), now + _BLOCKING), now + QUIET)
     # One round serves all that have fallen silent since the last, however many they are.
     return due if due == NEVER else min(due, max(quietest + QUIET, now + QUIET / 4))
 

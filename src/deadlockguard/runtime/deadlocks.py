@@ -8,7 +8,7 @@ from deadlockguard.errors import DeadlockError
 from deadlockguard.incidents.record import Incident, Step
 from deadlockguard.runtime import chains, reporting
 from deadlockguard.runtime.activity import Activity
-from deadlockguard.runtime.rules import choose_victim, find_deadlock
+from deadlockguard.runtime.rules import choose_victim, find_deadlock, is_one_cycle
 from deadlockguard.runtime.waits import Vertex, View, Wait
 
 Deadlock = Mapping[Vertex, Sequence[Vertex]]
@@ -22,7 +22,7 @@ def check(wait: Wait) -> None:
     while not wait.done and (deadlock := find_deadlock(start, _QUICK.needs)):
         if not all(member.is_lock for member in members(deadlock)):
             deadlock = find_deadlock(start, _THOROUGH.needs)
-        if not break_by_victim(deadlock):
+        if not break_by_victim(deadlock) or (wait in deadlock and is_one_cycle(deadlock)):
             return
 
 
@@ -57,4 +57,4 @@ def judge(deadlock: Deadlock) -> tuple[Wait, Incident] | None:
 
 
 def announce(incident: Incident, victim: Activity | None, waits: list[Wait]) -> None:
-    reporting.record(incident, victim, *(wait.activity for wait in waits))
+    reporting.record(incident, victim, *[wait.activity for wait in waits])

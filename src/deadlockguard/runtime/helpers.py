@@ -2,7 +2,7 @@
 
 We do not patch whatever starts them, so this reads what asyncio, `threading` and
 `concurrent.futures` keep for themselves. Every private name of theirs that we rely on is in this
-module, and has a test.
+module, and has a test in `tests/core/test_helpers.py`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import thread as pools
-from contextvars import Context
+from contextvars import Context, ContextVar
 from functools import partial
 from types import BuiltinMethodType, FrameType, MethodType
 from typing import Any
@@ -40,6 +40,8 @@ _GENERATOR_MANAGERS = (
     contextlib._AsyncGeneratorContextManager,
 )
 
+_reading: ContextVar[dict[int, Any] | None] = ContextVar("deadlockguard_pools", default=None)
+
 
 def owners(root: Activity) -> Iterator[tuple[Strand, Activity]]:
     """Every task and thread that carries the context of `root` or of an activity under it."""
@@ -63,11 +65,15 @@ def task_activity(task: asyncio.Task[Any]) -> Activity | None:
 def thread_activities() -> dict[int, Activity | None]:
     """For each thread that runs a function in a copied context, the activity in that context."""
     targets = {t.ident: getattr(t, "_target", None) for t in threading.enumerate() if t.ident}
-    targets |= {ident: item.fn for ident, item in work_items().items()}
+    targets |= {ident: _function_of(item) for ident, item in work_items().items()}
     contexts = {ident: _context_of(target) for ident, target in targets.items()}
     return {
         ident: context.get(active) for ident, context in contexts.items() if context is not None
     }
+
+
+def _function_of(item: Any) -> object:
+    return item.task[0] if sys.version_info >= (3, 14) else item.fn
 
 
 def _context_of(function: object) -> Context | None:
@@ -78,8 +84,20 @@ def _context_of(function: object) -> Context | None:
     return context if type(context) is Context else None
 
 
+@contextlib.contextmanager
+def one_reading() -> Iterator[None]:
+    """Read the pools' stacks only once, for stops that come together."""
+    token = _reading.set(work_items())
+    try:
+        yield
+    finally:
+        _reading.reset(token)
+
+
 def work_items() -> dict[int, Any]:
     """What each busy thread of a standard pool is running."""
+    if (earlier := _reading.get()) is not None:
+        return earlier
     innermost = sys._current_frames()
     items = {}
     for thread in list(pools._threads_queues):
@@ -220,14 +238,13 @@ def detach_pool_threads(stopped: list[Activity]) -> None:
         return
     awaited = {part for activity in stopped for part in _awaited(activity.strand)}
     threads = {a.strand for a in stopped if not a.moved and a.caller != a.run.root.caller} | awaited
-    for thread in list(pools._threads_queues):
-        item = items.get(thread.ident or 0)
-        if item is None:
-            continue
-        context = _context_of(item.fn)
+    for ident, item in items.items():
+        context = _context_of(_function_of(item))
         activity = None if context is None else context.get(active)
-        if item.future in awaited or thread.ident in threads or within(activity, stopped[0]):
-            _detach(thread)
+        if item.future in awaited or ident in threads or within(activity, stopped[0]):
+            for thread in list(pools._threads_queues):
+                if thread.ident == ident and not item.future.done():
+                    _detach(thread, _serves_a_loop(item))
 
 
 def _awaited(strand: Strand) -> list[Any]:
@@ -236,13 +253,20 @@ def _awaited(strand: Strand) -> list[Any]:
     return joined_by(strand)
 
 
-def _detach(thread: threading.Thread) -> None:
+def _serves_a_loop(item: Any) -> bool:
+    """Whether it came from `run_in_executor`. A loop joins its pool's threads when it ends."""
+    return any(
+        getattr(c, "__module__", "") == "asyncio.futures" for c in item.future._done_callbacks
+    )
+
+
+def _detach(thread: threading.Thread, from_its_pool: bool) -> None:
     pools._threads_queues.pop(thread, None)  # type: ignore[attr-defined]
     if sys.version_info >= (3, 13):
         _leave_shutdown_list(thread)
     else:
         threading._shutdown_locks.discard(thread._tstate_lock)  # type: ignore[attr-defined]
-    if thread.name.startswith("asyncio_"):  # the loop's own pool, which `asyncio.run` joins
+    if from_its_pool:
         for frame in stacks.frames_of(thread.ident or 0):
             if frame.f_code is _RUNS_POOL and (pool := frame.f_locals["executor_reference"]()):
                 pool._threads = pool._threads - {thread}
@@ -250,4 +274,5 @@ def _detach(thread: threading.Thread) -> None:
 
 def _leave_shutdown_list(thread: Any) -> None:
     if not thread.daemon:
-        thread._handle._set_done()  # the list is in C, and this is the only way off it
+        handle = thread._os_thread_handle if sys.version_info >= (3, 14) else thread._handle
+        handle._set_done()  # the list is in C, and this is the only way off it

@@ -209,7 +209,7 @@ class LockWait(Wait):
             return FREE
         if len(holders) > 1:
             now = clock.now()
-            holders = [holder for holder in holders if not _is_lost(holder, now)]
+            holders = [h for h in holders if h[1] is None or h[1].lost > now]
         return True, holders
 
     def review(self, now: float) -> None:

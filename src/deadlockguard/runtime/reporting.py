@@ -48,16 +48,18 @@ _receipts: WeakKeyDictionary[Incident, list[Receipt]] = WeakKeyDictionary()
 def record(incident: Incident, activity: Activity | None, *others: Activity | None) -> None:
     """Enter an incident in the runs of the activities concerned. Doing so twice is harmless."""
     with mutex:
-        if incident not in _pending and incident not in _receipts:
+        is_new = incident not in _pending and incident not in _receipts
+        if is_new:
             _open(incident, activity)
         envelope = _pending.get(incident)
-        for concerned in (activity, *others):
-            run = concerned.run if concerned else None
-            while run is not None and incident not in reversed(run.incidents):
+        # Nobody can get at the run of a lone call.
+        own = [a.run for a in (activity, *others) if a is not None]
+        own = [run for run in own if run.is_block or run.settings or run.parent]
+        for run in {run: None for inner in dict.fromkeys(own) for run in inner.lineage()}:
+            if is_new or incident not in reversed(run.incidents):
                 _keep(run.incidents, incident)
                 if envelope and run.on_incident and run.on_incident not in envelope.callbacks:
                     envelope.callbacks.append(run.on_incident)
-                run = run.parent
         if activity is not None:
             outermost = _outermost(activity)
             if outermost.unsettled is NO_INCIDENTS:

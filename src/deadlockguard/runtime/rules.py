@@ -28,10 +28,12 @@ def find_deadlock(start: V, needs: Callable[[V], Need[V]]) -> dict[V, Sequence[V
     path: dict[V, Sequence[V]] = {}
     vertex = start
     while vertex not in path:  # most waits have one blocker each, and need no search
-        blockers = needs(vertex)[1]
+        any_of, blockers = needs(vertex)
         if not blockers:
             return {}
         if len(blockers) > 1:
+            if any_of and _is_plainly_free(blockers[0], needs):
+                return {}  # so a wait for a semaphore need not read all its holders
             stuck = _stuck(vertex, needs)
             return _knot(vertex, stuck) if vertex in stuck else {}
         path[vertex] = blockers
@@ -39,6 +41,16 @@ def find_deadlock(start: V, needs: Callable[[V], Need[V]]) -> dict[V, Sequence[V
     while (first := next(iter(path))) != vertex:
         del path[first]
     return path
+
+
+def _is_plainly_free(vertex: V, needs: Callable[[V], Need[V]]) -> bool:
+    """Whether a few steps lead to something that is running. If not, it may still be free."""
+    for _ in range(8):
+        any_of, blockers = needs(vertex)
+        if not blockers or (len(blockers) > 1 and not any_of):
+            return not blockers
+        vertex = blockers[0]
+    return False
 
 
 def _stuck(start: V, needs: Callable[[V], Need[V]]) -> dict[V, Sequence[V]]:
@@ -94,9 +106,13 @@ def reach(start: V, following: Callable[[V], Iterable[V]]) -> dict[V, V]:
     return came_from
 
 
+def is_one_cycle(deadlock: Mapping[V, Sequence[V]]) -> bool:
+    return len(deadlock) == sum(map(len, deadlock.values()))
+
+
 def cycle_through(member: V, deadlock: Mapping[V, Sequence[V]]) -> list[V]:
     """The shortest cycle from `member` back to it, with `member` first."""
-    if len(deadlock) == sum(map(len, deadlock.values())):  # it is one cycle and nothing more
+    if is_one_cycle(deadlock):
         cycle = [member]
         for _ in range(len(deadlock) - 1):
             cycle.append(deadlock[cycle[-1]][0])

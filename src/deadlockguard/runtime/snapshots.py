@@ -7,7 +7,7 @@ from typing import Any
 
 from deadlockguard.runtime import clock, queues
 from deadlockguard.runtime.activity import Activity, live
-from deadlockguard.runtime.waits import Wait, is_running, waits
+from deadlockguard.runtime.waits import is_running, waits_of
 from deadlockguard.runtime.watchdog import mutex
 
 
@@ -36,16 +36,15 @@ class ActivityState:
 def snapshot(limit: int | None = None) -> list[ActivityState]:
     """Every live activity in this process, oldest first, or the oldest `limit` of them."""
     with mutex:
-        blocked: dict[Activity | None, list[Wait]] = {}
-        for wait in waits.values():
-            blocked.setdefault(wait.activity, []).append(wait)
         now = clock.now()
-        return [_state(a, blocked.get(a, []), now) for a in list(live)[:limit]]
+        return [_state(a, now) for a in list(live)[:limit]]
 
 
-def _state(activity: Activity, blocked: list[Wait], now: float) -> ActivityState:
+def _state(activity: Activity, now: float) -> ActivityState:
     inherited = map(queues.priority_of, queues.behind(activity.strand, activity))
     children = [child.name for child in list(activity.children) if is_running(child)]
+    blocks = [child for child in list(activity.children) if child.work.kind == "block"]
+    waited = [wait.label for a in (activity, *blocks) for wait in waits_of.get(a, ())]
     return ActivityState(
         name=activity.name,
         kind=activity.work.kind,
@@ -56,5 +55,5 @@ def _state(activity: Activity, blocked: list[Wait], now: float) -> ActivityState
         silent_for=now - activity.progress,
         heartbeat=activity.note,
         holds=[lock.name for lock in queues.holdings(activity)],
-        waits_for=[wait.label for wait in blocked] + children,
+        waits_for=waited + children,
     )

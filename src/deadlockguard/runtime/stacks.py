@@ -128,10 +128,9 @@ def best_site(frames: list[FrameType]) -> str | None:
 def frames_in(activity: Activity) -> list[FrameType]:
     """The frames of an activity's own code, down to any guarded call that it has made."""
     frames = frames_of(activity.strand, activity.thread)
-    depth = sum(inner.strand == activity.strand for inner in activity.family()[1:])
     starts = [i + 1 for i, frame in enumerate(frames) if frame.f_code in ENTRANCES]
     bounds = [0, *starts, len(frames)]
-    index = max(len(starts) - depth, 0)
+    index = max(len(starts) - activity.calls_below(), 0)
     own = frames[bounds[index] : bounds[index + 1]]
     return [frame for frame in own if origin(frame.f_code.co_filename) != "ours"]
 

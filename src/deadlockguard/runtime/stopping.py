@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from deadlockguard.errors import Abandoned, IncidentError
 from deadlockguard.incidents.record import Step
-from deadlockguard.runtime import clock, helpers, reporting
+from deadlockguard.runtime import blocking, clock, helpers, reporting
 from deadlockguard.runtime.activity import Activity
-from deadlockguard.runtime.waits import waits
+from deadlockguard.runtime.waits import waits, waits_of
 from deadlockguard.runtime.watchdog import mutex
 
 #: Seconds for which code that was told to unwind may hold its locks before their waiters give up.
@@ -48,11 +48,10 @@ def _fence(activity: Activity) -> None:
         unwinds = not isinstance(member.strand, int) or member.strand in waits
         member.lost = now + UNWINDING if unwinds else now
     helpers.detach_pool_threads(family)
-    for wait in list(waits.values()):
-        if wait.activity is not None and wait.activity.fenced and not wait.done:
+    for wait in [wait for member in family for wait in waits_of.get(member, ())]:
+        if not wait.done:
             wait.resolve(error=Abandoned())
-        elif wait.is_lock:
-            wait.review_by(now)
+    blocking.sweep_now()
     woken = set()
     for member in family:
         wake = member.wake

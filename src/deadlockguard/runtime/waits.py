@@ -27,6 +27,8 @@ Vertex: TypeAlias = "Owner | Wait | Gate"
 
 #: The guarded wait that each strand is blocked in.
 waits: dict[Strand, Wait] = {}
+#: The same waits, by activity.
+waits_of: dict[Activity | None, dict[Wait, None]] = {}
 
 
 def owner(activity: Activity) -> Owner:
@@ -110,10 +112,19 @@ class Wait:
         """End the wait as the victim of an incident."""
         self.resolve(error=error)
 
+    def begin(self) -> None:
+        waits[self.strand] = self
+        waits_of.setdefault(self.activity, {})[self] = None
+        self.enlist()
+
     def resolve(self, result: Any = None, error: BaseException | None = None) -> None:
         self.done, self.result, self.error = True, result, error
         if waits.get(self.strand) is self:
             del waits[self.strand]
+        if (siblings := waits_of.get(self.activity)) is not None:
+            siblings.pop(self, None)
+            if not siblings:
+                del waits_of[self.activity]
         self.withdraw()
         if not self.signal():
             self.undo()
@@ -209,3 +220,4 @@ def is_running(activity: Activity) -> bool:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=waits.clear)
+    os.register_at_fork(after_in_child=waits_of.clear)

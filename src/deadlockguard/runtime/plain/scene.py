@@ -181,6 +181,11 @@ class Scene:
         Each such statement keeps its lock's bound `__exit__` alive. Counting those shows a name
         that was rebound elsewhere, and a holder that we missed. It walks the heap: do it last.
         """
+        if sys.version_info >= (3, 14):  # which binds no method, so only the source can tell
+            claims = [claim for lock in locks for _, claim in self._claims.get(id(lock), ())]
+            claims += [claim for claim in self.wants.values() if claim.lock in locks]
+            files = ((claim.node, claim.frames[-1].f_code.co_filename) for claim in claims)
+            return not any(source.is_rebound_somewhere(*both) for both in files)
         exits = [
             method.__self__
             for method in gc.get_referrers(*locks)

@@ -99,6 +99,21 @@ def releases_only_its_own(code: CodeType) -> bool:
     )
 
 
+def is_rebound_somewhere(lock: ast.expr, filename: str) -> bool:
+    """Whether a file, other than in setting things up, assigns a name that `lock` is reached by."""
+    parts = {getattr(n, "attr", None) or getattr(n, "id", None) for n in ast.walk(lock)}
+    for (name, _), function in _definitions(_text(filename)).items():
+        for node in () if name in ("<module>", "__init__") else ast.walk(function):
+            match node:
+                case ast.Attribute(attr=part, ctx=ast.Store()) if part in parts:
+                    return True
+                case ast.Call(ast.Name("setattr"), [_, ast.Constant(given), _]) if given in parts:
+                    return True
+                case ast.Global(names) | ast.Nonlocal(names) if parts.intersection(names):
+                    return True
+    return False
+
+
 def returned(code: CodeType) -> list[ast.expr]:
     return [n.value for n in _own_nodes(_definition(code)) if isinstance(n, ast.Return) and n.value]
 
@@ -123,10 +138,13 @@ def _definition(code: CodeType) -> _Definition | None:
 
 @lru_cache(maxsize=4096)
 def _definition_in(code: CodeType, filename: str) -> _Definition | None:
-    text = "".join(linecache.getlines(filename))
+    return _definitions(_text(filename)).get((code.co_name, code.co_firstlineno))
+
+
+def _text(filename: str) -> str:
     if filename == "<string>" and sys.argv[:1] == ["-c"]:
-        text = sys.orig_argv[-len(sys.argv)]
-    return _definitions(text).get((code.co_name, code.co_firstlineno))
+        return "".join(sys.orig_argv[-len(sys.argv) :][:1])
+    return "".join(linecache.getlines(filename))
 
 
 @lru_cache(maxsize=32)
