@@ -23,6 +23,7 @@ from pydantic import BaseModel
 import deadlockguard as dg
 from deadlockguard.langgraph import GuardedStateGraph
 from tests.langgraph.kit import SOON, THREAD, WAYS, State, blocks, build, graph, says
+from tests.support import until
 
 
 @pytest.fixture(
@@ -224,8 +225,7 @@ def test_a_finished_run_keeps_no_state_alive(go):
     go(app, {"n": big})
     gone = weakref.ref(big)
     del big
-    gc.collect()
-    assert gone() is None
+    assert until(lambda: (gc.collect(), gone())[1] is None)  # a worker may still be returning
 
 
 COPIES = {

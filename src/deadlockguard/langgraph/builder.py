@@ -20,13 +20,13 @@ class GuardedStateGraph(StateGraph[StateT, ContextT, InputT, OutputT]):
 
     def __init__(self, state_schema: type[StateT], *args: Any, **keywords: Any) -> None:
         reject_unknown(keywords, (*KEYWORDS, *_ITS_OWN))
-        self.guard_settings = _take_settings(keywords)
+        self._guard_settings = _take_settings(keywords)
         super().__init__(state_schema, *args, **keywords)
 
     def compile(
         self, *args: Any, **keywords: Any
     ) -> CompiledStateGraph[StateT, ContextT, InputT, OutputT]:
-        settings = _take_settings(keywords).over(self.guard_settings)
+        settings = _take_settings(keywords).over(self._guard_settings)
         return guard(super().compile(*args, **keywords), settings)  # type: ignore[no-any-return]
 
 

@@ -15,7 +15,7 @@ from deadlockguard.runtime.settings import Settings
 
 def deadlines(app: Any) -> dict[str, float | None]:
     """By path, the seconds that bound each place that has code of its own, or None."""
-    graph, settings = app, getattr(app, "guard_settings", None) or Settings()
+    graph, settings = app, getattr(app, "_guard_settings", None) or Settings()
     if isinstance(app, StateGraph):  # compiling it would change it, and may fail
         graph = SimpleNamespace(nodes=private.nodes_of(app))
     limits: dict[tuple[str, ...], float | None] = {}

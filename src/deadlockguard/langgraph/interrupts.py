@@ -21,7 +21,7 @@ from deadlockguard.runtime.activity import Activity, within
 from deadlockguard.runtime.policy import UNSET
 
 if TYPE_CHECKING:
-    from deadlockguard.langgraph.visits import Config, Visit
+    from deadlockguard.langgraph.visits import Config
 
 NOTE = "__deadlockguard__"
 
@@ -79,26 +79,27 @@ async def asave_notes(schedule: Schedule) -> None:
     schedule.unsaved = ()
 
 
-def in_vain(visit: Visit, activity: Activity, config: Config) -> Any:
-    """UNSET if the run may be parked for its question.
+def in_vain(activity: Activity, config: Config, error: BaseException) -> Any:
+    """UNSET if `error` is no question, or if the run may be parked for it.
 
     But if the person needs what cannot be made while it is parked, that is a deadlock, and this
     returns their default or raises.
     """
-    return people.ask(_park) if _has_needs(visit, activity, config) else UNSET
+    return people.ask(_park) if _has_needs(activity, config, error) else UNSET
 
 
-async def ain_vain(visit: Visit, activity: Activity, config: Config) -> Any:
-    return await people.aask(_park) if _has_needs(visit, activity, config) else UNSET
+async def ain_vain(activity: Activity, config: Config, error: BaseException) -> Any:
+    return await people.aask(_park) if _has_needs(activity, config, error) else UNSET
 
 
 def _park(still_wanted: object) -> Any:
     return UNSET
 
 
-def _has_needs(visit: Visit, activity: Activity, config: Config) -> bool:
+def _has_needs(activity: Activity, config: Config, error: BaseException) -> bool:
     asked, answered = private.questions(config["configurable"])
-    needs = people.policy_here().person.needs if asked > answered else ()
+    is_own_question = isinstance(error, GraphInterrupt) and asked > answered
+    needs = people.policy_here().person.needs if is_own_question else ()
     for run in activity.run.lineage() if needs else ():
         runner = run.plan.runner if isinstance(run.plan, Schedule) else None
         for need in needs:

@@ -13,7 +13,7 @@ from langchain_core.runnables import Runnable
 from deadlockguard.langgraph import dropped, interrupts, private
 from deadlockguard.langgraph.listener import listen
 from deadlockguard.langgraph.tasks import submit
-from deadlockguard.langgraph.visits import Config, Visit, aperform, perform
+from deadlockguard.langgraph.visits import Config, Visit, aperform, perform, restore
 from deadlockguard.langgraph.works import NodeWork
 from deadlockguard.runtime.activity import active, heartbeat
 from deadlockguard.runtime.calls import acall, call
@@ -56,8 +56,7 @@ class GuardedNode(Runnable[Any, Any]):
         listen(config)
         if visit.schedule.unsaved:
             await interrupts.asave_notes(visit.schedule)
-        outer = active.get()
-        active.set(visit.schedule.root)
+        token = active.set(visit.schedule.root)
         try:
             function = self._gather if streamed else self.bound.ainvoke
             if self._sync is None or streamed:
@@ -66,7 +65,7 @@ class GuardedNode(Runnable[Any, Any]):
                 result = await self._on_worker(visit, input, config, self._sync)
             return self._hand_on(visit, result, config)
         finally:
-            active.set(outer)
+            restore(token)
             visit.end()
 
     async def _on_worker(self, visit: Visit, input: Any, config: Config, sync: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -15,15 +15,13 @@ from deadlockguard.endpoint import endpoint_of
 from deadlockguard.langgraph import dropped, private
 from deadlockguard.langgraph.listener import listen
 from deadlockguard.langgraph.tasks import submit
-from deadlockguard.langgraph.visits import Config, Visit
+from deadlockguard.langgraph.visits import Config, Visit, restore
 from deadlockguard.langgraph.works import NodeWork, RouterWork
-from deadlockguard.runtime.activity import Activity, active
+from deadlockguard.runtime.activity import active
 from deadlockguard.runtime.calls import acall, call
 
 #: Reaches the router's function through the runnable that traces it.
-_visit: ContextVar[Visit | None] = ContextVar("deadlockguard_router", default=None)
-
-_Outer = tuple[Activity | None, Visit | None]
+_visit: ContextVar[Visit] = ContextVar("deadlockguard_router")
 
 
 class GuardedRouter(Runnable[Any, Any]):
@@ -33,26 +31,26 @@ class GuardedRouter(Runnable[Any, Any]):
         self._path = private.wrapped(branch.path, self._call, self._acall)
 
     def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
-        visit, outer = _enter(config)
+        visit, tokens = _enter(config)
         try:
             return self._checked(visit, self._path.invoke(input, config))
         finally:
-            _leave(visit, outer)
+            _leave(visit, tokens)
 
     async def ainvoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
-        visit, outer = _enter(config)
+        visit, tokens = _enter(config)
         try:
             return self._checked(visit, await self._path.ainvoke(input, config))
         finally:
-            _leave(visit, outer)
+            _leave(visit, tokens)
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        visit = _this_visit()
+        visit = _visit.get()
         movable = get_ident() != visit.schedule.root.thread
         return call(self.work, partial(_route, visit, function), args, kwargs, movable=movable)
 
     async def _acall(self, function: Any, sync: bool, /, *args: Any, **kwargs: Any) -> Any:
-        visit = _this_visit()
+        visit = _visit.get()
         async with visit.room() if sync else nullcontext():
             return await acall(self.work, partial(_route, visit, function), args, kwargs, sync=sync)
 
@@ -61,27 +59,18 @@ class GuardedRouter(Runnable[Any, Any]):
         return result
 
 
-def _enter(config: Config) -> tuple[Visit, _Outer]:
+def _enter(config: Config) -> tuple[Visit, list[Token[Any]]]:
     visit = config["configurable"][private.CALL]
     if type(visit) is not Visit:  # the router is on START, which has no code
         visit = Visit(config, submit)
     listen(config)
-    outer = active.get(), _visit.get()
-    active.set(visit.schedule.root)
-    _visit.set(visit)
-    return visit, outer
+    return visit, [active.set(visit.schedule.root), _visit.set(visit)]
 
 
-def _leave(visit: Visit, outer: _Outer) -> None:
-    active.set(outer[0])
-    _visit.set(outer[1])
+def _leave(visit: Visit, tokens: list[Token[Any]]) -> None:
+    for token in tokens:
+        restore(token)
     visit.end()
-
-
-def _this_visit() -> Visit:
-    visit = _visit.get()
-    assert visit is not None
-    return visit
 
 
 def _route(visit: Visit, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -7,13 +7,12 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
-from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.prebuilt import ToolNode
 
 from deadlockguard.errors import IncidentError
-from deadlockguard.langgraph import interrupts, private
+from deadlockguard.langgraph import private
 from deadlockguard.langgraph.scopes import Scope
-from deadlockguard.langgraph.visits import Config, Visit, note_retried, spare_retries
+from deadlockguard.langgraph.visits import Config, Visit, note_retried, report_failure
 from deadlockguard.langgraph.works import ToolWork
 from deadlockguard.loops import live
 from deadlockguard.runtime.activity import Activity, active
@@ -121,7 +120,7 @@ def _use(visit: Visit, tool_call: Any, config: Config, request: Any) -> Any:
     try:
         return _finish(visit, activity, request.tool.invoke(tool_call, config))
     except BaseException as error:
-        _fail(visit, activity, error)
+        report_failure(visit, activity, error)
         raise
 
 
@@ -130,7 +129,7 @@ async def _ause(visit: Visit, tool_call: Any, config: Config, request: Any) -> A
     try:
         return _finish(visit, activity, await request.tool.ainvoke(tool_call, config))
     except BaseException as error:
-        _fail(visit, activity, error)
+        report_failure(visit, activity, error)
         raise
 
 
@@ -145,10 +144,3 @@ def _finish(visit: Visit, activity: Activity, result: Any) -> Any:
     live.finished(activity, result)
     visit.answered(activity)
     return result
-
-
-def _fail(visit: Visit, activity: Activity, error: BaseException) -> None:
-    spare_retries(activity, error)
-    if isinstance(error, GraphInterrupt):
-        interrupts.note_questions(visit.schedule, activity, error)
-    live.finished(activity, error.args[0] if isinstance(error, ParentCommand) else error)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from contextvars import Token
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -90,16 +91,16 @@ class Visit:
                 (run.fallbacks or {}).pop(activity.name, None)
 
 
+def restore(token: Token[Any]) -> None:
+    try:  # noqa: SIM105 (this is on every node's path)
+        token.var.reset(token)
+    except ValueError:  # an unfinished coroutine is being collected, in some other context
+        pass
+
+
 def note_retried(error: BaseException | None) -> None:
     if isinstance(error, IncidentError):
         _retried.add(error.incident)
-
-
-def spare_retries(activity: Activity, error: BaseException) -> None:
-    """The whole graph's `retries` are used once, by the innermost work, and not at every level."""
-    inner = isinstance(error, IncidentError) and error.incident in _retried
-    if inner and not activity.work.own.sets("retries"):
-        activity.attempt = max(activity.attempt, activity.work.policy.retries)
 
 
 def _if_not_fenced(function: Callable[[Any], Any], value: Any) -> Any:
@@ -120,15 +121,10 @@ def perform(
     while True:
         try:
             result = function(input, config)
-        except GraphInterrupt as pause:
-            answer = interrupts.in_vain(visit, activity, config)
-            if answer is UNSET:
-                _park(visit, activity, pause)
-                raise
-            private.ask_again(config["configurable"], answer)
         except BaseException as error:
-            _fail(visit, activity, config, error)
-            raise
+            answer = interrupts.in_vain(activity, config, error)
+            if not _starts_again(visit, activity, config, error, answer):
+                raise
         else:
             return _finish(visit, activity, config, result)
 
@@ -144,15 +140,10 @@ async def aperform(
     while True:
         try:
             result = await function(input, config)
-        except GraphInterrupt as pause:
-            answer = await interrupts.ain_vain(visit, activity, config)
-            if answer is UNSET:
-                _park(visit, activity, pause)
-                raise
-            private.ask_again(config["configurable"], answer)
         except BaseException as error:
-            _fail(visit, activity, config, error)
-            raise
+            answer = await interrupts.ain_vain(activity, config, error)
+            if not _starts_again(visit, activity, config, error, answer):
+                raise
         else:
             return _finish(visit, activity, config, result)
 
@@ -201,19 +192,28 @@ def _finish(visit: Visit, activity: Activity, config: Config, result: Any) -> An
     return result
 
 
-def _fail(visit: Visit, activity: Activity, config: Config, error: BaseException) -> None:
-    if not isinstance(error, ParentCommand):
-        spare_retries(activity, error)
-        live.finished(activity, error)
-        return
-    command = error.args[0]
-    live.finished(activity, command)
-    if command.graph == config["configurable"]["checkpoint_ns"]:  # it has reached its graph
-        dropped.check_route(visit.schedule, activity.name, command.goto, mapped=False)
+def _starts_again(
+    visit: Visit, activity: Activity, config: Config, error: BaseException, answer: Any
+) -> bool:
+    """The code has raised. With an `answer` to its question it runs again, as on any resume."""
+    conf = config["configurable"]
+    if answer is not UNSET:
+        private.ask_again(conf, answer)
+        return True
+    report_failure(visit, activity, error)
+    if isinstance(error, GraphInterrupt) and not activity.fenced:
+        visit.schedule.parked.add(visit.task_id)
+    elif isinstance(error, ParentCommand) and error.args[0].graph == conf["checkpoint_ns"]:
+        dropped.check_route(visit.schedule, activity.name, error.args[0].goto, mapped=False)
+    return False
 
 
-def _park(visit: Visit, activity: Activity, pause: GraphInterrupt) -> None:
-    check_fence()
-    live.finished(activity, pause)
-    visit.schedule.parked.add(visit.task_id)
-    interrupts.note_questions(visit.schedule, activity, pause)
+def report_failure(visit: Visit, activity: Activity, error: BaseException) -> None:
+    """A node, task or tool ends with an exception, perhaps LangGraph's way to pause or jump."""
+    live.finished(activity, error.args[0] if isinstance(error, ParentCommand) else error)
+    if isinstance(error, GraphInterrupt) and not activity.fenced:
+        interrupts.note_questions(visit.schedule, activity, error)
+    # The whole graph's `retries` are used once, by the innermost work, and not at every level.
+    retried = isinstance(error, IncidentError) and error.incident in _retried
+    if retried and not activity.work.own.sets("retries"):
+        activity.attempt = max(activity.attempt, activity.work.policy.retries)
