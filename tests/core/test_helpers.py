@@ -195,6 +195,12 @@ def test_a_detached_thread_holds_up_neither_its_loop_nor_the_exit(tmp_path, pool
                 asyncio.get_running_loop().set_default_executor(pool)
             await asyncio.to_thread(threading.Event().wait)
 
+        def outlive_the_main_thread():
+            threading.main_thread().join()
+            threading.Event().wait(0.1)
+            print("still joined")
+
+        threading.Thread(target=outlive_the_main_thread).start()
         print(asyncio.run(stuck()))
     """
-    assert run_script(tmp_path, script, timeout=20) == "fallback\n"
+    assert run_script(tmp_path, script, timeout=20) == "fallback\nstill joined\n"

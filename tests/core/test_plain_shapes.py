@@ -157,6 +157,14 @@ def by_position(first, second, meet):
             pass
 
 
+def beside_its_data(first, second, meet):
+    shared = {"lock": first}
+    with shared["lock"]:
+        shared["count"] = meet.wait()
+        with second:
+            pass
+
+
 def behind_a_wait(first, second, meet):
     with first:
         meet.wait()
@@ -169,7 +177,7 @@ def behind_a_wait(first, second, meet):
         *map(wrapped_in, [holding, holding_by_hand, Holding, Delegating]),
         *map(made_earlier, [holding, Holding, threading.Condition]),
         *(from_a_registry, through_a_method, on_a_stack, without_try, on_a_condition, in_a_helper),
-        *(by_position, behind_a_wait),
+        *(by_position, beside_its_data, behind_a_wait),
     ],
 )
 @pytest.mark.parametrize("kind", [threading.Lock, threading.RLock])

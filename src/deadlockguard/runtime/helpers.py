@@ -263,7 +263,9 @@ def _serves_a_loop(item: Any) -> bool:
 def _detach(thread: threading.Thread, from_its_pool: bool) -> None:
     pools._threads_queues.pop(thread, None)  # type: ignore[attr-defined]
     if sys.version_info >= (3, 13):
-        _leave_shutdown_list(thread)
+        # The list of threads to join is in C, and has no way off it.
+        thread._daemonic = True
+        threading._thread_shutdown = _join_all_but_daemons
     else:
         threading._shutdown_locks.discard(thread._tstate_lock)  # type: ignore[attr-defined]
     if from_its_pool:
@@ -272,7 +274,9 @@ def _detach(thread: threading.Thread, from_its_pool: bool) -> None:
                 pool._threads = pool._threads - {thread}
 
 
-def _leave_shutdown_list(thread: Any) -> None:
-    if not thread.daemon:
-        handle = thread._os_thread_handle if sys.version_info >= (3, 14) else thread._handle
-        handle._set_done()  # the list is in C, and this is the only way off it
+def _join_all_but_daemons() -> None:
+    main = threading.current_thread()
+    while others := [
+        t for t in threading.enumerate() if t.is_alive() and not t.daemon and t is not main
+    ]:
+        others[0].join()

@@ -7,7 +7,7 @@ moment sees a permit without a holder, and rightly concludes that its taker is r
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from deadlockguard.errors import Abandoned, StallError
 from deadlockguard.incidents.record import Incident, Party, Step
@@ -82,6 +82,14 @@ class Semaphore:
 
     def locked(self) -> bool:
         return not self._free
+
+    if TYPE_CHECKING:  # only a shared one has these, which a type checker cannot tell
+
+        @property
+        def token(self) -> int: ...
+
+        @property
+        def valid(self) -> bool: ...
 
     def _try(self) -> bool:
         activity = active.get()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Unpack, cast
 
 from deadlockguard.incidents.record import Incident
+from deadlockguard.runtime import sharing
 from deadlockguard.runtime.clock import Duration, seconds
 from deadlockguard.runtime.degrade import Degrade
 from deadlockguard.runtime.policy import DEFAULT, Policy, PolicyFields, reject_unknown, whole_number
@@ -47,6 +48,7 @@ class Settings:
             from deadlockguard.loops import live
 
             live.prepare(self.semantic)
+        sharing.prepare()
         self._fields = fields.copy()
         if "allow" in fields:
             self._fields["allow"] = self.allow  # it may have been an iterator

@@ -277,12 +277,21 @@ def _unless_rebound(lock: ast.expr, nodes: list[ast.AST], *, by_with: bool) -> l
     parts = {_stem(node) for node in ast.walk(lock) if isinstance(node, ast.expr)}
     for node in nodes:
         is_assigned = not isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
-        if is_assigned and isinstance(node, ast.expr) and _stem(node) in parts:
+        is_part = is_assigned and isinstance(node, ast.expr) and _stem(node) in parts
+        if is_part and not _is_another_item(node, lock):
             return []
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     released = tuple(node.value for node in attributes if node.attr in _LETTING_GO)
     called = tuple(node.func for node in nodes if isinstance(node, ast.Call))
     return [Use(lock, by_with, released, called)]
+
+
+def _is_another_item(node: ast.AST, lock: ast.expr) -> bool:
+    """As `shared["count"]` is beside `shared["lock"]`."""
+    match node, lock:
+        case ast.Subscript(one, ast.Constant(key)), ast.Subscript(other, ast.Constant(lock_key)):
+            return key != lock_key and ast.unparse(one) == ast.unparse(other)
+    return False
 
 
 def _stem(node: ast.expr) -> str:
