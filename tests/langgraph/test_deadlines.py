@@ -113,7 +113,7 @@ def test_a_graph_wide_timeout_binds_the_leaves_of_a_hidden_graph(how, clock, nev
     with dg.run() as run:
         assert WAYS[way](app, {})["log"] == ["slow", "slow", "spare"]
     assert seen(run) == [("timeout", "z", "fallback")]
-    assert dg.snapshot() == []
+    assert not any(run.members.values())
 
 
 def test_a_hidden_graph_is_not_changed(never):

@@ -63,9 +63,12 @@ def test_plain_locks_between_nodes_under_a_bare_guard(go, run, make_lock):
 
 
 def test_plain_locks_between_nodes_of_parallel_subgraphs(go):
-    writer, reader = opposite_orders(threading.Lock)
+    locks = [threading.Lock(), threading.Lock()]
+    writer, reader = opposite_orders(iter(locks).__next__)
     nodes = {"a": graph("S>w", {"w": writer}), "b": graph("S>r", {"r": reader})}
     assert {"w", "r"} < set(deadlock(go, dg.guard(graph("S>a S>b", nodes)), {}).chain)
+    locks[0].release()  # lets the abandoned subgraphs end
+    until(lambda: not any(state.name in ("w", "r") for state in dg.snapshot()))
 
 
 def test_plain_locks_between_tools(go):
