@@ -1,5 +1,6 @@
 """Real crews and Flows, with a scripted model."""
 
+import asyncio
 import json
 import threading
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 from crewai import Agent, BaseLLM, Crew, Process, Task
 from crewai.events import crewai_event_bus
 from crewai.events.stream_context import add_stream_sink, reset_stream_sinks
+from crewai.flow import Flow
 from crewai.tools import tool
 
 import deadlockguard as dg
@@ -99,6 +101,46 @@ def using(function, role="a", name="work", native=False, **fields):
     """An agent that calls one tool, and then answers."""
     script = [act(name, native, x="1"), "done" if native else final("done")]
     return agent(role, script, native, tools=[as_tool(function, name)], **fields)
+
+
+def flow(base=Flow, **methods):
+    """A Flow class. Each keyword is a method: its decorator, and its body or its result."""
+    names = {"__module__": __name__, "_skip_auto_memory": True}
+    for name, (decorate, body) in methods.items():
+        names[name] = decorate(method(name, body))
+    return type(Flow)("F", (base,), names)
+
+
+def method(name, body):
+    def sync(self):
+        return body() if callable(body) else body
+
+    async def awaiting(self):
+        return await body()
+
+    made = awaiting if asyncio.iscoroutinefunction(body) else sync
+    made.__name__ = name
+    return made
+
+
+def crossing(db, api, runs):
+    both_hold = threading.Barrier(2, timeout=20)
+
+    def read():
+        runs.append("read")
+        with db:
+            both_hold.wait()
+            with api:
+                return "was read"
+
+    def write():
+        runs.append("write")
+        with api:
+            both_hold.wait()
+            with db:
+                return "written"
+
+    return read, write
 
 
 def last_task():

@@ -16,6 +16,7 @@ from tests.crewai.kit import (
     agent,
     as_tool,
     crew,
+    crossing,
     delegate,
     fail,
     final,
@@ -36,26 +37,6 @@ both_entries = pytest.mark.parametrize("entry", ["kickoff", "akickoff"])
 
 def kick_off(app, entry):
     return app.kickoff() if entry == "kickoff" else asyncio.run(app.akickoff())
-
-
-def crossing(db, api, runs):
-    both_hold = threading.Barrier(2, timeout=20)
-
-    def read():
-        runs.append("read")
-        with db:
-            both_hold.wait()
-            with api:
-                return "was read"
-
-    def write():
-        runs.append("write")
-        with api:
-            both_hold.wait()
-            with db:
-                return "written"
-
-    return read, write
 
 
 def side_by_side(functions, native=False):
@@ -84,9 +65,7 @@ def test_plain_locks_are_named_under_a_bare_guard(clock, native):
     result = spawn(app.kickoff)
     until(lambda: len(runs) == 2)
     clock.run_until(result.done)
-    with pytest.raises(
-        dg.DeadlockError, match=r"holds db.*test_deadlocks.py:\d+ in read"
-    ) as raised:
+    with pytest.raises(dg.DeadlockError, match=r"holds db.*kit.py:\d+ in read") as raised:
         result.result()
     assert set(raised.value.incident.chain) == {"read", "write", "db", "api"}
     assert len(runs) == 2

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypedDict
 
 import pytest
@@ -15,7 +16,9 @@ from deadlockguard.crewai.deadlines import deadlines
 from tests.crewai.kit import (
     agent,
     crew,
+    crossing,
     fail,
+    flow,
     last_task,
     outcomes,
     past_deadline,
@@ -25,26 +28,6 @@ from tests.crewai.kit import (
     using,
 )
 from tests.support import is_waiting, spawn, until
-
-
-def flow(base=Flow, **methods):
-    """A Flow class. Each keyword is a method: its decorator, and its body or its result."""
-    names = {"__module__": __name__, "_skip_auto_memory": True}
-    for name, (decorate, body) in methods.items():
-        names[name] = decorate(method(name, body))
-    return type(Flow)("F", (base,), names)
-
-
-def method(name, body):
-    def sync(self):
-        return body() if callable(body) else body
-
-    async def awaiting(self):
-        return await body()
-
-    made = awaiting if asyncio.iscoroutinefunction(body) else sync
-    made.__name__ = name
-    return made
 
 
 def incidents_of(cls, **settings):
@@ -179,8 +162,6 @@ def test_a_blocked_sibling_does_not_keep_an_incident_in(clock, stuck):
 
 
 def test_plain_locks_between_methods(clock):
-    from tests.crewai.test_deadlocks import crossing
-
     runs = []
     read, write = crossing(threading.Lock(), threading.Lock(), runs)
     result = spawn(dg.guard(flow(a=(start(), read), b=(start(), write))()).kickoff)
@@ -238,6 +219,17 @@ def test_waiting_methods_that_fill_the_thread_pool():
     waiters = {f"w{n}": (start(), wait) for n in range(32)}
     with pytest.raises(dg.DeadlockError, match="a pool thread"):
         dg.guard(flow(**waiters, b=(start(), provide))()).kickoff()
+
+
+def test_a_larger_pool_is_not_taken_for_a_full_one():
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(40))
+        waiters = {f"w{n}": (start(), wait) for n in range(33)}
+        await dg.guard(flow(**waiters, b=(start(), provide))()).akickoff()
+
+    with dg.run() as run:
+        asyncio.run(main())
+    assert run.incidents == []
 
 
 S = (start(), "")

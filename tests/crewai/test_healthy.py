@@ -180,7 +180,7 @@ def test_the_guard_holds_in_a_replay(clock, stuck):
 def test_the_guard_holds_in_training(clock, stuck):
     app = dg.guard(crew(task("t", agent("a", [stuck]))), timeout=60)
     with pytest.raises(dg.StallError):
-        past_deadline(clock, stuck, lambda: app.train(1, "trained.pkl"))
+        past_deadline(clock, stuck, lambda: app.train(1, "trained.json"))
 
 
 def test_the_guard_holds_from_a_checkpoint(tmp_path, monkeypatch):
@@ -238,16 +238,12 @@ def test_a_task_shared_with_an_unguarded_crew_is_unguarded_there():
 
 def test_two_guards_on_a_shared_task_each_keep_their_policy(clock, stuck):
     shared = task("t", agent("a", [stuck]))
-    apps = [dg.guard(crew(shared), timeout=60, fallback=lambda n=n: n) for n in "xy"]
-    apps = [
-        dg.guard(app, per={"t": dg.Policy(fallback=n.upper)})
-        for app, n in zip(apps, "xy", strict=True)
-    ]
+    apps = [dg.guard(crew(shared), timeout=60, fallback=name.upper) for name in "xy"]
     assert [past_deadline(clock, stuck, app.kickoff).raw for app in apps] == ["X", "Y"]
 
 
 def test_an_agent_left_stuck_by_a_guarded_crew_works_in_an_unguarded_one(clock, stuck):
-    who = agent("a", [stuck, final("fresh")], step_callback=None)
+    who = agent("a", [stuck, final("fresh")])
     past_deadline(
         clock, stuck, dg.guard(crew(task("t", who)), timeout=60, fallback=dg.SKIP).kickoff
     )

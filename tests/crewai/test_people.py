@@ -14,6 +14,7 @@ from tests.crewai.kit import (
     agent,
     crew,
     final,
+    flow,
     is_nobody_reading,
     last_task,
     llm,
@@ -21,7 +22,6 @@ from tests.crewai.kit import (
     prompts,
     task,
 )
-from tests.crewai.test_flows import flow
 from tests.support import is_waiting, run_script, spawn, until
 
 both_entries = pytest.mark.parametrize("entry", ["kickoff", "akickoff"])

@@ -1,10 +1,13 @@
 """Policies by task, role and tool, given by `per`, by decorator or on a lone agent."""
 
 import asyncio
+import json
 
 import pytest
 from crewai import Agent, Crew, Task, project
+from crewai.agent.planning_config import PlanningConfig
 from crewai.flow import Flow
+from crewai.tools import tool
 from pydantic import BaseModel
 
 import deadlockguard as dg
@@ -100,8 +103,6 @@ def test_a_stopped_tool_without_a_fallback_is_not_run_again(clock, stuck, native
 @both_modes
 @pytest.mark.parametrize("guarded", [False, True])
 def test_a_decorated_tool_function_is_one_activity(clock, stuck, native, guarded):
-    from crewai.tools import tool
-
     @tool("work")
     @dg.agent_endpoint(timeout=60, fallback=lambda x: f"no {x}")
     def work(x: str) -> str:
@@ -117,11 +118,7 @@ def test_a_decorated_tool_function_is_one_activity(clock, stuck, native, guarded
 
 
 def test_the_tools_of_an_agent_that_plans_are_guarded(clock, stuck):
-    from crewai.agent.planning_config import PlanningConfig
-
     step = {"step_number": 1, "description": "Work.", "tool_to_use": "work", "depends_on": []}
-    import json
-
     plan = json.dumps({"plan": "Work.", "ready": True, "steps": [step]})
     script = [plan, act("work", True, x="1"), "done"]
     config = PlanningConfig(reasoning_effort="low", max_attempts=1)

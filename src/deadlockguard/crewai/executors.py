@@ -14,6 +14,7 @@ from typing import Any
 from crewai.tools.tool_failure import ToolFailure
 
 from deadlockguard.crewai import agents, events, outputs, private, seams
+from deadlockguard.crewai.assignments import assignment_here, not_real
 from deadlockguard.crewai.guards import guard_of, name_of
 from deadlockguard.crewai.seams import Proceed, around
 from deadlockguard.crewai.steps import Step, escalate, here, report_dropped
@@ -46,7 +47,7 @@ class ToolStep(Step):
     def __init__(self, tool: Any) -> None:
         endpoint = endpoint_of(private.tool_function(tool))
         own = _thread_policy() if endpoint is None else endpoint.own.over(_thread_policy())
-        if assignment := agents.assignment_here():
+        if assignment := assignment_here():
             users = [name_of(member) for member in (assignment.agent, assignment.task) if member]
             for guard in filter(None, (guard_of(assignment.agent), assignment.guard)):
                 given = guard.own_of_tool(tool, users)
@@ -60,7 +61,7 @@ class ToolStep(Step):
         return ToolFailure(message=outputs.stopped_message(self.name, incident))
 
     def stand_in(self, result: Any, incident: Incident) -> Any:
-        agents.not_real.set(result)
+        not_real.set(result)
         return result
 
 
@@ -174,5 +175,5 @@ def _delegate(tool: Any, function: Proceed, /, *args: Any, **kwargs: Any) -> Any
 
 @around("cache", "add")
 def _cache(cache: Any, proceed: Proceed, tool: str, input: str, output: Any) -> None:
-    if output is not agents.not_real.get():
+    if output is not not_real.get():
         proceed(tool, input, output)

@@ -7,7 +7,7 @@ one of those methods ends.
 
 from __future__ import annotations
 
-import os
+import asyncio
 from collections.abc import Awaitable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -23,8 +23,6 @@ from deadlockguard.runtime.waits import Gate, Vertex, is_running, owner
 from deadlockguard.static.topology import Topology
 
 _TOPOLOGY = "_deadlockguard_topology"
-#: The size of an event loop's default pool, on which CrewAI runs sync methods.
-_THREADS = min(32, (os.cpu_count() or 1) + 4)
 
 
 @dataclass(eq=False)
@@ -67,6 +65,7 @@ class FlowPlan:
         conditions = (method.listen or method.start for method in self.methods.values())
         self._listened_to = {name for c in conditions for name in private.triggers(c)}
         self.topology = topology_of(flow)
+        self._loop = asyncio.get_running_loop()
         self._calls: dict[Call, None] = {}
         #: For each method that has ended, what it last raised.
         self.outcomes: dict[str, BaseException | None] = {}
@@ -117,10 +116,13 @@ class FlowPlan:
         leaves = [call for call in list(self._calls) if not call.children]
         running = [(call, activity) for call in leaves if (activity := call.activity)]
         in_pool = [owner(activity) for call, activity in running if call.is_sync]
-        queued = [c for c in leaves if c.is_sync and c.step and c.step.activity is None]
-        if len(in_pool) >= _THREADS:
+        queued = [
+            call for call in leaves if call.is_sync and not (call.step and call.step.activity)
+        ]
+        is_full = len(in_pool) >= private.pool_size(self._loop)
+        if is_full and queued and len(running) + len(queued) == len(leaves):
             fix = "make the methods that wait async, so that they hold no thread."
-            return [Gate("a pool thread", in_pool, any_of=True, fix=fix)] if queued else None
+            return [Gate("a pool thread", in_pool, any_of=True, fix=fix)]
         if not running or len(running) < len(leaves):
             return None
         if name in self.outcomes and not self._may_run_again(name, leaves):

@@ -10,7 +10,7 @@ from crewai.flow import Flow
 from pydantic import model_validator
 
 from deadlockguard.crewai import handlers, private  # noqa: F401
-from deadlockguard.crewai.agents import check_workers
+from deadlockguard.crewai.assignments import check_workers
 from deadlockguard.crewai.guards import Guard, agents_of, attach, guard_of, name_of, tool_keys
 from deadlockguard.crewai.outputs import is_partial
 from deadlockguard.runtime.orchestrator import RoundRobin

@@ -228,6 +228,11 @@ def flow_function(flow: Any, name: str) -> Any:
     return method.unwrap() if method is not None and hasattr(method, "unwrap") else method
 
 
+def pool_size(loop: object) -> float:
+    """How many sync methods run at once: CrewAI uses the event loop's default pool."""
+    return getattr(getattr(loop, "_default_executor", None), "_max_workers", float("inf"))
+
+
 def triggers(condition: Any) -> list[str]:
     return list(_iter_condition_events(condition)) if isinstance(condition, str | dict) else []
 

@@ -15,7 +15,7 @@ from crewai.events import crewai_event_bus
 from crewai.events.types.task_events import TaskCompletedEvent, TaskStartedEvent
 
 from deadlockguard.crewai import outputs, private, seams
-from deadlockguard.crewai.agents import Assignment, take_over
+from deadlockguard.crewai.assignments import Assignment, take_over
 from deadlockguard.crewai.crew_plan import CrewPlan
 from deadlockguard.crewai.guards import NO_GUARD, carry_over, guard_of, name_of, policy_of
 from deadlockguard.crewai.seams import Proceed, around
