@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, cast, overload
 
 from deadlockguard.frameworks import framework_of
+from deadlockguard.runtime import sharing
 from deadlockguard.runtime.activity import active
 from deadlockguard.runtime.calls import Function, acall, call
 from deadlockguard.runtime.policy import Policy, PolicyFields
@@ -35,6 +36,7 @@ def agent_endpoint(
     own = Policy(**policy)
     if name is not None and not (isinstance(name, str) and name):
         raise TypeError(f"name={name!r} is not valid: give the name that reports should use.")
+    sharing.prepare()
     decorate = functools.partial(_decorate, name=name, own=own)
     return decorate if function is None else decorate(function)
 

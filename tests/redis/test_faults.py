@@ -115,6 +115,51 @@ def test_a_redis_that_hangs_keeps_nobody_past_a_deadline(fragile):
         os.kill(fragile.server.process.pid, signal.SIGCONT)
 
 
+def test_a_redis_that_hangs_keeps_no_short_wait_for_long(fragile):
+    async def enter():
+        async with lock("db"):
+            pass
+
+    take(None, "db")
+    configure(f"{fragile.server.url}?socket_timeout=50")  # so that only their own limits end them
+    with lock("held"):
+        os.kill(fragile.server.process.pid, signal.SIGSTOP)
+    attempts = [
+        spawn(lock("db").acquire, blocking=False),
+        spawn(lock("db").acquire, timeout=0),
+        spawn(dg.agent_endpoint(lambda: take(None, "db"), timeout=2, in_place=True)),
+        spawn(asyncio.run, dg.agent_endpoint(enter, timeout=2)()),
+    ]
+    for attempt in attempts:
+        error = attempt.exception(10)
+        assert isinstance(error, dg.StallError)
+        assert f"Redis at {fragile.server.socket}" in str(error) and "not answered" in str(error)
+    os.kill(fragile.server.process.pid, signal.SIGCONT)
+    until(lambda: not lock("db").locked() and not lock("held").locked())
+
+
+def test_a_request_that_arrives_after_it_was_given_up_takes_nothing(cluster):
+    take(None, "db")
+    worker = membership.current()
+    share = worker.share("db", 1)
+    ticket = worker.ticket(share)
+    worker.server.call_all([share.release_of(ticket), share.request(ticket)])
+    assert not lock("db").locked()
+
+
+def test_a_new_servers_first_second_is_not_counted_against_a_timeout(fragile):
+    @dg.agent_endpoint(timeout=0.7)
+    def work():
+        with lock("db"):
+            granted.append(True)
+            threading.Event().wait(30)
+
+    granted = []
+    with pytest.raises(dg.StallError, match="past its timeout"):
+        work()
+    assert granted
+
+
 def test_a_release_that_had_to_be_repeated_fails_nobody(fragile):
     configure(f"{fragile.server.url}?socket_timeout=1.2")
     pid = fragile.server.process.pid
@@ -145,7 +190,7 @@ def test_an_event_loop_runs_on_while_redis_hangs(fragile):
 
 @pytest.mark.parametrize("from_snapshot", [False, True])
 def test_after_a_restart_nothing_is_granted_until_old_leases_have_run_out(fragile, from_snapshot):
-    fragile.configure(lease=3)
+    fragile.configure(lease=4)
     take(None, "db")
     if from_snapshot:
         fragile.server.client.save()
@@ -157,8 +202,10 @@ def test_after_a_restart_nothing_is_granted_until_old_leases_have_run_out(fragil
     until(lambda: fragile.keys("worker:*") and not membership.current().trouble)
     with pytest.raises(dg.StallError, match="has restarted"):
         lock("db").acquire(timeout=0.1)
+    with pytest.raises(dg.StallError, match="has restarted"):
+        dg.agent_endpoint(take, timeout=0.4)(None, "db")
     assert take(None, "db") > token
-    assert time.monotonic() - restarted >= 3
+    assert time.monotonic() - restarted >= 4
     other.say()
     other.resume()
     assert other.hear() is False and isinstance(other.hear(), dg.StallError)

@@ -23,8 +23,8 @@ def test_a_lock_keeps_other_workers_out_and_its_tokens_rise(cluster):
     assert db.locked() and not db.acquire(blocking=False) and not db.acquire(timeout=0.05)
     other.say()
     with db as held:
-        assert held.valid and held.token == db.token > other.hear()
-    assert not held.valid and not db.locked()
+        assert held.valid and db.valid and held.token == db.token > other.hear()
+    assert not held.valid and not db.valid and not db.locked()
 
 
 def test_a_free_lock_is_had_however_short_the_timeout_and_however_new_the_server(fragile):

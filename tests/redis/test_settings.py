@@ -121,3 +121,36 @@ def test_no_password_is_ever_printed(capsys, caplog):
         assert main(["watch", wrong]) == 2
     shown = capsys.readouterr(), caplog.text, raised.value.incident.to_dict()
     assert "s3cret" not in repr((shown, membership.current().settings))
+
+
+def test_a_first_shared_lock_may_be_made_while_publishing_starts(cluster, tmp_path):
+    script = f"""
+        import os, sys, time, deadlockguard as dg
+
+        first_call = dg.agent_endpoint(lambda: time.sleep(0.3))  # time for the other thread
+
+        def call_in_mid_import(event, args):
+            if event == "import" and args[0] == "deadlockguard.redis.leases":
+                first_call()
+
+        os.environ["DEADLOCKGUARD_REDIS_URL"] = {cluster.server.url!r}
+        os.environ["DEADLOCKGUARD_REDIS_PREFIX"] = {cluster.prefix!r}
+        sys.addaudithook(call_in_mid_import)
+        with dg.Lock("db", shared=True) as held:
+            print(held.token > 0)
+    """
+    assert run_script(tmp_path, script) == "True\n"
+
+
+@pytest.mark.parametrize("guarding", ["dg.agent_endpoint(print)", "Settings()"])
+def test_the_client_is_imported_when_code_is_guarded_and_not_on_its_time(tmp_path, guarding):
+    script = f"""
+        import os, sys, threading
+        os.environ["DEADLOCKGUARD_REDIS_URL"] = f"unix://{{os.getcwd()}}/none.sock"
+        import deadlockguard as dg
+        from deadlockguard.runtime.settings import Settings
+
+        {guarding}
+        print("redis" in sys.modules, threading.active_count())
+    """
+    assert run_script(tmp_path, script) == "True 1\n"

@@ -9,7 +9,7 @@ import pytest
 
 import deadlockguard as dg
 from deadlockguard.cli import main
-from tests.redis.workers import hold, lock, take
+from tests.redis.workers import Line, hold, lock, take
 from tests.support import run_script, until
 
 
@@ -61,6 +61,18 @@ def test_it_reports_a_frozen_or_dead_worker_with_its_last_activities(cluster, lo
     code, text = look("--frozen-after", "1")
     assert code == 1 and f"{other.name} is {status}" in text
     assert "research\\x1b[2J: running for" in text and "\x1b" not in text
+
+
+def test_a_dead_worker_is_soon_forgotten_unless_it_had_work(cluster, look):
+    idle, busy = cluster.start(Line.meet).arrived(), cluster.start(hold, "db").arrived()
+    until(lambda: events(look, worker=idle.name) and "holds db" in look()[1])
+    for worker in (idle, busy):
+        worker.kill()
+    until(lambda: len(events(look, "--frozen-after", "1", status="dead")) == 2)
+    client, beats = cluster.server.client, f"{cluster.prefix}:workers"
+    for worker in client.zrange(beats, 0, -1):
+        client.zincrby(beats, -120_000, worker)
+    assert [event["worker"] for event in events(look, status="dead")] == [busy.name]
 
 
 def test_a_worker_that_ends_in_good_order_is_not_dead(cluster, look):

@@ -42,7 +42,7 @@ class SharedSemaphore(Semaphore):
             return
         with _Release(lease) as release:
             if kind is not GeneratorExit:  # the collector may close a generator on any thread
-                release.reply = lease.share.worker.request(release.request)
+                release.reply = lease.share.worker.request(release.request, release.was_certain)
         if lease.error is not None and error is None:
             concurrent.futures.wait(_unanswered(lease), delivery.PATIENCE)
             raise lease.error
@@ -52,16 +52,17 @@ class SharedSemaphore(Semaphore):
             return
         with _Release(lease) as release:
             if kind is not GeneratorExit:  # a coroutine that is being closed may not await
-                release.reply = await lease.share.worker.arequest(release.request)
+                release.reply = await lease.share.worker.arequest(
+                    release.request, release.was_certain
+                )
         if lease.error is not None and error is None:
             await reporting.await_receipts(_unanswered(lease))
             raise lease.error
 
     def acquire(self, blocking: bool = True, timeout: Duration | None = None) -> bool:
         limit = seconds("timeout", None if timeout == -1 else timeout, zero=True) if blocking else 0
-        share = self._current()
-        # A request from this thread could not be cut short at the timeout.
-        lease = (None if limit else _take_at_once(share)) or block(SharedWait(share, limit))
+        share, asked = self._current(), clock.now()
+        lease = _take_at_once(share) or block(SharedWait(share, limit, clock.now() - asked))
         if lease is None:
             return False
         if isinstance(self, Lock):
@@ -83,6 +84,11 @@ class SharedSemaphore(Semaphore):
     def token(self) -> int:
         """The fencing token of the caller's holding."""
         return self._lease().token
+
+    @property
+    def valid(self) -> bool:
+        """Whether it is certain that the caller's holding still stands."""
+        return bool(self._share.leases) and self._lease().valid
 
     def _current(self) -> Share:
         if self._share.worker.retired:  # by a fork, or by other settings
@@ -164,7 +170,7 @@ class _Release:
     reply: Any = None
 
     def __init__(self, lease: Lease) -> None:
-        self._lease, self._was_certain, self._asked = lease, lease.is_certain(), clock.now()
+        self._lease, self.was_certain, self._asked = lease, lease.is_certain(), clock.now()
         self.request = lease.share.release_of(lease.ticket)
 
     def __enter__(self) -> Self:
@@ -176,7 +182,7 @@ class _Release:
             lease.share.worker.release_later(lease.share, lease.ticket)
         # A release that was slow may have been sent twice, and the second finds nothing.
         denied = self.reply == 0 and clock.now() - self._asked < SETTLE
-        if kind is None and not self.reply and (denied or not self._was_certain):
+        if kind is None and not self.reply and (denied or not self.was_certain):
             lease.lose()
 
 

@@ -25,6 +25,8 @@ _BEAT = 0.35
 _MOST_UNSENT = 1000
 #: A heartbeat lists at most this many each of activities, holdings and waits, the oldest first.
 _MOST = 200
+#: Seconds for which a dead worker is listed if it had no work, as after an ordinary SIGTERM.
+_MOURNING = 60.0
 
 Status = Literal["alive", "frozen", "dead"]
 
@@ -85,6 +87,11 @@ class Presence:
     silent_for: float
     state: dict[str, Any]
 
+    @property
+    def is_forgotten(self) -> bool:
+        had_work = any(self.state[what] for what in ("live", "holds", "waits"))
+        return self.status == "dead" and not had_work and self.silent_for >= _MOURNING
+
 
 class Roster:
     """Reads the workers, and the incidents that it has not read before."""
@@ -97,7 +104,7 @@ class Roster:
         beats, entries = self.server.call("roster", self._after)
         if entries:
             self._after = entries[-1][0]
-        workers = [self._presence(*beat) for beat in beats]
+        workers = [w for beat in beats if not (w := self._presence(*beat)).is_forgotten]
         workers.sort(key=lambda worker: worker.state["worker"])
         return workers, [json.loads(fields[1]) for _, fields in entries]
 

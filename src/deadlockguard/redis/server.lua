@@ -4,6 +4,7 @@
 --   server               hash    this life of the server: run, began, opens, the last token
 --   lock:NAME            zset    its holders' tickets, "worker/serial/permits", by expiry
 --   holder:TICKET        string  who holds by that ticket, from its first renewal on
+--   void:TICKET          string  marks a ticket that was released without being held
 --   queue:NAME           zset    the workers that wait for it, first served first
 --   wants:WORKER:NAME    string  that worker's highest priority; its place lapses with this key
 --   blocked              zset    the workers that have a graph, by expiry
@@ -19,7 +20,7 @@ local time = call('TIME')
 local micros = time[1] * 1000000 + time[2]
 local now = math.floor(micros / 1000)
 
-local PLACE, GRAPH, REMEMBERED, DAY = 1000, 3000, 3600000, 86400000
+local PLACE, GRAPH, VOID, REMEMBERED, DAY = 1000, 3000, 60000, 3600000, 86400000
 local MOST_INCIDENTS = 1000
 local server = prefix .. 'server'
 
@@ -105,6 +106,7 @@ end
 function ops.take(name, ticket, permits, lease, worker, place, priority, more)
   local opens, token = unpack(call('HMGET', server, 'opens', 'token'))
   if not opens then return redis.error_reply('NOSCRIPT the state of the server is gone') end
+  if call('EXISTS', prefix .. 'void:' .. ticket) == 1 then return 0 end
   local lock, queue = prefix .. 'lock:' .. name, prefix .. 'queue:' .. name
   call('ZREMRANGEBYSCORE', lock, '-inf', whole(now))
   local held = call('ZCARD', lock)
@@ -139,9 +141,11 @@ function ops.leave(name, permits, worker)
   wake(name, permits)
 end
 
+-- It may overtake a request that its worker has given up on, which must then take nothing.
 function ops.release(name, ticket, permits)
   local held = holds(name, ticket)
   call('ZREM', prefix .. 'lock:' .. name, ticket)
+  if not held then call('SET', prefix .. 'void:' .. ticket, 1, 'PX', VOID) end
   wake(name, permits)
   return held and 1 or 0
 end

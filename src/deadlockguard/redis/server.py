@@ -22,6 +22,8 @@ import redis  # after the settings, which say what to do if it is missing
 
 #: Seconds for which a server that has just started grants nothing.
 SETTLE = 1.0
+#: Seconds that a caller spends on a request which the worker's thread can make in its place.
+HASTE = 0.25
 _SOCKET_TIMEOUT = 2.0
 
 _SCRIPT = files(__package__).joinpath("server.lua").read_bytes()
@@ -43,6 +45,7 @@ class Server:
         self.lease_ms = round(settings.lease * 1000)
         self._all: WeakSet[Any] = WeakSet()
         self._idle = [self._connection()]
+        self._hasty: list[Any] = []
         self.is_encrypted = isinstance(self._idle[0], redis.SSLConnection)
         #: Changes when the server restarts.
         self.run = ""
@@ -51,23 +54,26 @@ class Server:
     def call(self, *operation: str | float) -> Any:
         return self.call_all([operation])[0]
 
-    def call_all(self, operations: Sequence[Operation]) -> list[Any]:
+    def call_all(self, operations: Sequence[Operation], hasty: bool = False) -> list[Any]:
         """Send operations in one round trip. All of them can be repeated without harm."""
         if not operations:
             return []
+        idle = self._hasty if hasty else self._idle
         try:
-            connection = self._idle.pop()
+            connection = idle.pop()
         except IndexError:
-            connection = self._connection()
+            connection = self._connection(hasty)
         try:
             try:
                 return self._exchange(connection, operations)
-            except (redis.RedisError, OSError):  # the connection may only have been stale
-                return self._exchange(connection, operations)
+            except (redis.RedisError, OSError) as error:
+                if hasty and isinstance(error, redis.TimeoutError):
+                    raise
+                return self._exchange(connection, operations)  # it may only have been stale
         except (redis.RedisError, OSError) as error:
             raise self._unreachable(error) from None
         finally:
-            self._idle.append(connection)
+            idle.append(connection)
 
     def connect(self) -> Any:
         """A connection for the caller to keep."""
@@ -109,7 +115,7 @@ class Server:
         return max(self._offsets.copy(), default=0.0)
 
     def close(self) -> None:
-        for connection in self._idle[:]:
+        for connection in self._idle + self._hasty:
             connection.disconnect()
 
     def close_in_child(self) -> None:
@@ -117,7 +123,7 @@ class Server:
         for connection in list(self._all):
             connection.disconnect()
 
-    def _connection(self) -> Any:
+    def _connection(self, hasty: bool = False) -> Any:
         given = dict(self.settings.connection)
         kind = given.pop("connection_class", redis.Connection)
         for of_a_pool in ("max_connections", "timeout"):
@@ -126,6 +132,8 @@ class Server:
         if kind is not redis.UnixDomainSocketConnection:
             wanted["socket_keepalive"] = True
         needed = {"protocol": 2, "decode_responses": True, "encoding": "utf-8"}
+        if hasty:
+            needed |= {"socket_timeout": HASTE, "socket_connect_timeout": HASTE}
         try:
             connection = kind(**wanted | given | needed, encoding_errors="surrogatepass")
         except TypeError as error:

@@ -12,7 +12,7 @@ from deadlockguard.runtime.clock import Duration, seconds
 from deadlockguard.runtime.sharing import VARIABLE
 
 try:
-    from redis.connection import parse_url
+    import redis
 except ImportError as error:
     raise GuardError(
         "Sharing across workers needs the redis package: pip install 'deadlockguard[redis]'."
@@ -61,7 +61,7 @@ def _connection(url: str) -> dict[str, Any]:
         # An unquoted / ? or # in a password turns its start into a host, which errors would show.
         astray = parts.fragment + parts.query.partition("=")[0]
         if "@" not in astray + (parts.path if parts.netloc.rpartition("@")[2] else ""):
-            return dict(parse_url(url.strip()))  # type: ignore[no-untyped-call]
+            return dict(redis.connection.parse_url(url.strip()))  # type: ignore[no-untyped-call]
     except ValueError:
         pass  # its message quotes the URL
     raise GuardError(

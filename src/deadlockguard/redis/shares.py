@@ -15,6 +15,7 @@ from deadlockguard.redis import remote
 from deadlockguard.redis.leases import MEND_REDIS, Lease
 from deadlockguard.redis.server import SETTLE, Operation
 from deadlockguard.runtime import chains, clock, reporting
+from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.locks import LockWait, Semaphore
 from deadlockguard.runtime.queues import Queue, priority_of
@@ -123,12 +124,16 @@ class Share(Semaphore):
 class SharedWait(LockWait):
     lock: Share
 
-    def __init__(self, share: Share, timeout: float | None = None) -> None:
-        super().__init__(share, timeout)
+    def __init__(self, share: Share, timeout: float | None = None, spent: float = 0.0) -> None:
+        """`spent` is the part of the timeout that a first request has used up."""
+        super().__init__(share, timeout and max(timeout - spent, 0.0))
         self.limit = self.expires
         #: Why it cannot yet be said that the lock is busy.
         self.doubt: str | None = "has not answered"
-        self._expire_at(self.began + _FIRST_ANSWER if timeout else NEVER)
+        #: The callers whose clocks stand still for a new server, and until when at most.
+        self._excused: list[Activity] = []
+        self._excused_until = NEVER
+        self._expire_at(self.began - spent + _FIRST_ANSWER)
 
     def _expire_at(self, earliest: float) -> None:
         self.expires = max(self.limit, earliest)
@@ -145,6 +150,7 @@ class SharedWait(LockWait):
         self.lock.line.discard(self)
         self.lock.queue.discard(self)
         self.lock.worker.withdraw(self)
+        self._restart_clocks()
 
     def undo(self) -> None:
         lease, self.result = self.result, None
@@ -156,12 +162,27 @@ class SharedWait(LockWait):
         if not closed_for:
             del self.lock.unanswered[self]
             self.doubt = None
+            self._restart_clocks()
             self._expire_at(self.limit)
         elif closed_for <= SETTLE:
-            self._expire_at(clock.now() + closed_for + _FIRST_ANSWER)
+            patience = clock.now() + closed_for + _FIRST_ANSWER
+            self._stop_clocks(patience)
+            self._expire_at(patience)
         else:
             self.doubt = "has restarted, and grants nothing until the earlier leases have run out"
+            self._restart_clocks()
             self._expire_at(self.limit)
+
+    def _stop_clocks(self, until: float) -> None:
+        """The second in which a new server grants nothing must not fail a healthy run."""
+        if self.activity is not None and self._excused_until == NEVER:
+            self._excused, self._excused_until = list(self.activity.lineage()), until
+            for caller in self._excused:
+                caller.pause()
+
+    def _restart_clocks(self) -> None:
+        while self._excused:
+            self._excused.pop().resume()
 
     def needs(self, view: View) -> Need[Vertex]:
         """What this process alone can tell, which is something only if it has every permit."""
@@ -169,9 +190,13 @@ class SharedWait(LockWait):
         return super().needs(view) if live and self.limit == NEVER else FREE
 
     def holders_elsewhere(self) -> list[Party]:
+        if self.doubt is not None:
+            return [Party(self._server, note=self.doubt)]
         return [replace(a.party(), holds=[self.label]) for _, a in self.lock.keepers if a]
 
     def review(self, now: float) -> None:
+        if now >= self._excused_until:
+            self._restart_clocks()
         if self.doubt is None and self.limit == NEVER:
             self.review_behind(self.lock.keepers, now)
 
@@ -179,7 +204,11 @@ class SharedWait(LockWait):
         if self.doubt is None:
             self.resolve(None)
         else:
-            self.fail_closed(f"Redis at {self.lock.worker.settings.address} {self.doubt}")
+            self.fail_closed(f"{self._server} {self.doubt}")
+
+    @property
+    def _server(self) -> str:
+        return f"Redis at {self.lock.worker.settings.address}"
 
     def fail_closed(self, cause: str) -> None:
         now = clock.now()

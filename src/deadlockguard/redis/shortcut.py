@@ -14,7 +14,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from deadlockguard.redis.server import Operation, Server
+from deadlockguard.redis.server import Operation, Server, Unreachable
 
 _INTEGER = re.compile(rb":(\d+)\r\n")
 
@@ -27,7 +27,7 @@ class Shortcut:
         self._is_wanted = self._exists = False
 
     async def request(self, operation: Operation) -> int | None:
-        """None if the request must be made some other way."""
+        """None if the request must be made some other way. The caller limits its time."""
         try:
             connection = self._ready.pop()
         except IndexError:
@@ -37,40 +37,34 @@ class Shortcut:
         try:
             with suppress(OSError):
                 connection._sock.sendall(b"".join(self._server.pack(connection, [operation])))
-                if await _becomes_readable(connection._sock):
-                    reply = _INTEGER.fullmatch(connection._sock.recv(64))
+                await _until_readable(connection._sock)
+                reply = _INTEGER.fullmatch(connection._sock.recv(64))
         finally:
             (self._ready if reply else self._spoilt).append(connection)
         return int(reply[1]) if reply else None
 
     def tend(self) -> None:
-        """On the worker's thread, before it sends anything that may undo a request made here."""
+        """On the worker's thread: replace a connection that may have a reply left unread."""
         while self._spoilt:
-            connection = self._spoilt.pop()
-            with suppress(OSError):  # Redis hangs up once it has done what it was sent
-                connection._sock.shutdown(socket.SHUT_WR)
-                while connection._sock.recv(1024):
-                    pass
-            connection.disconnect()
+            self._spoilt.pop().disconnect()
             self._exists = False
         # Readable TLS data need not be a reply, so there the shortcut could block.
         if self._is_wanted and not self._exists and not self._server.is_encrypted:
-            self._ready.append(self._server.connect())
-            self._exists = True
+            with suppress(Unreachable):
+                self._ready.append(self._server.connect())
+                self._exists = True
 
 
-async def _becomes_readable(sock: socket.socket) -> bool:
+async def _until_readable(sock: socket.socket) -> None:
     loop = asyncio.get_running_loop()
-    outcome: asyncio.Future[bool] = loop.create_future()
-
-    def settle(readable: bool) -> None:
-        if not outcome.done():
-            outcome.set_result(readable)
-
-    loop.add_reader(descriptor := sock.fileno(), settle, True)
-    timer = loop.call_later(sock.gettimeout() or 0, settle, False)
+    readable: asyncio.Future[None] = loop.create_future()
+    loop.add_reader(descriptor := sock.fileno(), settle, readable, None)
     try:
-        return await outcome
+        await readable
     finally:
-        timer.cancel()
         loop.remove_reader(descriptor)
+
+
+def settle(future: asyncio.Future[Any], result: object) -> None:
+    if not future.done():
+        future.set_result(result)

@@ -26,10 +26,10 @@ from deadlockguard.incidents import delivery
 from deadlockguard.incidents.record import Incident
 from deadlockguard.redis import presence, probes
 from deadlockguard.redis.leases import Lease
-from deadlockguard.redis.server import Operation, Server, Unreachable
+from deadlockguard.redis.server import HASTE, Operation, Server, Unreachable
 from deadlockguard.redis.settings import Settings
 from deadlockguard.redis.shares import Share, SharedWait
-from deadlockguard.redis.shortcut import Shortcut
+from deadlockguard.redis.shortcut import Shortcut, settle
 from deadlockguard.runtime import clock, sharing, watchdog
 from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.watchdog import mutex
@@ -111,32 +111,33 @@ class Worker:
         self._asking.add(share)
         self._ring()
 
-    def request(self, operation: Operation) -> Any:
-        """The reply to a request from the caller's own thread, or None if Redis is in trouble."""
+    def request(self, operation: Operation, hasty: bool = True) -> Any:
+        """The reply to a request from the caller's own thread, or None if there is none in time."""
         with suppress(Unreachable):
-            return None if self.trouble else self.server.call(*operation)
+            return None if self.trouble else self.server.call_all([operation], hasty)[0]
         return None
 
-    async def arequest(self, operation: Operation) -> Any:
+    async def arequest(self, operation: Operation, hasty: bool = True) -> Any:
         """The same for async code."""
         if self.trouble:
             return None
-        if (reply := await self._shortcut.request(operation)) is not None:
-            return reply
+        with suppress(TimeoutError):
+            async with asyncio.timeout(HASTE if hasty else None):
+                reply = await self._shortcut.request(operation) if hasty else None
+                return await self._errand(operation) if reply is None else reply
+        return None
+
+    def _errand(self, operation: Operation) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
         future = loop.create_future()
 
-        def settle(reply: Any) -> None:
-            if not future.done():
-                future.set_result(reply)
-
         def receipt(reply: Any) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(settle, reply)
+                loop.call_soon_threadsafe(settle, future, reply)
 
         self._errands.append((operation, receipt))
         self._ring()
-        return await future
+        return future
 
     def release_later(self, share: Share, ticket: str) -> None:
         """Have a ticket released, whether or not it was granted, and however long Redis is away."""
@@ -234,6 +235,7 @@ class Worker:
         while self._unreleased:
             self.server.call(*self._unreleased[0])
             self._unreleased.popleft()
+        self._shortcut.tend()
         self.trouble = None
         with mutex:
             self._asking.update(self.waiting)
@@ -249,7 +251,6 @@ class Worker:
         leaves = [("leave", s.name, s.permits, self.id) for s in asking if s not in tickets]
         asked = clock.now()
         try:
-            self._shortcut.tend()
             replies = self.server.call_all([*(e[0] for e in errands), *requests, *leaves])
         except BaseException:
             self._errands.extend(errands)

@@ -1,12 +1,14 @@
 """Makes a process known to the other workers once it runs guarded code, if a Redis is named.
 
-The client is slow to import and may block, so all of it happens on a delivery thread.
+The client may block, so publishing happens on a delivery thread.
 """
 
 import importlib
 import logging
 import os
 import threading
+from contextlib import suppress
+from types import ModuleType
 
 from deadlockguard.errors import GuardError
 from deadlockguard.incidents import delivery
@@ -27,6 +29,25 @@ def is_wanted() -> bool:
     return configured or bool(os.environ.get(VARIABLE))
 
 
+def prepare() -> None:
+    """Import the client when code is guarded.
+
+    Left to the delivery thread, it would take from the first call's time, race with the user's own
+    imports of redis-py, and not be done before a short program ends.
+    """
+    if is_wanted():
+        with suppress(GuardError):  # it is logged when publishing starts
+            _membership()
+
+
+def _membership() -> ModuleType:
+    # By way of the package: a thread that began with the submodule would take Python's import
+    # locks in the other order from one that is making a shared lock.
+    with _importing:
+        membership: ModuleType = importlib.import_module("deadlockguard.redis").membership
+    return membership
+
+
 def join(now: float = 0.0) -> float:
     global _joined_as
     with watchdog.mutex:
@@ -40,10 +61,8 @@ def join(now: float = 0.0) -> float:
 
 def _publish(incident: Incident | None = None) -> None:
     try:
-        with _importing:
-            membership = importlib.import_module("deadlockguard.redis.membership")
         if is_wanted():
-            membership.current().publish(incident)
+            _membership().current().publish(incident)
     except GuardError as error:
         if incident is None:  # once is enough
             delivery.log(logging.ERROR, f"Nothing is published to Redis. {error}")
