@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import pytest
 
 import deadlockguard as dg
+from deadlockguard.runtime import stacks, watchdog
+from deadlockguard.runtime.plain import claims
 from tests.core.test_plain_locks import FALLS_BACK, race
 from tests.support import spawn, until
 
@@ -263,6 +265,33 @@ def test_tasks(clock, take):
 
     (incident,), results = race(clock, lambda: asyncio.run(main()), policy={})
     assert set(*results) == {None, "fallback"} and incident.kind == "deadlock"
+
+
+def test_it_is_named_within_a_second_even_after_a_late_heartbeat(clock):
+    lock, beat, threads = threading.Lock(), threading.Event(), []
+
+    @dg.agent_endpoint(**FALLS_BACK)
+    def twice():
+        beat.wait()
+        dg.heartbeat()
+        with lock:
+            threads.append(threading.get_ident())
+            with lock:
+                pass
+
+    with dg.run() as run:
+        call = spawn(twice)
+        until(dg.snapshot)
+        clock.advance(0)
+        clock.time += 0.05
+        beat.set()
+        until(lambda: threads and claims.wanted_in(stacks.frames_of(threads[0])))
+        began = clock.time
+        while not run.incidents and clock.time < began + 1:
+            with watchdog._one_round:
+                due = watchdog._due
+            clock.advance(max(due - clock.time, 0.01))  # only when it asks to be woken
+        assert clock.time < began + 1 and call.result() == "fallback"
 
 
 def test_a_program_that_is_given_on_the_command_line():

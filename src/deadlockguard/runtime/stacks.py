@@ -141,9 +141,9 @@ def site_of(activity: Activity) -> str | None:
 
 
 def trace(frames: list[FrameType]) -> list[str]:
-    """From the user's outermost frame on, since what leads up to it is a framework's plumbing."""
+    """From whatever called the user's code on. What leads up to that is a framework's plumbing."""
     users = (i for i, frame in enumerate(frames) if origin(frame.f_code.co_filename) == "user")
-    return [site(frame) for frame in frames[next(users, 0) :][-_DEEPEST:]]
+    return [site(frame) for frame in frames[max(next(users, 0) - 1, 0) :][-_DEEPEST:]]
 
 
 def blocked_in(frames: list[FrameType]) -> str | None:
