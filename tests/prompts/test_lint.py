@@ -130,3 +130,8 @@ def test_ordinary_prompts_load_neither_the_reader_nor_networkx():
         "assert not {'networkx', 'deadlockguard.static.prompts.waits'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_ring_has_a_chain_like_any_other_cycle():
+    report = lint_prompts({"writer": "Wait for the editor.", "editor": "Wait for the writer."})
+    assert report.warnings[0].chain == ["writer", "editor", "writer"]

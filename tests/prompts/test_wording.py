@@ -235,3 +235,23 @@ def test_a_wait_counts_only_if_it_holds_up_what_the_other_wants(wording, is_ring
 def test_a_wait_for_either_of_two_ends_if_one_is_free(joint, is_ring):
     merger = f"Wait for the cache {joint} the crawler."
     assert bool(ring(merger=merger, cache="Look up.", crawler="Wait for the merger.")) == is_ring
+
+
+@pytest.mark.parametrize(
+    ("until", "held", "is_ring"),
+    [
+        ("sales has drafted it", "Send it to the customer only after", False),
+        ("sales has drafted it", "Don't sign it until", False),
+        ("sales drafts it", "Never file the contract before", False),
+        ("it has been drafted by sales", "Mail it only when", False),
+        ("sales has drafted it", "Do not write it until", True),
+        ("sales has drafted it", "Do not start it until", True),
+        ("sales has drafted and signed it", "Do not sign it until", True),
+        ("sales has sent it", "Send it only after", True),
+        ("sales has sent the draft", "Do not share it until", True),
+    ],
+)
+def test_a_wait_to_use_a_thing_does_not_hold_up_its_making(until, held, is_ring):
+    legal = f"Review the contract once {until}."
+    sales = f"Draft the contract from the template. {held} legal has reviewed it."
+    assert bool(ring(legal=legal, sales=sales)) == is_ring

@@ -1,6 +1,7 @@
 """The rules for a crew's list of tasks, whether it came from objects or from config files."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -75,7 +76,10 @@ def _missing_contexts(crew: CrewPlan, topology: Topology, in_cycle: set[str]) ->
         for read in dict.fromkeys(task.context or ()):
             if read not in position:
                 fault = "is not a task of this crew"
-                fix = f"Add {read} to the crew before {task.name}, or take it out of the context."
+                fix = (
+                    f"Add {read} to the crew before {task.name}, run its own crew first, or take "
+                    "it out of the context."
+                )
             elif task.name in in_cycle and read in in_cycle:
                 continue
             elif position[read] > index:
@@ -111,8 +115,7 @@ def _prompt_cycles(crew: CrewPlan) -> Iterator[Finding]:
             texts[task.agent].append(task.text)
     for finding in _lint(tuple((agent, "\n\n".join(parts)) for agent, parts in texts.items())):
         file, line = crew.agent_places.get(finding.nodes[0], (None, None))
-        nodes = [*finding.nodes]  # The cached finding's own list must not get out.
-        yield replace(finding, nodes=nodes, chain=[*nodes, nodes[0]], file=file, line=line)
+        yield replace(deepcopy(finding), file=file, line=line)  # The original stays in the cache.
 
 
 @lru_cache(maxsize=64)

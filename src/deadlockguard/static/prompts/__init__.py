@@ -58,13 +58,14 @@ def _by_grammar(prompts: Mapping[str, str]) -> list[Wait]:
 
 def _finding(ring: list[Wait]) -> Finding:
     agents = [wait.agent for wait in ring]
-    chain = " → ".join([*agents, agents[0]])
+    chain = [*agents, agents[0]]
     edges = "; ".join(f'{wait.agent} waits for {wait.awaited} ("{wait.quote}")' for wait in ring)
     return Finding(
         rule="prompt-wait-cycle",
         level="warning",
         nodes=agents,
-        message=f"Prompts tell agents to wait for each other: {chain}. {edges}.",
+        message=f"Prompts tell agents to wait for each other: {' → '.join(chain)}. {edges}.",
+        chain=chain,
         fix=(
             f"Fix an order, such as {agents[0]} before {agents[1]}; or give one wait a deadline "
             "with a fallback; or let one agent go ahead on a declared guess; or route requests "

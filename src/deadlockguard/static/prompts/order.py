@@ -6,6 +6,7 @@ until it is approved" holds up the publishing, and not the draft.
 """
 
 from collections.abc import Container
+from typing import NamedTuple
 
 from deadlockguard.static.prompts.script import Step
 from deadlockguard.static.prompts.words import SEND, likeness, pattern, stems
@@ -25,13 +26,30 @@ _ANY_WORK = stems(
 )
 _SAME_THING = pattern(r"\b(?:it|them|any|so|one|single|your)\b")
 _SENDS_IT = pattern(r"^\W*(?:then )?\w+ (?:it|them|this|that|the result)\b")
+# The verb in "has drafted", "to prepare the return" and "drafts it".
+_ACT = pattern(r"\b(?:ha(?:s|ve)(?: been)?|is|are|to) (?!been)(\w+)|(\w+s) (?:it|them|the)\b")
+_OBJECT = pattern(r"^\W*(?:\S+ ){1,4}?(?:it|them)\b")
 _ASIDE = pattern(r"^\W*(?:if|should|never|do not|don't|there)\b")
 _DESCRIBES = pattern(r"^\W*(?:you|your|I|we|this agent)\b|\b(?:is|are)\b")
 
 Stems = frozenset[str]
 
 
-def is_last_step(text: str) -> bool:
+class Event(NamedTuple):
+    """What a wait is for."""
+
+    stems: Stems
+    acts: Stems
+    """The verbs in it, where it says what is to be done and not just what is to come."""
+    is_last: bool
+
+
+def event_of(until: str, about: Stems) -> Event:
+    verbs = " ".join(verb for match in _ACT.findall(until) for verb in match)
+    return Event(about, stems(verbs), _is_last_step(until))
+
+
+def _is_last_step(text: str) -> bool:
     """Whether `text` is the kind of thing that ends a job, such as publishing."""
     return bool(_LAST_STEP.search(text))
 
@@ -45,12 +63,15 @@ class Gate:
         self.held = self._held()
         self.work = frozenset().union(*(step.work for step in self.held))
         action = " ".join(step.action for step in self.held)
-        self.is_late = is_last_step(action)
+        self.is_late = _is_last_step(action)
         says_all = _EVERYTHING.search(action) or _FIRST.search(self.step.text)
         self.is_total = bool(says_all) and not self.is_late
 
-    def holds_up(self, event: Stems, is_last: bool) -> bool:
-        """Whether the agent cannot bring about `event` while it waits here."""
+    def holds_up(self, awaited: Event) -> bool:
+        """Whether the agent cannot bring about `awaited` while it waits here."""
+        if self._holds_only_use(awaited):
+            return False
+        event, is_last = awaited.stems, awaited.is_last
         inside, earlier = _best(event, self.held), _best(event, self.before)
         source = max(self.before, key=lambda step: likeness(event, step.work), default=self.step)
         # In "Grade the essays. Grading follows the lesson", the wait is about the job itself.
@@ -68,6 +89,18 @@ class Gate:
         if self.step.wait and not self.step.wait.firm:
             return not self.before or inside > earlier or (inside > 0 and restates)
         return restates or not self._follows(source, event)
+
+    def _holds_only_use(self, event: Event) -> bool:
+        """In "Draft it. Do not sign it until", the wait holds up no one who wants it drafted."""
+        use = self.step.verb
+        if self.is_total or use <= _ANY_WORK - {SEND} or (use | {SEND}) & event.stems:
+            return False
+        has_object = _OBJECT.search(self.step.action)
+        return any(
+            step.verb & event.acts and not step.wait and (has_object or self.work & step.work)
+            for step in self.before
+            if step.verb.isdisjoint(self.work)
+        )
 
     def _held(self) -> list[Step]:
         """A wait that names no work holds up the clause beside it."""

@@ -7,7 +7,7 @@ from operator import itemgetter
 
 from deadlockguard.static.prompts.escapes import has_way_out, standing_ways_out
 from deadlockguard.static.prompts.grammar import Phrase
-from deadlockguard.static.prompts.order import Gate, is_last_step
+from deadlockguard.static.prompts.order import Gate, event_of
 from deadlockguard.static.prompts.rings import Wait
 from deadlockguard.static.prompts.script import Step, read_steps
 from deadlockguard.static.prompts.team import Team
@@ -37,10 +37,9 @@ def read_waits(prompts: Mapping[str, str]) -> list[Wait]:
     gates = {agent: _gates(team.scripts[agent], own) for agent, own in found.items()}
     every = [wait for own in found.values() for _, wait in own]
     for wait in every:
-        event = team.event(wait.until, wait.awaited)
-        is_last = is_last_step(wait.until)
+        event = event_of(wait.until, team.event(wait.until, wait.awaited))
         for gate, obstacles in gates[wait.awaited]:
-            if gate.holds_up(event, is_last):
+            if gate.holds_up(event):
                 wait.behind += obstacles
     return every
 
