@@ -1,5 +1,6 @@
 """Each rule on real crews and Flows."""
 
+import asyncio
 from enum import Enum
 from typing import Literal
 
@@ -267,3 +268,40 @@ def test_a_guard_s_own_allow_holds():
 def test_a_task_is_no_app():
     with pytest.raises(TypeError, match="Cannot validate a Task"):
         validate(task("a"))
+
+
+def test_a_loop_that_a_race_cancels_is_no_error():
+    class Racing(Flow):
+        @start()
+        def begin(self):
+            self.state["polled"] = asyncio.Event()
+
+        @listen(begin)
+        def watch(self):
+            pass
+
+        @router(or_(watch, "again"))
+        async def poll(self):
+            self.state["polled"].set()
+            await asyncio.sleep(0.05)
+            return "again"
+
+        @listen(begin)
+        async def work(self):
+            await self.state["polled"].wait()
+
+        @listen(or_(watch, work))
+        def report(self):
+            pass
+
+    assert found(Racing) == ["warning endless-loop: poll"]
+    assert "race" in validate(Racing).warnings[0].message
+    Racing().kickoff()
+
+
+def test_branches_that_exclude_each_other_do_not_race():
+    def pick(self):
+        return "left" if self.state["n"] else "right"
+
+    branches = {"s": None, "pick": ("s", pick), "a": "left", "b": "right", "c": or_("a", "b")}
+    assert found(flow(**branches, r=(or_("c", "again"), "again"))) == ["error endless-loop: r"]

@@ -6,6 +6,7 @@ import json
 import logging
 import runpy
 import sys
+from getpass import getpass
 from typing import ClassVar, Literal
 
 import pytest
@@ -21,6 +22,7 @@ from langgraph.types import Command, Send, interrupt
 from langgraph.types import interrupt as pause
 from langgraph_supervisor import create_supervisor
 from langgraph_swarm import create_handoff_tool, create_swarm
+from rich.prompt import Prompt
 
 from deadlockguard import RoundRobin, agent_endpoint
 from deadlockguard.langgraph.topology import read_graph
@@ -446,3 +448,41 @@ def test_prebuilt_agents_have_no_findings():
         create_supervisor([agent("w", [])], model=Model(messages=iter(()))).compile(),
     ):
         assert found(app) == []
+
+
+def asks_with_click(state):
+    import click
+
+    return {"log": [click.prompt("You")]}
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        asks_with_click,
+        lambda state: {"log": [Prompt.ask("You")]},
+        lambda state: {"log": [sys.stdin.readline()]},
+        lambda state: {"log": [getpass()]},
+    ],
+)
+def test_a_loop_that_reads_the_terminal_pauses_for_a_person(node):
+    assert found(build("S>a a>b b>a", {"a": node})) == []
+
+
+def test_a_prompt_for_a_model_is_no_pause():
+    def ask(state):
+        return {"log": [state["choice"].prompt]}
+
+    assert found(build("S>a a>b b>a", {"a": ask})) == ["error endless-loop: a b"]
+
+
+def test_a_list_that_cannot_be_read_is_not_taken_for_uneven_branches():
+    def fan_out(state):
+        sends = []
+        for item in state["log"]:
+            sends.append(Send("work", item))
+        if not sends:
+            return "finish"
+        return sends
+
+    assert found(build("S>plan work>finish", routers={"plan": (fan_out, ["work", "finish"])})) == []

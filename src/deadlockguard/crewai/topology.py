@@ -23,7 +23,7 @@ from deadlockguard.static.uses import uses
 
 _NAME_WORDS = 6
 _LABEL = str | int | Enum | None
-_ASKING = {"ask", "input", "HumanFeedbackPending"}
+_ASKING = {"ask", "HumanFeedbackPending"}
 
 
 def read(app: object) -> Topology | None:
@@ -96,8 +96,9 @@ def read_flow(flow: Any) -> Topology:
     declared = topology.habits
 
     def habits(node: str) -> Habits:
-        names, raises = uses([_function(cls, node)], owner=cls)
-        return Habits(declared(node).pauses or not names.isdisjoint(_ASKING), raises=raises)
+        names, raises, reads_terminal = uses([_function(cls, node)], owner=cls)
+        pauses = declared(node).pauses or reads_terminal or not names.isdisjoint(_ASKING)
+        return Habits(pauses, raises=raises)
 
     topology.habits = habits
     return topology

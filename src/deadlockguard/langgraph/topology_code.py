@@ -14,7 +14,7 @@ from deadlockguard.static.code import named_by, returns_only_data, unwrapped
 from deadlockguard.static.topology import Habits
 from deadlockguard.static.uses import uses
 
-_PAUSING = {"interrupt", "GraphInterrupt", "NodeInterrupt", "input"}
+_PAUSING = {"interrupt", "GraphInterrupt", "NodeInterrupt"}
 _LEAVING = {"PARENT", Command.PARENT, "ParentCommand"}
 _FRAMEWORKS = ("langchain.", "langchain_", "langgraph.")
 _METHODS = ("invoke", "ainvoke", "_run", "_arun")
@@ -63,9 +63,9 @@ def graphs_named_by(functions: list[object]) -> list[Any]:
 
 def habits_of(runnables: list[object]) -> tuple[Habits, bool]:
     """Return what the code in `runnables` may do, and whether it mentions `Command`."""
-    names, raises = uses(runnables, _parts)
-    habits = Habits(not names.isdisjoint(_PAUSING), not names.isdisjoint(_LEAVING), raises)
-    return habits, "Command" in names
+    names, raises, reads_terminal = uses(runnables, _parts)
+    pauses = reads_terminal or not names.isdisjoint(_PAUSING)
+    return Habits(pauses, not names.isdisjoint(_LEAVING), raises), "Command" in names
 
 
 def _parts(thing: Any) -> Iterable[object]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import NamedTuple
 
 from deadlockguard.static.cycles import forward_order
@@ -112,7 +113,9 @@ def _ways_out(node: str, route: Route | None, count: int, branch: _Branch) -> It
 def _decide(node: str, route: Route, branch: _Branch) -> Iterator[tuple[str, _Branch]]:
     options = route.options + route.unused
     for option, way in zip(options, _ways_out(node, route, len(options), branch), strict=False):
-        yield from zip(option, _ways_out(node, None, len(option), way), strict=False)
+        # Targets that could not be read may start together, but are not known to.
+        ways = _ways_out(node, None, len(option), way) if route.read else repeat(way)
+        yield from zip(option, ways, strict=False)
 
 
 def _merge(first: _Branch, second: _Branch) -> tuple[_Branch, bool]:

@@ -29,6 +29,7 @@ def endless_loops(topology: Topology, live: set[str]) -> Iterator[Finding]:
     relieved = reach(before, (n for n, habit in habits.items() if habit.pauses or habit.leaves))
     failing = reach(before, (n for n in live if habits[n].raises or n in topology.handlers))
     unread = reach(before, (node for node in live if not topology.is_read(node)))
+    raced = reach(links, topology.racing)
     handed_over = any(habit.leaves for habit in habits.values())
     for loop in loops({node: links[node] for node in links if node in trapped}):
         # A loop whose way out merely leads into an endless one is not itself at fault.
@@ -40,6 +41,8 @@ def endless_loops(topology: Topology, live: set[str]) -> Iterator[Finding]:
             doubt = "code that cannot be read leaves it"
         elif any(trapped.isdisjoint(option) for option in _unused(topology, loop)):
             doubt = "a router comes to return a target that it only declares"
+        elif loop[0] in raced:
+            doubt = "it loses the race to an or_() listener, and is cancelled"
         elif loop[0] in failing:
             doubt = "an exception ends it"
         elif topology.resumable:

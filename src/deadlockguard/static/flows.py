@@ -92,6 +92,7 @@ class _Builder:
             "flow",
             list(self._methods),
             routed={router.name for router in routers},
+            racing={name for method in methods for name in self._racers(method)},
             resumable=resumable,
             habits=lambda node: Habits(node in self._methods and self._methods[node].asks_person),
             place=lambda node: self._methods[node].place if node in self._methods else None,
@@ -106,6 +107,17 @@ class _Builder:
         for router in routers:
             self._add_router(router)
         self.topology.findings += self._lost_triggers()
+
+    def _racers(self, listener: FlowMethod) -> set[str]:
+        """Return the methods that start together and feed this or_() listener alone."""
+        started: dict[str, set[str]] = {}
+        for name in _events(listener.listen) if _fires_once(listener) else ():
+            rival = self._methods.get(name)
+            heard_by = sum(not (m.is_router or m.start) for m in self._listeners[name])
+            if rival and not rival.is_router and heard_by == 1:
+                for trigger in _events(rival.listen):
+                    started.setdefault(trigger, set()).add(name)
+        return {name for rivals in started.values() if len(rivals) > 1 for name in rivals}
 
     def _node_of(self, event: str) -> str:
         """Events are one namespace: a label that is a method's name triggers its listeners."""

@@ -75,6 +75,8 @@ class Topology:
     """Nodes whose result a router reads."""
     commanding: set[str] = field(default_factory=set)
     """Nodes that name their own successors."""
+    racing: set[str] = field(default_factory=set)
+    """Nodes that are cancelled, with all that they have started, once a rival has finished."""
     children: dict[str, list[Topology]] = field(default_factory=dict)
     resumable: bool = False
     """A run can be paused and resumed, perhaps by code that we cannot see."""

@@ -17,6 +17,10 @@ from deadlockguard.static.code import named_by, names_in, unwrapped
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MOST_OBJECTS = 1000
 _STOPPING = {"exit", "quit", "_exit", "request_drain"}
+_READING = {"input", "getpass", "stdin"}
+# These words mean a person only beside such a library: a model is prompted and asked too.
+_ASKING = {"prompt", "prompt_async", "confirm", "ask", "ask_async"}
+_TERMINAL_LIBRARIES = {"click", "typer", "rich", "prompt_toolkit", "questionary", "inquirer"}
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 Parts = Callable[[object], Iterable[object]]
@@ -28,6 +32,7 @@ class Uses(NamedTuple):
     """Global names and attributes, and the real names of functions and classes."""
     raises: bool
     """It raises, or stops the run some other way."""
+    reads_terminal: bool
 
 
 def uses(roots: Iterable[object], parts: Parts = lambda _: (), owner: type | None = None) -> Uses:
@@ -41,7 +46,10 @@ def uses(roots: Iterable[object], parts: Parts = lambda _: (), owner: type | Non
         # The code just read may name further attributes of the objects met before it.
         for fields, given in walk.namespaces:
             walk.add([fields[name] for name in walk.names if name in fields], given)
-    return Uses(walk.names, walk.raises or not walk.names.isdisjoint(_STOPPING))
+    names = walk.names
+    libraries = walk.libraries | {name.partition(".")[0] for name in names}
+    asks = bool(names & _ASKING and libraries & _TERMINAL_LIBRARIES)
+    return Uses(names, walk.raises or bool(names & _STOPPING), asks or bool(names & _READING))
 
 
 class _Walk:
@@ -50,6 +58,7 @@ class _Walk:
     def __init__(self, parts: Parts) -> None:
         self.names = {"__call__", "__wrapped__"}
         self.raises = False
+        self.libraries: set[str] = set()
         self.queue: list[tuple[object, bool]] = []
         self.namespaces: list[tuple[Mapping[str, object], bool]] = []
         self._parts = parts
@@ -96,6 +105,7 @@ class _Walk:
         self.names.add(code.co_name)
         self.add([getattr(function, "__wrapped__", None)], given)
         package = str(function.__globals__.get("__name__")).partition(".")[0]
+        self.libraries.add(package)
         if given:
             self._packages.add(package)
         # Every library raises somewhere, so one is read only if the code in question is part of it.
