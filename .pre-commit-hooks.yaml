@@ -3,7 +3,8 @@
   description: Finds CrewAI crews and Flows that can never finish, from their config files.
   entry: deadlockguard check
   language: python
-  files: (^|/)(config/(tasks|agents)\.ya?ml|flow\.yaml|crew\.jsonc)$
+  files: (^|/)((config/(\w+_)?(tasks|agents)|flow)\.ya?ml|crew\.jsonc?)$
+  require_serial: true
 
 - id: deadlockguard-project
   name: deadlockguard check (project)

@@ -1,6 +1,7 @@
 """`deadlockguard check`, on projects written into a scratch folder."""
 
 import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -369,3 +370,52 @@ def test_the_pre_commit_hook_may_be_given_both_files_of_a_crew(check):
     files = {"c/tasks.yaml": CYCLE, "c/agents.yaml": "w: {role: w}"}
     result = check(files, *hook["entry"].split()[2:], *files)
     assert result.status == 1 and result.out.count("wait-cycle") == 1
+
+
+def test_a_broken_pyproject_hides_no_other_project(check):
+    result = check({"a/pyproject.toml": "{{crewai}}", "b/config/tasks.yaml": CYCLE})
+    assert result.status == 2
+    assert "a/pyproject.toml" in result.err and "[wait-cycle]" in result.out
+
+
+def test_a_pyproject_is_a_target(check):
+    files = {
+        "pyproject.toml": '[tool.crewai]\ntype = "flow"\ndefinition = "mine.yaml"',
+        "mine.yaml": "methods: {s: {start: true}, a: {listen: b}, b: {listen: a}}",
+    }
+    assert "mine.yaml:1: error [wait-cycle]" in check(files, "pyproject.toml").out
+    assert "no definition" in check({"pyproject.toml": "[project]"}, "pyproject.toml").err
+
+
+def test_a_graph_that_fails_to_load_hides_no_other_graph(check):
+    graphs = {"lost": "./lost.py:graph", "odd": 1, "endless": "./app.py:make"}
+    result = check({"app.py": GRAPH, "langgraph.json": json.dumps({"graphs": graphs})})
+    assert result.status == 2
+    assert "lost.py" in result.err and "graph odd" in result.err
+    assert "[endless-loop]" in result.out
+
+
+def test_a_crew_s_files_may_have_longer_names(check):
+    files = {
+        "config/planner_tasks.yaml": CYCLE.replace("Text", "Text\n      agent: ghost", 1),
+        "config/planner_agents.yaml": "w: {role: w}",
+        "ci/nightly_tasks.yml": "build: {context: ./docker}",
+    }
+    for words in [], ["config/planner_agents.yaml"]:
+        result = check(files, *words)
+        assert (result.status, result.err) == (1, "")
+        assert "planner_tasks.yaml:5: error [wait-cycle]" in result.out
+        assert "ghost, which is not in planner_agents.yaml" in result.out
+
+
+def test_agents_whose_tasks_are_in_python_have_their_prompts_checked(check):
+    agents = "writer: {goal: Wait for the editor.}\neditor: {goal: Wait for the writer.}"
+    result = check({"config/agents.yaml": agents}, "config/agents.yaml")
+    assert result.status == 0
+    assert "config/agents.yaml:1: warning [prompt-wait-cycle]" in result.out
+
+
+@pytest.mark.parametrize("name", ["a/config/planner_tasks.yaml", "flow.yml", "a/crew.json"])
+def test_the_pre_commit_hook_wakes_for_what_a_folder_search_finds(name):
+    hook = yaml.safe_load((Path(__file__).parents[2] / ".pre-commit-hooks.yaml").read_text())[0]
+    assert re.search(hook["files"], name)

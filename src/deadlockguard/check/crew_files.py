@@ -25,12 +25,7 @@ def read_yaml_crew(path: Path) -> Subject:
     agents = Entries(Place(str(agents_path), 1))
     if agents_path != path and agents_path.is_file() and load(agents_path) is not None:
         agents = load_mapping(agents_path)
-    plan = CrewPlan(
-        _as_coded(tasks, code),
-        {str(name): _prompt(agents.section(name)) for name in agents},
-        settled=False,
-        agent_places={str(name): agents.place_of(name) for name in agents},
-    )
+    plan = _yaml_plan(_as_coded(tasks, code), agents)
     topology = crew_topology(plan)
     known = plan.agents.keys() | code.agents
     for task in tasks if known else ():
@@ -43,6 +38,21 @@ def read_yaml_crew(path: Path) -> Subject:
             finding = topology.finding("unknown-target", "warning", [task.name], message, fix)
             topology.findings.append(finding)
     return Subject(str(path), topology, entries.place)
+
+
+def read_yaml_agents(path: Path) -> Subject:
+    """Read an `agents.yaml` whose tasks are written in Python."""
+    agents = load_mapping(path)
+    return Subject(str(path), crew_topology(_yaml_plan([], agents)), agents.place)
+
+
+def _yaml_plan(tasks: list[CrewTask], agents: Entries) -> CrewPlan:
+    return CrewPlan(
+        tasks,
+        {str(name): _prompt(agents.section(name)) for name in agents},
+        settled=False,
+        agent_places={str(name): agents.place_of(name) for name in agents},
+    )
 
 
 def _as_coded(tasks: list[CrewTask], code: CrewClass) -> list[CrewTask]:

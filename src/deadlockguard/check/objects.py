@@ -20,7 +20,7 @@ from deadlockguard.static.topology import Place, Topology
 from deadlockguard.validation import read_topology
 
 
-def read_langgraph_json(config: Entries, path: Path) -> Iterator[Subject]:
+def read_langgraph_json(config: Entries, path: Path) -> Iterator[Subject | BadInput]:
     graphs = config.section("graphs")
     if not graphs:
         raise config.fault("graphs", "it lists no graphs.")
@@ -29,8 +29,12 @@ def read_langgraph_json(config: Entries, path: Path) -> Iterator[Subject]:
     for name, entry in graphs.items():
         target = entry.get("path") if isinstance(entry, Entries) else entry
         if not isinstance(target, str) or ":" not in target:
-            raise graphs.fault(name, f'graph {name} must be given as "./file.py:name".')
-        yield from read_objects(target, roots, name)
+            yield graphs.fault(name, f'graph {name} must be given as "./file.py:name".')
+            continue
+        try:
+            yield from read_objects(target, roots, name)
+        except BadInput as problem:
+            yield problem
 
 
 def read_objects(target: str, roots: list[Path], name: str | None = None) -> list[Subject]:

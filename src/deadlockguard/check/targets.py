@@ -3,10 +3,15 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from deadlockguard.check.crew_files import read_flow_file, read_json_crew, read_yaml_crew
+from deadlockguard.check.crew_files import (
+    read_flow_file,
+    read_json_crew,
+    read_yaml_agents,
+    read_yaml_crew,
+)
 from deadlockguard.check.documents import Entries, load
 from deadlockguard.check.subject import BadInput, Subject
 from deadlockguard.static.topology import Place
@@ -16,7 +21,8 @@ _TARGETS = (
     "A target is module:attr, file.py:attr, a langgraph.json, a CrewAI project or config folder "
     "(tasks.yaml, crew.jsonc, flow.yaml), or a JSON edge list."
 )
-_CONFIG_NAME = re.compile(r"langgraph\.json|crew\.jsonc?|flow\.ya?ml|tasks\.ya?ml")
+_CONFIG_NAME = re.compile(r"langgraph\.json|crew\.jsonc?|flow\.ya?ml|.*tasks.*\.ya?ml")
+_AGENTS_NAME = re.compile(r"(.+[_-])?agents([_-].+)?\.ya?ml")
 _SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
 _TASK_KEYS = {"expected_output", "context", "agent"}
 _NOT_SOURCE = {"node_modules", "site-packages", "__pycache__", "build", "dist"}
@@ -51,17 +57,24 @@ def _configs_under(root: Path) -> Iterator[Path]:
             if not _is_foreign(folder / name):
                 yield folder / name
         if "pyproject.toml" in files:
-            yield from _declared_in(folder / "pyproject.toml")
+            try:
+                yield from _declared_in(folder / "pyproject.toml")
+            except BadInput:
+                yield folder / "pyproject.toml"  # Reading it will say what is wrong.
 
 
 def _is_foreign(path: Path) -> bool:
     """Other tools use these file names too."""
-    if path.stem not in ("tasks", "flow") or any(path.parent.glob("agents.y*ml")):
+    if path.suffix not in (".yaml", ".yml"):
+        return False
+    if path.stem not in ("tasks", "flow"):
+        return not _mentions(path, b"expected_output")
+    if path.stem == "tasks" and any(path.parent.glob("agents.y*ml")):
         return False
     try:
         content = load(path)
     except BadInput:
-        return not _mentions(path, b"expected_output" if path.stem == "tasks" else b"methods")
+        return not _mentions(path, b"methods" if path.stem == "flow" else b"expected_output")
     return not (_holds_tasks(content) or (isinstance(content, Entries) and "methods" in content))
 
 
@@ -90,7 +103,8 @@ def _declared_in(pyproject: Path) -> list[Path]:
     return []
 
 
-def read(target: str) -> list[Subject]:
+def read(target: str) -> Sequence[Subject | BadInput]:
+    """A fault that spoils only one of the target's graphs is returned in its place."""
     path = Path(target)
     if os.path.isfile(target) and path.suffix != ".py":
         return _read_file(path)
@@ -101,11 +115,20 @@ def read(target: str) -> list[Subject]:
     raise BadInput(f"{target}: no such file or folder. {_TARGETS}")
 
 
-def _read_file(path: Path) -> list[Subject]:
+def _read_file(path: Path) -> Sequence[Subject | BadInput]:
+    if path.name == "pyproject.toml":
+        if not (declared := _declared_in(path)):
+            raise BadInput(f"{path}: it has no definition under [tool.crewai]. {_TARGETS}")
+        return _read_config(declared[0])
+    return _read_config(path)
+
+
+def _read_config(path: Path) -> Sequence[Subject | BadInput]:
     if path.suffix.lower() not in _SUFFIXES:
         raise BadInput(f"{path}: not a YAML, JSON or Python file. {_TARGETS}")
-    if path.name in ("agents.yaml", "agents.yml"):
-        return [read_yaml_crew(path.with_stem("tasks"))]
+    if _AGENTS_NAME.fullmatch(path.name) and "tasks" not in path.name:
+        tasks = path.with_name(path.name.replace("agents", "tasks"))
+        return [read_yaml_crew(tasks) if tasks.is_file() else read_yaml_agents(path)]
     if path.name in ("tasks.yaml", "tasks.yml"):
         return [read_yaml_crew(path)]
     match load(path):
@@ -119,7 +142,7 @@ def _read_file(path: Path) -> list[Subject]:
             return list(read_flow_file(flow, path))
         case Entries() as crew if "tasks" in crew:
             return [read_json_crew(crew, path.parent, str(path))]
-        case tasks if _holds_tasks(tasks):
+        case content if _holds_tasks(content):
             return [read_yaml_crew(path)]
         case None:
             raise BadInput(f"{path}: the file is empty.")

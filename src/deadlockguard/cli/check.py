@@ -75,7 +75,11 @@ def _subjects(words: list[str], results: Results) -> list[Subject]:
     subjects: dict[tuple[str, str], Subject] = {}
     for target in dict.fromkeys(expanded):
         with _noting_problems(results):
-            subjects.update(((s.name, s.place.file), s) for s in targets.read(target))
+            for read in targets.read(target):
+                if isinstance(read, BadInput):
+                    results.problems.append(str(read))
+                else:
+                    subjects[read.name, read.place.file] = read
     return list(subjects.values())
 
 
