@@ -268,3 +268,30 @@ def test_a_scan_imports_no_framework():
     )
     modules = json.loads(subprocess.check_output([sys.executable, "-c", code]))
     assert not {"langchain_core", "langgraph", "crewai", "onnxruntime", "networkx"} & set(modules)
+
+
+def responses_items(number, query):
+    call = {"id": f"fc_{number}", "call_id": f"call_{number}"}
+    return [
+        {"type": "reasoning", "id": f"rs_{number}", "summary": []},
+        {"type": "function_call", "name": "search", "arguments": query, **call},
+        {"type": "function_call_output", "output": "Nothing there.", **call},
+    ]
+
+
+def function_messages(number, query):
+    call = {"name": "search", "arguments": query}
+    return [
+        {"role": "assistant", "content": None, "function_call": call},
+        {"role": "function", "name": "tool", "content": "Nothing there."},
+    ]
+
+
+@pytest.mark.parametrize("lap", [responses_items, function_messages])
+def test_openai_s_other_forms_of_tool_call(lap):
+    def culprits(queries):
+        entries = [entry for numbered in enumerate(queries) for entry in lap(*numbered)]
+        return dg.scan(entries, semantic=False).culprit_agents
+
+    assert "assistant" in culprits(["the price of tea"] * 8)
+    assert culprits([f"order {number}471" for number in range(8)]) == []

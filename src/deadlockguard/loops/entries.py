@@ -24,7 +24,7 @@ class OutOfTime(Exception):
 @dataclass(slots=True)
 class Entry:
     agent: str
-    #: None for a bare heartbeat and for a system prompt.
+    #: None for what is no turn: a bare heartbeat, a system prompt or reasoning.
     text: str | None
     state: str = ""
     blocked_on: tuple[str, ...] = ()
@@ -49,7 +49,8 @@ def read_entry(value: Any, number: int) -> Entry:
 def spoken(message: Any) -> str:
     """A message's text, followed by its tool calls as `name(arguments)`."""
     fields = message if isinstance(message, Mapping) else vars(message)
-    calls = fields.get("tool_calls") or []
+    single = fields.get("function_call")  # OpenAI's older form
+    calls = fields.get("tool_calls") or ([single] if single else [])
     if not isinstance(calls, list):
         raise TypeError('"tool_calls" must be a list')
     return "\n".join(filter(None, [text_of(fields), *map(_call, calls)]))
@@ -70,6 +71,18 @@ def _read(value: Any) -> Entry:
     fields = inner if isinstance(inner, Mapping) else value
     if {"content", "tool_calls"} & fields.keys() and {"role", "type"} & fields.keys():
         return _message(fields)
+    return _item(value)
+
+
+def _item(item: Mapping[str, Any]) -> Entry:
+    """In OpenAI's Responses API, calls, results and reasoning stand between the messages."""
+    kind = str(item.get("type"))
+    if kind.endswith("_call"):
+        return Entry("assistant", _call(item) if "arguments" in item else None)
+    if kind.endswith("_call_output"):
+        return Entry("tool", as_text(item.get("output")))
+    if kind == "reasoning":
+        return Entry("assistant", None)
     raise ValueError('it has no "agent_id", and is not a message with "role" and "content"')
 
 

@@ -16,6 +16,7 @@ from deadlockguard.loops.entries import BadInput, Entry, OutOfTime, read_entry, 
 from deadlockguard.loops.meaning import Meaning
 from deadlockguard.loops.turns import Turn, jaccard, read_turn
 from deadlockguard.loops.verdict import Coverage, Sign, Verdict
+from deadlockguard.static.cycles import cycle_through, loops
 
 #: The share of the budget after which reading stops. The rest is for the answer.
 READING = 0.9
@@ -146,30 +147,12 @@ class _Reading:
         sign.turns = sorted({*sign.turns, *(turn.number for turn in loop.turns)})[:_TURNS_SHOWN]
 
     def _wait_cycles(self) -> Iterator[Sign]:
-        waits = [(a, b) for a, (_, entry) in self._latest.items() for b in entry.blocked_on]
-        if not waits:
-            return
-        import networkx
-
-        graph = networkx.DiGraph(waits)
-        for members in networkx.strongly_connected_components(graph):
-            start = min(members)
-            if len(members) == 1 and not graph.has_edge(start, start):
-                continue
-            ring = _ring(start, {a: [b for b in graph[a] if b in members] for a in members})
-            agents = list(dict.fromkeys(ring + sorted(members)))
+        waits = {agent: [*entry.blocked_on] for agent, (_, entry) in self._latest.items()}
+        for members in loops(waits):
+            cycle = cycle_through(min(members), waits, members)
+            agents = list(dict.fromkeys(cycle + sorted(members)))
             turns = sorted(self._latest[agent][0] for agent in agents)
-            yield Sign("wait_cycle", agents, turns, f"Wait cycle: {' → '.join([*ring, ring[0]])}")
-
-
-def _ring(start: str, waits: dict[str, list[str]]) -> list[str]:
-    """One cycle, in order, among agents that each wait for another of them."""
-    path: dict[str, None] = {}
-    while start not in path:
-        path[start] = None
-        start = waits[start][0]
-    walked = list(path)
-    return walked[walked.index(start) :]
+            yield Sign("wait_cycle", agents, turns, f"Wait cycle: {' → '.join([*cycle, cycle[0]])}")
 
 
 def _matrix(
