@@ -11,7 +11,7 @@ from concurrent import futures
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.runtime import deadlines
+from deadlockguard.runtime import deadlines, stacks, watchdog
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.watchdog import mutex
 from tests.support import auntil, is_waiting, run_script, spawn, until
@@ -272,3 +272,32 @@ def test_twice_the_crowd_is_twice_the_work(clock, crowded):
 
     small, large = (calls_made_by(lambda size=n: asyncio.run(main(size))) for n in (200, 400))
     assert large < 2.5 * small
+
+
+@pytest.mark.parametrize(("pause", "in_the_guard"), [(0.1, False), (2, True)])
+def test_a_coroutine_that_a_busy_machine_holds_up_is_not_blamed(clock, pause, in_the_guard):
+    done, started, go_on, threads = asyncio.Event(), threading.Event(), threading.Event(), []
+
+    @dg.agent_endpoint
+    async def held_up():
+        threads.append(threading.get_ident())
+        started.set()
+        go_on.wait()
+        dg.provide("scope")
+        done.set()
+
+    async def main():
+        await asyncio.gather(dg.agent_endpoint(done.wait, timeout=0.05)(), held_up())
+
+    with dg.run() as run:
+        call = spawn(asyncio.run, main())
+        started.wait()
+        with watchdog._one_round, mutex:
+            if in_the_guard:
+                go_on.set()
+                until(lambda: stacks.frames_of(threads[0])[-1].f_code.co_name == "provide")
+            clock.time += pause
+            deadlines._patrol(clock.time)
+        go_on.set()
+        call.result()
+    assert not run.incidents

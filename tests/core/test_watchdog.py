@@ -60,7 +60,7 @@ def test_a_blocked_event_loop_is_laid_to_its_blocker_and_not_a_sibling(clock):
 
     @dg.agent_endpoint
     async def blocker():
-        clock.advance(6), clock.advance(6)
+        spawn(clock.advance, 6).result(), spawn(clock.advance, 6).result()
 
     async def main():
         return await asyncio.gather(innocent(), blocker())

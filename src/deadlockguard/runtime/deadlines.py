@@ -134,10 +134,18 @@ def _wait_out(bystander: Activity, blocker: Activity, now: float) -> bool:
     excused_until = bystander.seen.get("excused until", max(since, bystander.started))
     bystander.seen["excused until"] = now
     _excuse(bystander, now - excused_until, now)
-    if not blocker.fenced and _limit(blocker) > now + QUIET and _first_time(blocker, "loop", since):
+    is_spared = not blocker.fenced and _limit(blocker) > now + QUIET
+    if is_spared and _is_to_blame(blocker, now - since) and _first_time(blocker, "loop", since):
         detail = f"it keeps {bystander.name} from running"
         reporting.report(describe("stall", blocker, detail, now - since, now), blocker, bystander)
     return True
+
+
+def _is_to_blame(blocker: Activity, lasted: float) -> bool:
+    """On a busy machine any coroutine may stand still for a moment, or queue for our mutex."""
+    frames = stacks.frames_of(blocker.strand, blocker.thread)
+    in_the_guard = not frames or stacks.origin(frames[-1].f_code.co_filename) == "ours"
+    return lasted >= QUIET / 2 and (blocker.strand in waits or not in_the_guard)
 
 
 def describe(kind: Kind, activity: Activity, detail: str, lasted: float, now: float) -> Incident:
