@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Literal, cast
 
-from deadlockguard.errors import GuardError
-
 
 def framework_of(obj: object) -> Literal["langgraph", "crewai"] | None:
     """Return the framework that defines `obj`'s class, or `obj` itself if it is a class."""
@@ -24,6 +22,6 @@ def crewai_listener() -> Callable[[], None]:
     """Call it as a run opens, and the run will see the crews that its code kicks off."""
     try:
         adapter = importlib.import_module("deadlockguard.crewai.handlers")
-    except (ImportError, GuardError):  # `guard(crew)` says so. Other runs do without.
+    except Exception:  # an unsupported CrewAI fails `guard(crew)`, and no other run
         return lambda: None
     return cast(Callable[[], None], adapter.listen)

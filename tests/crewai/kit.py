@@ -6,6 +6,7 @@ import threading
 from contextlib import contextmanager
 from typing import Any
 
+import pytest
 from crewai import Agent, BaseLLM, Crew, Process, Task
 from crewai.events import crewai_event_bus
 from crewai.events.stream_context import add_stream_sink, reset_stream_sinks
@@ -15,6 +16,9 @@ from crewai.tools import tool
 import deadlockguard as dg
 from deadlockguard.runtime import console
 from tests.support import spawn, until
+
+both_modes = pytest.mark.parametrize("native", [False, True], ids=["text", "native"])
+both_entries = pytest.mark.parametrize("entry", ["kickoff", "akickoff"])
 
 
 class Scripted(BaseLLM):

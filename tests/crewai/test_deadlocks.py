@@ -15,6 +15,8 @@ from tests.crewai.kit import (
     act,
     agent,
     as_tool,
+    both_entries,
+    both_modes,
     crew,
     crossing,
     delegate,
@@ -30,9 +32,6 @@ from tests.crewai.kit import (
     using,
 )
 from tests.support import is_waiting, spawn, until
-
-both_modes = pytest.mark.parametrize("native", [False, True], ids=["text", "native"])
-both_entries = pytest.mark.parametrize("entry", ["kickoff", "akickoff"])
 
 
 def kick_off(app, entry):

@@ -10,6 +10,7 @@ from tests.crewai.kit import (
     act,
     agent,
     as_tool,
+    both_modes,
     crew,
     delegate,
     fail,
@@ -19,10 +20,9 @@ from tests.crewai.kit import (
     prompts,
     task,
     together,
+    using,
 )
 from tests.support import until
-
-both_modes = pytest.mark.parametrize("native", [False, True], ids=["text", "native"])
 
 
 def dropped(app):
@@ -83,6 +83,21 @@ def test_a_manager_that_never_finishes():
     assert dropped(managed(manager, [agent("w")])) == [
         "job → manager, made to answer at max_iter=3"
     ]
+
+
+def test_unguarded_crews_that_start_each_other_without_end():
+    def nest():
+        return crew(task("t", using(nest))).kickoff().raw
+
+    with pytest.raises(dg.LivelockError, match="nested in itself 3 times"):
+        dg.guard(crew(task("t", using(nest))), max_repeats=3).kickoff()
+
+
+def test_a_guardrail_that_never_passes_keeps_crewais_error():
+    who = agent("a")
+    with pytest.raises(Exception, match="after 3 retries"):
+        dg.guard(crew(task("t", who, guardrail=lambda output: (False, "no")))).kickoff()
+    assert len(prompts(who)) == 4
 
 
 def test_agents_that_are_both_allowed_to_delegate():

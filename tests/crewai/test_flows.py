@@ -1,6 +1,7 @@
 """Flows: policies on methods, hidden waits, dropped work, and crews inside other things."""
 
 import asyncio
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypedDict
@@ -266,6 +267,48 @@ def test_a_router_loop_with_no_exit_is_rejected():
 
     with pytest.raises(dg.InvalidGraphError, match="endless-loop"):
         dg.guard(Endless())
+
+
+def test_a_router_loop_that_cannot_be_read_is_named():
+    labels = itertools.repeat("again")
+    cls = flow(w=(start("again"), ""), r=(router("w"), lambda: next(labels)))
+    with dg.run() as run, pytest.raises(RecursionError):
+        dg.guard(cls(max_method_calls=10), max_repeats=3).kickoff()
+    assert [(i.kind, i.chain) for i in run.incidents] == [("livelock", ["w", "r", "w"])]
+
+
+def test_a_join_over_exclusive_branches_is_rejected():
+    class Either(Flow):
+        @start()
+        def begin(self): ...
+
+        @router(begin)
+        def judge(self):
+            return "yes" if self.state.get("sure") else "no"
+
+        @listen("yes")
+        def accept(self): ...
+
+        @listen("no")
+        def decline(self): ...
+
+        @listen(and_(accept, decline))
+        def finish(self): ...
+
+    with pytest.raises(dg.InvalidGraphError, match="dead-join"):
+        dg.guard(Either())
+
+
+def test_a_method_that_listens_to_itself_keeps_crewais_error():
+    with pytest.raises(ValueError, match="'a'"):
+        flow(GuardedFlow, s=S, a=(listen("a"), ""))()
+
+
+def test_a_declarative_flow_is_guarded():
+    do = "do: {call: expression, expr: '1'}"
+    text = f"name: f\nmethods:\n  s: {{start: true, {do}}}\n  a: {{listen: s, {do}}}"
+    app = GuardedFlow.from_declaration(contents=text, timeout=9)
+    assert (app.kickoff(), deadlines(app)) == (1, {"s": 9, "a": 9})
 
 
 def test_a_mistyped_label():

@@ -205,6 +205,12 @@ def test_the_guard_holds_from_a_checkpoint(tmp_path, monkeypatch):
     assert all("second" in names for names in seen)
 
 
+def test_the_guard_holds_in_a_test(clock, stuck):
+    app = dg.guard(crew(task("t", agent("a", [stuck]))), timeout=60)
+    with pytest.raises(dg.StallError):
+        past_deadline(clock, stuck, lambda: app.test(1, llm()))
+
+
 def test_concurrent_kickoffs_keep_their_values_apart():
     together_now = threading.Barrier(4, timeout=20)
 

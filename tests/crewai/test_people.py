@@ -12,6 +12,7 @@ from crewai.flow import HumanFeedbackPending, human_feedback, listen, start
 import deadlockguard as dg
 from tests.crewai.kit import (
     agent,
+    both_entries,
     crew,
     final,
     flow,
@@ -23,8 +24,6 @@ from tests.crewai.kit import (
     task,
 )
 from tests.support import is_waiting, run_script, spawn, until
-
-both_entries = pytest.mark.parametrize("entry", ["kickoff", "akickoff"])
 
 
 @pytest.fixture

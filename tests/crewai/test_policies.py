@@ -17,6 +17,7 @@ from tests.crewai.kit import (
     act,
     agent,
     as_tool,
+    both_modes,
     crew,
     delegate,
     final,
@@ -30,8 +31,6 @@ from tests.crewai.kit import (
     using,
 )
 from tests.support import spawn, until
-
-both_modes = pytest.mark.parametrize("native", [False, True], ids=["text", "native"])
 
 
 def answer(text, timeout=60):

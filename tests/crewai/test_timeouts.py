@@ -15,6 +15,7 @@ from tests.crewai.kit import (
     act,
     agent,
     as_tool,
+    both_modes,
     crew,
     delegate,
     fail,
@@ -29,8 +30,6 @@ from tests.crewai.kit import (
     using,
 )
 from tests.support import run_script, spawn, until
-
-both_modes = pytest.mark.parametrize("native", [False, True], ids=["text", "native"])
 
 
 def notes(task):

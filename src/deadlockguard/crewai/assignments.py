@@ -38,7 +38,7 @@ class Assignment(Step):
 
 
 class AgentStep(Assignment):
-    """The agent under a task. That has the policy: this gives chains the agent's name."""
+    """An agent at work. Under a task, which has the policy, it only lends chains its name."""
 
     def __init__(self, guard: Guard, agent: Any, task: Any, own: Policy = DEFAULT) -> None:
         super().__init__(name_of(agent), "agent", own, joins=True)
