@@ -28,8 +28,16 @@ def test_ctrl_c_passes_through_and_frees_the_locks(policy):
         with db:
             dg.wait_for("scope")
 
-    spawn(lambda: (until(lambda: is_waiting("analyst")), signal.pthread_kill(main, signal.SIGINT)))
+    def press():
+        until(lambda: is_waiting("analyst"))
+        while is_waiting("analyst"):  # Python misses one that comes just as a thread is blocking
+            signal.pthread_kill(main, signal.SIGINT)
+            over.wait(2)
+
+    over = threading.Event()
+    pressing = spawn(press)
     with dg.run() as run, pytest.raises(KeyboardInterrupt):
         analyst()
     until(lambda: not db.locked())
+    over.set(), pressing.result()
     assert not run.incidents
