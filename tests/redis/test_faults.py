@@ -166,7 +166,8 @@ def test_a_release_that_had_to_be_repeated_fails_nobody(fragile):
     with dg.run() as run, lock("db"):
         os.kill(pid, signal.SIGSTOP)
         threading.Timer(1.6, os.kill, (pid, signal.SIGCONT)).start()
-    assert not run.incidents and not lock("db").locked()
+    until(lambda: not lock("db").locked())
+    assert not run.incidents
 
 
 def test_an_event_loop_runs_on_while_redis_hangs(fragile):

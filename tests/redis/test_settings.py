@@ -83,6 +83,8 @@ def test_bad_settings_are_named(bad, tmp_path):
     "url",
     [
         "cache:6379,password=s3cret",
+        "redis://cache,password=s3cret",
+        "unix:///run/redis.sock&password=s3cret",
         "redis://:s3cret",
         "redis://:s3cret/x@cache",
         "redis://s3cret/x@cache",

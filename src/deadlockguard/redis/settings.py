@@ -57,10 +57,7 @@ def _connection(url: str) -> dict[str, Any]:
     if not isinstance(url, str):
         raise TypeError(f"The Redis URL must be a string, not a {type(url).__name__}.")
     try:
-        parts = urlsplit(url.strip())
-        # An unquoted / ? or # in a password turns its start into a host, which errors would show.
-        astray = parts.fragment + parts.query.partition("=")[0]
-        if "@" not in astray + (parts.path if parts.netloc.rpartition("@")[2] else ""):
+        if not _has_stray_password(url.strip()):
             return dict(redis.connection.parse_url(url.strip()))  # type: ignore[no-untyped-call]
     except ValueError:
         pass  # its message quotes the URL
@@ -68,6 +65,15 @@ def _connection(url: str) -> dict[str, Any]:
         "The Redis URL is not valid. Write redis://[user:password@]host:port/db, rediss://... or "
         "unix:///path, and percent-encode any / ? # or @ in the password."
     )
+
+
+def _has_stray_password(url: str) -> bool:
+    """Whether a slip would turn some of the password into the address, which errors show."""
+    parts = urlsplit(url)
+    host = parts.netloc.rpartition("@")[2]
+    # An unquoted / ? or # in a password ends the host early, and leaves its @ further on.
+    further_on = parts.fragment + parts.query.partition("=")[0] + (parts.path if host else "")
+    return "@" in further_on or "password=" in (host + parts.path).lower()
 
 
 def _lease(given: Duration | None) -> float:
