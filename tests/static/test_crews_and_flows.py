@@ -271,10 +271,12 @@ def test_a_task_is_no_app():
 
 
 def test_a_loop_that_a_race_cancels_is_no_error():
+    polled = asyncio.Event()
+
     class Racing(Flow):
         @start()
         def begin(self):
-            self.state["polled"] = asyncio.Event()
+            pass
 
         @listen(begin)
         def watch(self):
@@ -282,13 +284,13 @@ def test_a_loop_that_a_race_cancels_is_no_error():
 
         @router(or_(watch, "again"))
         async def poll(self):
-            self.state["polled"].set()
+            polled.set()
             await asyncio.sleep(0.05)
             return "again"
 
         @listen(begin)
         async def work(self):
-            await self.state["polled"].wait()
+            await polled.wait()
 
         @listen(or_(watch, work))
         def report(self):

@@ -463,15 +463,18 @@ def asks_with_click(state):
         lambda state: {"log": [Prompt.ask("You")]},
         lambda state: {"log": [sys.stdin.readline()]},
         lambda state: {"log": [getpass()]},
+        lambda state, read=input: {"log": [read()]},
+        lambda state: {"log": [state.input, input()]},
+        lambda state: {"log": [state["console"].input()]},
     ],
 )
 def test_a_loop_that_reads_the_terminal_pauses_for_a_person(node):
     assert found(build("S>a a>b b>a", {"a": node})) == []
 
 
-def test_a_prompt_for_a_model_is_no_pause():
+def test_a_model_s_prompt_and_the_state_s_input_are_no_pause():
     def ask(state):
-        return {"log": [state["choice"].prompt]}
+        return {"log": [state.prompt, state.input]}
 
     assert found(build("S>a a>b b>a", {"a": ask})) == ["error endless-loop: a b"]
 

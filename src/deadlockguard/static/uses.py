@@ -8,8 +8,8 @@ import sysconfig
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from itertools import islice, pairwise
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from deadlockguard.static.code import named_by, names_in, unwrapped
@@ -76,6 +76,8 @@ class _Walk:
         kind = type(thing)  # isinstance would wake a lazy proxy.
         if kind is FunctionType:
             self._read(thing, given)
+        elif thing is input:
+            self.names.add("input")
         elif inside := [*self._parts(thing)]:
             self.add(inside, given=True)
         elif kind is MethodType:
@@ -110,6 +112,15 @@ class _Walk:
             self._packages.add(package)
         # Every library raises somewhere, so one is read only if the code in question is part of it.
         if package in self._packages or not code.co_filename.startswith(_LIBRARY_FOLDERS):
-            self.names |= names_in(code)
+            self.names |= names_in(code) - ({"input"} if _input_is_a_field(code) else set())
             self.raises = self.raises or _RAISE in code.co_code[::2]
             self.add([*named_by(function), *(function.__defaults__ or ())], given=False)
+
+
+def _input_is_a_field(code: CodeType) -> bool:
+    """Tell whether `input` appears only as `state.input`, which asks nobody."""
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    if "input" not in code.co_names or any("input" in names for names in inner):
+        return False
+    steps = pairwise(dis.get_instructions(code))
+    return all(owner.argval == "state" for owner, step in steps if step.argval == "input")
