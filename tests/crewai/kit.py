@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import sys
 import threading
+import traceback
 from contextlib import contextmanager
 from typing import Any
 
@@ -164,10 +166,12 @@ class Stuck:
 
     def __init__(self):
         self.calls = 0
+        self._threads = []
         self._stuck_for_good = dg.stuck_threads()  # in the deadlocks of earlier tests
         self._released = threading.Event()
 
     def __call__(self, *ignored):
+        self._threads.append(threading.current_thread())
         self.calls += 1
         self._released.wait()
         return final("late")
@@ -176,7 +180,14 @@ class Stuck:
         """Let the abandoned work go on, and return once it has ended."""
         self._released.set()
         until(lambda: dg.stuck_threads() <= self._stuck_for_good)
+        until(lambda: not any(map(is_in_crewai, self._threads)))
         crewai_event_bus.flush()
+
+
+def is_in_crewai(thread):
+    frame = sys._current_frames().get(thread.ident)
+    frames = traceback.walk_stack(frame) if frame and thread.is_alive() else ()
+    return any("site-packages/crewai/" in each.f_code.co_filename for each, _ in frames)
 
 
 def past_deadline(clock, stuck, kickoff, times=1):

@@ -201,6 +201,18 @@ def test_a_delegates_timeout_is_not_turned_into_text(clock, stuck):
     assert len(prompts(manager)) == 1
 
 
+def test_a_stuck_delegate_does_not_hold_up_a_victim_that_runs_beside_it(stuck):
+    def victim():
+        until(lambda: stuck.calls)
+        dg.wait_for("x", timeout=0)
+
+    order = {"task": "help", "context": "", "coworker": "w"}
+    calls = together(("delegate_work_to_coworker", order), ("work", {}))
+    lead = agent("lead", [calls], True, tools=[as_tool(victim)], allow_delegation=True)
+    with pytest.raises(dg.StallError):
+        dg.guard(crew(task("t", lead), others=[agent("w", [stuck])])).kickoff()
+
+
 def test_a_victim_in_a_step_callback_is_not_retried():
     who = using(str, step_callback=lambda step: dg.wait_for("x", timeout=0))
     with pytest.raises(dg.StallError):

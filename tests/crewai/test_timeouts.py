@@ -285,6 +285,8 @@ def test_the_process_exits_with_every_kind_of_work_still_blocked(tmp_path):
             threading.Event().wait()
 
         class Blocked(Flow):
+            _skip_auto_memory = True
+
             @start()
             def begin(self):
                 forever()

@@ -1,7 +1,7 @@
 """Inside an agent's loop: each model call and each tool call as an activity.
 
-CrewAI makes both on pool threads, so they may always move to a worker. When one is left behind
-there, the loop above it unwinds at once, and no pool thread keeps the process from exiting.
+CrewAI makes both on pool threads, so they may always move to a worker. When a call is left behind
+there, the loop above it unwinds at once.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 from crewai.tools.tool_failure import ToolFailure
 
 from deadlockguard.crewai import agents, events, outputs, private, seams
-from deadlockguard.crewai.assignments import assignment_here, not_real
+from deadlockguard.crewai.assignments import Delegation, assignment_here, not_real
 from deadlockguard.crewai.guards import guard_of, name_of
 from deadlockguard.crewai.seams import Proceed, around
 from deadlockguard.crewai.steps import Step, escalate, here, report_dropped
@@ -100,7 +100,10 @@ def _wait_for_turn(wait: Proceed | None) -> Any:
 def _call_model(executor: Any, name: str, method: Proceed, *args: Any) -> Any:
     if name == private.FORCED_ANSWER:
         _report_forced_answer(executor)
-    return _heeding(ModelStep(executor), method, args, {})
+    # A move is most of what the guard costs a task, and stopping the task leaves its model behind
+    # anyway. But a delegate's model would hold up the parallel tool calls of its delegator.
+    is_delegate = isinstance(assignment_here(), Delegation)
+    return _heeding(ModelStep(executor), method, args, {}, movable=is_delegate)
 
 
 def _report_forced_answer(executor: Any) -> None:
@@ -140,12 +143,12 @@ def _call_tool(tool: Any, function: Proceed, /, *args: Any, **kwargs: Any) -> An
         function = partial(_delegate, tool, function)
         if step.own == _thread_policy():  # the coworker is the activity, unless this has a policy
             return function(*args, **kwargs)
-    return _heeding(step, partial(_to_its_end, function), args, kwargs)
+    return _heeding(step, partial(_to_its_end, function), args, kwargs, movable=True)
 
 
-def _heeding(step: Step, function: Proceed, args: Args, kwargs: Kwargs) -> Any:
+def _heeding(step: Step, function: Proceed, args: Args, kwargs: Kwargs, *, movable: bool) -> Any:
     try:
-        return step.run(function, args, kwargs, movable=True)
+        return step.run(function, args, kwargs, movable=movable)
     except IncidentError as error:
         escalate(error)
 
