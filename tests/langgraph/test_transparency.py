@@ -23,7 +23,7 @@ from pydantic import BaseModel
 import deadlockguard as dg
 from deadlockguard.langgraph import GuardedStateGraph
 from tests.langgraph.kit import SOON, THREAD, WAYS, State, blocks, build, graph, says
-from tests.support import until
+from tests.support import run_script, until
 
 
 @pytest.fixture(
@@ -216,6 +216,32 @@ def test_cancelling_a_run_cancels_its_node(guard):
     before = len(dg.snapshot())
     assert asyncio.run(main()) == (True, True)
     assert len(dg.snapshot()) <= before
+
+
+def test_leaving_a_stream_as_the_event_loop_ends_is_quiet(tmp_path):
+    script = """
+        import asyncio, gc, sys
+        from langgraph.graph import START, StateGraph
+        import deadlockguard as dg
+
+        sys.stderr = sys.stdout
+        builder = StateGraph(dict).add_sequence([("a", lambda s: s), ("b", lambda s: s)])
+        app, kept = dg.guard(builder.add_edge(START, "a").compile()), []
+
+        async def main(keep, wait):
+            chunks = app.astream({})
+            kept.append(keep and chunks)
+            await anext(chunks)
+            del chunks
+            if wait:
+                await asyncio.sleep(0.01)
+
+        for keep, wait in [(False, False), (False, True), (True, False)] * 3:
+            asyncio.run(main(keep, wait))
+            gc.collect()
+        print(dg.snapshot())
+    """
+    assert run_script(tmp_path, script) == "[]\n"
 
 
 def test_a_finished_run_keeps_no_state_alive(go):

@@ -7,7 +7,7 @@ they were. Only a run differs: it goes to a short-lived copy whose nodes are gua
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial, wraps
 from types import new_class
 from typing import Any
@@ -21,7 +21,7 @@ from deadlockguard.loops import live
 from deadlockguard.runtime.activity import active
 from deadlockguard.runtime.calls import acall, call
 from deadlockguard.runtime.settings import Settings
-from deadlockguard.runtime.streams import aiterate, iterate
+from deadlockguard.runtime.streams import aiterate, first_step, iterate
 from deadlockguard.runtime.work import Work, run_work
 from deadlockguard.validation import enforce
 
@@ -67,11 +67,8 @@ def _guarded_class(plain: Any) -> type:
     def stream(self: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
         yield from iterate(_work(self), partial(_stream, self, plain), args, kwargs)
 
-    async def astream(self: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        chunks = aiterate(_work(self), partial(_astream, self, plain), args, kwargs)
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                yield chunk
+    def astream(self: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        return aiterate(_work(self), partial(_astream, self, plain), args, kwargs)
 
     def copy(self: Any, *args: Any, **kwargs: Any) -> Any:
         attributes = {name: value for name, value in vars(self).items() if name != GUARD}
@@ -124,6 +121,15 @@ def _stream(graph: Any, plain: type, /, *args: Any, **kwargs: Any) -> Iterator[A
 
 async def _astream(graph: Any, plain: type, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
     with _opened(graph, plain) as once:
-        async with aclosing(once.astream(*args, **kwargs)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        chunks = once.astream(*args, **kwargs)
+        resume, value = first_step(chunks), None
+        while True:
+            try:
+                chunk = await resume(value)
+            except StopAsyncIteration:
+                break
+            try:
+                resume, value = chunks.asend, (yield chunk)
+            except BaseException as error:
+                # Not `aclose`: an event loop that is ending may cut that short, with a warning.
+                resume, value = chunks.athrow, error

@@ -18,6 +18,7 @@ from deadlockguard.langgraph.works import NodeWork, SubgraphWork
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.orchestrator import RoundRobin
 from deadlockguard.static.cycles import loops
+from deadlockguard.static.topology import Habits
 
 #: A node may compile a new graph at each call, so only this many levels are remembered.
 _MOST_LEVELS = 256
@@ -36,6 +37,8 @@ def level_of(graph: Any, scope: Scope) -> Level:
 class Level:
     def __init__(self, graph: Any, scope: Scope) -> None:
         self.graph, self.scope, self.topology = graph, scope, read_graph(graph)
+        # The schedule reads routes under the mutex, where there is no time to analyse more code.
+        self.topology.habits = lambda node: Habits()
         self.semantic = any(guard.semantic for guard in scope.guards)
         self.handlers = set(graph.node_error_handler_map.values())
         self.subgraphs = {name for name, node in graph.nodes.items() if is_graph(node.bound)}
