@@ -1,8 +1,10 @@
 """Tells which framework an object is from, without importing any."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from functools import cache
+from types import FrameType
 from typing import Literal, cast
 
 
@@ -15,6 +17,15 @@ def framework_of(obj: object) -> Literal["langgraph", "crewai"] | None:
         if package == "crewai":
             return "crewai"
     return None
+
+
+def called_as_tool() -> bool:
+    """Whether it was a LangChain or CrewAI tool that called into the guard."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("deadlockguard."):
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "") if frame else ""
+    return bool(module.startswith(("langchain_core.tools.", "crewai.tools.")))
 
 
 @cache

@@ -300,3 +300,14 @@ def test_a_sync_kickoff_in_an_event_loop_keeps_crewais_clear_error():
 
     with pytest.raises(RuntimeError, match="kickoff_async"):
         asyncio.run(main())
+
+
+def test_a_crew_may_be_guarded_before_the_crew_that_it_reads_has_run():
+    source = task("source", agent("a"))
+    first, second = crew(source), dg.guard(crew(task("reader", agent("b"), context=[source])))
+    with pytest.raises(dg.InvalidGraphError, match="missing-context"):
+        second.kickoff()
+    first.kickoff()
+    assert second.kickoff().raw == "ok"
+    with pytest.raises(dg.InvalidGraphError, match="missing-context"):
+        dg.guard(crew(task("reader", agent("b"), context=[task("orphan", agent("a"))])))

@@ -1,9 +1,10 @@
 """A fallback fits its place, and LangGraph's own recovery keeps its meaning."""
 
+import asyncio
 from typing import Literal
 
 import pytest
-from langchain_core.tools import tool
+from langchain_core.tools import StructuredTool, tool
 from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
@@ -12,7 +13,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import CachePolicy, Command, RetryPolicy, interrupt
 
 import deadlockguard as dg
-from tests.langgraph.kit import SOON, THREAD, Model, blocks, build, graph, says
+from tests.langgraph.kit import SOON, THREAD, Model, blocks, build, graph, hangs, says
 
 AT_ONCE = RetryPolicy(initial_interval=0, jitter=False, retry_on=Exception)
 
@@ -214,3 +215,15 @@ def test_round_robin_through_a_router(go, flaky):
 def test_round_robin_names_real_nodes():
     with pytest.raises(ValueError, match="unknown node 'c'"):
         dg.guard(team(says("x")).compile(), per={"boss": dg.Policy(fallback=dg.RoundRobin(["c"]))})
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_skipped_tool_tells_the_model_even_where_only_the_tool_is_guarded(never, is_async):
+    guard = dg.agent_endpoint(name="search", timeout=SOON, fallback=dg.SKIP)
+    if is_async:
+        search = StructuredTool.from_function(None, guard(hangs), "search", "Searches.")
+        result = asyncio.run(search.ainvoke({"state": ""}))
+    else:
+        search = StructuredTool.from_function(guard(blocks(never)), None, "search", "Searches.")
+        result = search.invoke({"state": ""})
+    assert "search was stopped by a timeout" in result

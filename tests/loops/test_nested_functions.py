@@ -40,9 +40,9 @@ def test_recursion_that_makes_progress_is_reported_once_and_goes_on():
         return [queue.pop(), *drain(queue)] if queue else []
 
     with dg.run() as run:
-        assert len(drain(list(range(10)))) == 10
+        assert len(drain(list(range(60)))) == 60
         assert not run.incidents
-        assert len(drain([0] * 60)) == 60
+        assert len(drain([0] * 105)) == 105
     assert [incident.action for incident in run.incidents] == ["reported"]
 
 
@@ -63,3 +63,21 @@ def test_calls_one_after_another_are_not_nested():
     with dg.run() as run:
         assert [same() for _ in range(50)] == ["same"] * 50
     assert not run.incidents
+
+
+def test_a_call_that_schedules_its_successor_is_not_nested():
+    async def main():
+        left, finished, tasks = iter(range(300)), asyncio.Event(), []
+
+        @dg.agent_endpoint
+        async def tick():
+            if next(left, None) is None:
+                return finished.set()
+            tasks.append(asyncio.create_task(tick()))
+
+        async with dg.run() as run:
+            await tick()
+            await asyncio.wait_for(finished.wait(), 20)
+        return run.incidents
+
+    assert asyncio.run(main()) == []

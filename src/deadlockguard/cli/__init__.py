@@ -11,6 +11,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from deadlockguard.text import printable
+
 _COMMANDS = {
     "demo": "watch a deadlock being named and broken",
     "check": "find graphs, crews and Flows that can never finish",
@@ -30,7 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"deadlockguard.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(words)
+    args, unknown = parser.parse_known_args(words)
+    if unknown:  # a misplaced URL may hold a password, so it is not echoed
+        shown = ["<URL>" if "://" in word else printable(word) for word in unknown]
+        parser.error(f"unrecognized arguments: {' '.join(shown)}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every pipe can carry an arrow
     try:

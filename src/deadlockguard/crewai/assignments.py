@@ -11,7 +11,7 @@ from deadlockguard.crewai.guards import Guard, name_of
 from deadlockguard.crewai.steps import Kickoff, Step
 from deadlockguard.errors import IncidentError, StallError
 from deadlockguard.incidents.record import Incident
-from deadlockguard.incidents.wording import seconds
+from deadlockguard.incidents.wording import for_model, seconds
 from deadlockguard.loops import live
 from deadlockguard.runtime import clock, deadlines, stopping
 from deadlockguard.runtime.activity import Activity, current
@@ -72,7 +72,7 @@ class Job(AgentStep):
 
 class Delegation(Job):
     def skipped(self, args: Args, incident: Incident) -> str:
-        return outputs.stopped_message(self.name, incident)
+        return for_model(self.name, incident)
 
     def stand_in(self, result: Any, incident: Incident) -> Any:
         not_real.set(text := outputs.as_text(result))

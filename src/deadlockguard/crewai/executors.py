@@ -13,7 +13,7 @@ from typing import Any
 
 from crewai.tools.tool_failure import ToolFailure
 
-from deadlockguard.crewai import agents, events, outputs, private, seams
+from deadlockguard.crewai import agents, events, private, seams
 from deadlockguard.crewai.assignments import Delegation, assignment_here, not_real
 from deadlockguard.crewai.guards import guard_of, name_of
 from deadlockguard.crewai.seams import Proceed, around
@@ -21,6 +21,7 @@ from deadlockguard.crewai.steps import Step, escalate, here, report_dropped
 from deadlockguard.endpoint import endpoint_of
 from deadlockguard.errors import IncidentError
 from deadlockguard.incidents.record import Incident
+from deadlockguard.incidents.wording import for_model
 from deadlockguard.loops import live
 from deadlockguard.runtime.activity import Activity, check_fence
 from deadlockguard.runtime.policy import DEFAULT, Policy
@@ -58,7 +59,7 @@ class ToolStep(Step):
         live.started(activity, arguments=kwargs)
 
     def skipped(self, args: Args, incident: Incident) -> ToolFailure:
-        return ToolFailure(message=outputs.stopped_message(self.name, incident))
+        return ToolFailure(message=for_model(self.name, incident))
 
     def stand_in(self, result: Any, incident: Incident) -> Any:
         not_real.set(result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -34,8 +35,19 @@ def guard(app: App, settings: Settings) -> App:
             "For a task or a tool, guard its crew with per={name: Policy(...)}."
         )
     merged = checked(app, settings)
-    enforce(app, acyclic=merged.settings.acyclic, allow=merged.settings.allow)
+    later = ["missing-context"] if _reads_another_crew(app) else []  # its kickoff will check
+    enforce(app, acyclic=merged.settings.acyclic, allow=[*merged.settings.allow, *later])
     return attach(app, merged)
+
+
+def _reads_another_crew(app: object) -> bool:
+    """Whether a context is a task of some other crew, which may well run before this one does."""
+    tasks = app.tasks if isinstance(app, Crew) else []
+    read = [c for task in tasks if isinstance(task.context, list) for c in task.context]
+    outside = {id(task) for task in read if task.output is None} - set(map(id, tasks))
+    # A task does not know its crew. This search is made only where the answer was to be an error.
+    crews = (thing for thing in gc.get_objects() if Crew in type(thing).__mro__) if outside else ()
+    return any(id(task) in outside for crew in crews for task in vars(crew).get("tasks", ()))
 
 
 def checked(app: Any, settings: Settings) -> Guard:

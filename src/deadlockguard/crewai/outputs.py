@@ -42,13 +42,6 @@ def noted(text: str, outputs: list[Any]) -> str:
     return "\n\n".join(filter(None, [text, *notes])) if notes else text
 
 
-def stopped_message(name: str, incident: Incident) -> str:
-    return (
-        f"{name} was stopped by a {incident.kind} and gave no result. "
-        "Do not repeat the request: go on without it, and say in your answer what is missing."
-    )
-
-
 def as_text(result: Any) -> str:
     if isinstance(result, TaskOutput | LiteAgentOutput):
         return result.raw

@@ -34,6 +34,14 @@ def headline(incident: Incident) -> str:
     return printable(f"{title}: {' → '.join(incident.chain)}{detail}")
 
 
+def for_model(name: str, incident: Incident) -> str:
+    """What a model is told in place of the result of a tool or coworker."""
+    return (
+        f"{name} was stopped by a {incident.kind} and gave no result. "
+        "Do not repeat the request: go on without it, and say in your answer what is missing."
+    )
+
+
 def report(incident: Incident) -> str:
     lines = [*_party_lines(incident.parties), _outcome(incident)]
     if incident.fix:

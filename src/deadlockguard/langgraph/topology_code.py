@@ -37,10 +37,15 @@ def functions_of(runnable: Any) -> list[object]:
     """Return the sync and async functions that make `runnable`'s result; none if unknown."""
     if ToolNode in type(runnable).__mro__:
         return []
-    func, afunc = getattr(runnable, "func", None), getattr(runnable, "afunc", None)
+    func, afunc = _field(runnable, "func"), _field(runnable, "afunc")
     if func is None or afunc is None:
         return [func or afunc] if func or afunc else []
     return [func] if getattr(afunc, "__wrapped__", None) is func else [func, afunc]
+
+
+def _field(runnable: object, name: str) -> object:
+    """Without `__getattr__`, which a wrapping runnable passes on, and which may raise."""
+    return getattr(runnable, "__dict__", {}).get(name)
 
 
 def is_plain(function: object) -> bool:
@@ -82,7 +87,7 @@ def _parts(thing: Any) -> Iterable[object]:
         wrappers = [value for value in vars(thing).values() if type(value) is FunctionType]
         return [*thing.tools_by_name.values(), *wrappers, None]
     if functions := functions_of(thing):
-        return [*functions, getattr(thing, "coroutine", None)]
+        return [*functions, _field(thing, "coroutine")]
     bases = [base for base in type(thing).__mro__ if not base.__module__.startswith(_FRAMEWORKS)]
     own_methods = [vars(base).get(name) for base in bases for name in _METHODS]
-    return [*(getattr(thing, name, None) for name in _HOLDERS), *own_methods]
+    return [*(_field(thing, name) for name in _HOLDERS), *own_methods]

@@ -14,6 +14,7 @@ from langgraph.types import Command, Send
 from deadlockguard.endpoint import endpoint_of
 from deadlockguard.errors import GuardError
 from deadlockguard.incidents.record import Incident
+from deadlockguard.incidents.wording import for_model
 from deadlockguard.langgraph import private
 from deadlockguard.langgraph.scopes import Scope
 from deadlockguard.runtime.policy import DEFAULT, Policy
@@ -138,7 +139,7 @@ def tool_message(result: Any, call: ToolCall, incident: Incident) -> Any:
     if isinstance(result, BaseMessage):
         return ToolMessage(result.content, **about)
     if result is None or result == {}:
-        text = f"The tool was stopped and gave no result ({incident.headline}). Go on without it."
+        text = for_model(call["name"], incident)
         return ToolMessage(text, status="error", **about)
     text = (
         result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)

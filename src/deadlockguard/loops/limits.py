@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 _REACH = 200  # callers that are searched for an earlier call of the same name
 _RUNAWAY = 30  # levels of one name within itself
-_RUNAWAY_TASKS = 15  # CrewAI gives up on nested crews, silently, at about 20
+# CrewAI gives up on nested crews, silently, at about 20. Plain functions recur far deeper.
+_RUNAWAY_BY_KIND = {"task": 15, "function": 100}
 _UNSEEN = 4  # times max_repeats, for a function whose model calls cannot be seen
 _SAMPLES = 4096
 
@@ -78,7 +79,8 @@ def check_nesting(activity: Activity, step: Step, given: Any) -> None:
     """Count how deep a call is within itself, and stop it if its input is always the same."""
     step.given = given
     caller, name, reach = activity.parent, activity.name, _REACH
-    while caller is not None and reach:
+    # A caller that has ended only scheduled this call, so nothing beyond it is nested.
+    while caller is not None and not caller.over and reach:
         if (
             caller.name == name
             and caller.lap is not None
@@ -125,10 +127,9 @@ def _judge(activity: Activity, step: Step, lap: list[Activity], calls_model: boo
         fix = "give the call a base case. If it is meant to recur, raise max_repeats."
         judging.stop(activity, Incident("livelock", chain, detail=detail, fix=fix))
     top = totals_of(activity.run).top
-    if activity.work.kind == "task":
-        is_runaway = step.level >= _RUNAWAY_TASKS
-    else:  # unless it is about to be stopped
-        is_runaway = step.level >= _RUNAWAY and not (calls_model and step.repeats)
+    is_runaway = step.level >= _RUNAWAY_BY_KIND.get(activity.work.kind, _RUNAWAY)
+    if activity.work.kind != "task" and calls_model and step.repeats:
+        is_runaway = False  # it is about to be stopped
     if (is_runaway or step.repeats >= limit) and not top.reported_nesting:
         top.reported_nesting = True
         detail = f"nested in itself {step.level} times"

@@ -8,6 +8,8 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING, Any, Self
 
+from deadlockguard.frameworks import called_as_tool
+from deadlockguard.incidents import wording
 from deadlockguard.runtime.policy import DEFAULT, Policy
 
 if TYPE_CHECKING:
@@ -76,7 +78,7 @@ class Work:
 
     def skipped(self, args: Args, incident: Incident) -> Any:
         """The empty result that `SKIP` stands for."""
-        return None
+        return wording.for_model(self.name, incident) if called_as_tool() else None
 
     def routed(self, worker: str | None, args: Args, incident: Incident) -> Any:
         """The result that sends the run to `worker`, or ends it if there is none left to try."""
