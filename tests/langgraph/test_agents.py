@@ -53,7 +53,7 @@ def test_each_tool_has_its_own_deadline_on_every_path(any_way, search):
     state = any_way(dg.guard(agent, per={"search": soon(dg.SKIP)}), HELLO)
     results = tool_results(state)
     assert (results["search"].status, results["quick"].content) == ("error", "quick")
-    assert "Timeout: search" in results["search"].content
+    assert "search was stopped by a timeout" in results["search"].content
     assert state["messages"][-1].content == "done"
 
 
