@@ -131,7 +131,7 @@ def other_activities(number):
 
 
 def ring(size):
-    """Wall seconds from the wait that closes a ring to its victim, an earlier waiter, being told."""
+    """Wall seconds from the wait that closes a ring until its victim, an earlier waiter, knows."""
     locks, all_hold = [dg.Lock(f"lock{i}") for i in range(size)], threading.Barrier(size)
     times = []
 

@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import contextvars
 import gc
+import queue
 import statistics
 import threading
 import time
@@ -61,6 +62,18 @@ def step_on_a_thread(state):
     return results[0]
 
 
+def on_a_reused_thread():
+    """A handover and nothing else: the least that any timeout on sync code can cost."""
+    jobs, results = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def serve():
+        while True:
+            results.put(step(jobs.get()))
+
+    threading.Thread(target=serve, daemon=True).start()
+    return lambda state: jobs.put(state) or results.get()
+
+
 def chain(node, **options):
     builder = StateGraph(State)
     for number in range(NODES):
@@ -105,6 +118,14 @@ def against_alternatives(wait, rounds):
             "sync, a thread": (
                 lambda graph, state=state: graph.invoke(state),
                 [chain(step), chain(step_on_a_thread), guarded(chain(step))],
+            ),
+            "sync, no timeout": (
+                lambda graph, state=state: graph.invoke(state),
+                [chain(step), chain(step_on_a_thread), dg.guard(chain(step))],
+            ),
+            "(a handover alone)": (
+                lambda graph, state=state: graph.invoke(state),
+                [chain(step), chain(step_on_a_thread), chain(on_a_reused_thread())],
             ),
         }
         for name, (run, graphs) in rows.items():
