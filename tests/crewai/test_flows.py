@@ -8,7 +8,6 @@ from typing import TypedDict
 
 import pytest
 from crewai.flow import Flow, and_, listen, or_, router, start
-from langgraph.graph import START, StateGraph
 from pydantic import BaseModel
 
 import deadlockguard as dg
@@ -436,8 +435,11 @@ def in_a_tool(body, **settings):
 
 
 def in_a_node(body, **settings):
-    graph = StateGraph(Empty).add_node("outer", lambda state: {"result": body()})
-    return lambda: dg.guard(graph.add_edge(START, "outer").compile(), **settings).invoke({})
+    langgraph = pytest.importorskip("langgraph.graph")  # the rest must pass without it
+    graph = langgraph.StateGraph(Empty).add_node("outer", lambda state: {"result": body()})
+    return lambda: dg.guard(graph.add_edge(langgraph.START, "outer").compile(), **settings).invoke(
+        {}
+    )
 
 
 def in_a_function(body, **settings):
