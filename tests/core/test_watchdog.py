@@ -194,3 +194,31 @@ def test_the_clocks_stop_at_a_debugger_or_a_prompt(tmp_path, prompt):
         print(inspected())
         """
     assert run_script(tmp_path, script).endswith("finished\n")
+
+
+def test_a_collection_while_stacks_are_read_does_not_freeze_the_process(tmp_path):
+    script = """
+        import gc, threading, time
+        from deadlockguard.runtime import stacks
+
+        class Garbage:
+            def __init__(self):
+                self.cycle, self.local = self, threading.local()
+
+        def make_frames(depth):
+            return make_frames(depth - 1) if depth else time.sleep(0.0001)
+
+        def keep_busy():
+            while True:
+                make_frames(3)
+
+        threads = [threading.Thread(target=keep_busy, daemon=True) for _ in range(8)]
+        for thread in threads:
+            thread.start()
+        gc.set_threshold(5)
+        for _ in range(1500):
+            Garbage(), time.sleep(0), Garbage()
+            stacks.frames_of(threads[0].ident)
+        print(gc.isenabled())
+        """
+    assert run_script(tmp_path, script, timeout=30) == "True\n"

@@ -98,7 +98,7 @@ def work_items() -> dict[int, Any]:
     """What each busy thread of a standard pool is running."""
     if (earlier := _reading.get()) is not None:
         return earlier
-    innermost = sys._current_frames()
+    innermost = stacks.innermost_frames()
     items = {}
     for thread in list(pools._threads_queues):
         for frame in stacks.thread_frames(innermost.get(thread.ident or 0))[:6]:

@@ -9,11 +9,13 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from deadlockguard.runtime.strands import Strand
+from deadlockguard.runtime.watchdog import mutex
 
 if TYPE_CHECKING:
     from deadlockguard.runtime.activity import Activity
@@ -52,12 +54,36 @@ _DEBUGGER_PROMPTS = {"interaction": "pdb", "do_wait_suspend": "pydevd"}
 ENTRANCES: set[object] = set()
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Python 3.11 may collect garbage, and so run any code, as it makes a frame object.
+
+    In `sys._current_frames` that can freeze the whole process, which then waits for a lock that it
+    holds. In `f_back` it lets the frame's own thread run on and free the frame.
+    """
+    with mutex:  # or one thread could turn the collector back on under another
+        pause = sys.version_info < (3, 12) and gc.isenabled()
+        try:
+            if pause:
+                gc.disable()
+            yield
+        finally:
+            if pause:
+                gc.enable()
+
+
+def innermost_frames() -> dict[int, FrameType]:
+    with _no_collection():
+        return sys._current_frames()
+
+
 def thread_frames(frame: FrameType | None) -> list[FrameType]:
     """From the thread's start to `frame`."""
     frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
+    with _no_collection():
+        while frame is not None:
+            frames.append(frame)
+            frame = frame.f_back
     return frames[::-1]
 
 
@@ -81,9 +107,9 @@ def task_frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
 def frames_of(strand: Strand, thread: int = 0) -> list[FrameType]:
     """Outermost first. A task that is running has its frames on `thread`."""
     if isinstance(strand, int):
-        return thread_frames(sys._current_frames().get(strand))
+        return thread_frames(innermost_frames().get(strand))
     if asyncio.current_task(strand.get_loop()) is strand:
-        return thread_frames(sys._current_frames().get(thread))
+        return thread_frames(innermost_frames().get(thread))
     return list(task_frames(strand))
 
 
@@ -164,6 +190,6 @@ def debugger_is_stopped() -> bool:
     return any(name in sys.modules for name in _DEBUGGER_PROMPTS.values()) and any(
         frame.f_code.co_name in _DEBUGGER_PROMPTS
         and _DEBUGGER_PROMPTS[frame.f_code.co_name] in frame.f_code.co_filename
-        for innermost in sys._current_frames().values()
+        for innermost in innermost_frames().values()
         for frame in thread_frames(innermost)
     )

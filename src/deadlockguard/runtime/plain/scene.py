@@ -70,7 +70,7 @@ class Scene:
         self.running = {
             t: thread for lp, thread in loops.items() if (t := asyncio.current_task(lp))
         }
-        self._innermost = sys._current_frames()
+        self._innermost = stacks.innermost_frames()
         del self._innermost[threading.get_ident()]
         threads = self._innermost.keys() - set(self.running.values())
         self.dull: Dull = {}
