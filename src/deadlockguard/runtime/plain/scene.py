@@ -206,7 +206,8 @@ class Scene:
 
 
 def _limits_time(frame: FrameType) -> bool:
-    if stacks.origin(frame.f_code.co_filename) == "standard":
+    origin = stacks.origin(frame.f_code.co_filename)
+    if origin == "standard":
         in_wait = frame.f_code.co_name in ("wait_for", "wait")
         return in_wait and frame.f_locals.get("timeout") is not None
-    return source.read(frame).bounded
+    return origin != "ours" and source.read(frame).bounded
