@@ -1,4 +1,4 @@
-"""Keeps users' names and text from acting as terminal or log control codes."""
+"""Puts users' names and objects into messages, where they must not act as control codes."""
 
 
 def printable(text: str) -> str:
@@ -6,3 +6,10 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def kind_of(thing: object) -> str:
+    """What an error calls an object that is of no use to us: "a dict", "the class Crew"."""
+    if isinstance(thing, type):
+        return f"the class {thing.__name__}"
+    return f"a {type(thing).__name__}"

@@ -11,6 +11,7 @@ from deadlockguard.frameworks import framework_of
 from deadlockguard.static.findings import Report
 from deadlockguard.static.rules import allowed_rules, find_faults
 from deadlockguard.static.topology import START, Topology, of_dependencies
+from deadlockguard.text import kind_of
 
 __all__ = ["allowed_rules", "enforce", "read_topology", "report_on", "validate"]
 
@@ -63,10 +64,9 @@ def read_topology(app: Any) -> Topology:
         return _of_edges(app.edges(), app.nodes)
     elif isinstance(app, Mapping) and "edges" in app:
         return _of_edges(app["edges"])
-    what = f"the class {app.__name__}" if isinstance(app, type) else f"a {type(app).__name__}"
     raise TypeError(
-        f"Cannot validate {what}. Pass a LangGraph builder or compiled graph, a Crew, a Flow class "
-        'or instance, a networkx.DiGraph, or {"edges": [(a, b), ...]}.'
+        f"Cannot validate {kind_of(app)}. Pass a LangGraph builder or compiled graph, a Crew, a "
+        'Flow class or instance, a networkx.DiGraph, or {"edges": [(a, b), ...]}.'
     )
 
 

@@ -17,6 +17,7 @@ from deadlockguard.crewai.outputs import is_partial
 from deadlockguard.runtime.orchestrator import RoundRobin
 from deadlockguard.runtime.policy import reject_unknown
 from deadlockguard.runtime.settings import KEYWORDS, Settings
+from deadlockguard.text import kind_of
 from deadlockguard.validation import allowed_rules, enforce
 
 __all__ = ["GuardedCrew", "GuardedFlow", "guard", "is_partial"]
@@ -29,10 +30,9 @@ _DELEGATION_TOOLS = ("Delegate work to coworker", "Ask question to coworker")
 
 def guard(app: App, settings: Settings) -> App:
     if not isinstance(app, Crew | private.Flow | private.BaseAgent):
-        what = f"the class {app.__name__}" if isinstance(app, type) else f"a {type(app).__name__}"
         raise TypeError(
-            f"guard() cannot guard {what}. It takes an instance of a Crew, a Flow or an Agent. "
-            "For a task or a tool, guard its crew with per={name: Policy(...)}."
+            f"guard() cannot guard {kind_of(app)}. It takes an instance of a Crew, a Flow or an "
+            "Agent. For a task or a tool, guard its crew with per={name: Policy(...)}."
         )
     merged = checked(app, settings)
     later = ["missing-context"] if _reads_another_crew(app) else []  # its kickoff will check

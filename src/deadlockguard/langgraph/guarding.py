@@ -17,27 +17,25 @@ from deadlockguard.langgraph.levels import level_of
 from deadlockguard.langgraph.outline import GUARD
 from deadlockguard.langgraph.scopes import Scope, keys_of, scope_around
 from deadlockguard.langgraph.topology_code import is_graph
-from deadlockguard.loops import live
 from deadlockguard.runtime.activity import active
 from deadlockguard.runtime.calls import acall, call
 from deadlockguard.runtime.settings import Settings
 from deadlockguard.runtime.streams import aiterate, first_step, iterate
 from deadlockguard.runtime.work import Work, run_work
+from deadlockguard.text import kind_of
 from deadlockguard.validation import enforce
 
 
 def guard(app: Any, settings: Settings) -> Any:
     if not is_graph(app):
         raise TypeError(
-            f"guard() takes a compiled graph, and this is {_article(app)}. For a builder, call "
+            f"guard() takes a compiled graph, and this is {kind_of(app)}. For a builder, call "
             "compile() first, or use deadlockguard.langgraph.GuardedStateGraph."
         )
     private.check()
     if earlier := getattr(app, GUARD, None):
         settings = settings.over(earlier.settings)
     enforce(app, acyclic=settings.acyclic, allow=settings.allow)
-    if settings.semantic:
-        live.prepare(settings.semantic)
     kind: Any = type(app)
     guarded: Any = object.__new__(kind if earlier else _guarded_class(kind))
     scope = Scope((settings,))
@@ -48,10 +46,6 @@ def guard(app: Any, settings: Settings) -> Any:
         )
     level_of(guarded, scope)  # so that a policy that does not fit is refused now
     return guarded
-
-
-def _article(app: object) -> str:
-    return f"the class {app.__name__}" if isinstance(app, type) else f"a {type(app).__name__}"
 
 
 @cache
