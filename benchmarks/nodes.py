@@ -1,6 +1,6 @@
 """CPU that the guard adds to a LangGraph node, beside what the alternatives add.
 
-Each variant runs the same chain of nodes. Rounds are interleaved, and the figure is the lower
+Each variant runs the same chain or loop. Rounds are interleaved, and the figure is the lower
 quartile of the process's CPU time, so that other load on the machine cancels out.
 
     python benchmarks/nodes.py [--rounds N]
@@ -14,14 +14,17 @@ import queue
 import statistics
 import threading
 import time
-from typing import TypedDict
+from functools import partial
+from itertools import product
+from typing import Literal, TypedDict
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
-from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
+from langgraph.types import Command
 
 import deadlockguard as dg
 
@@ -39,7 +42,7 @@ class State(TypedDict):
 
 
 class Tracer(BaseCallbackHandler):
-    """With any handler, the guard cannot spare a node the task that announces its end."""
+    """Like LangSmith's, and the one behind `stream_mode="messages"`, it runs inline."""
 
     run_inline = True
 
@@ -52,14 +55,32 @@ async def astep(state):
     return {"n": state["n"] + 1}
 
 
-def step_on_a_thread(state):
+def route(state):
+    return "lap" if state["n"] < NODES else END
+
+
+async def aroute(state):
+    return route(state)
+
+
+async def acommand(state) -> Command[Literal["lap", "__end__"]]:
+    update = step(state)
+    return Command(update=update, goto=route(update))
+
+
+def on_a_thread(function):
     """The usual way to put a timeout on sync code."""
-    results = []
-    run = contextvars.copy_context().run
-    thread = threading.Thread(target=run, args=(lambda: results.append(step(state)),), daemon=True)
-    thread.start()
-    thread.join(60)
-    return results[0]
+
+    def call(state):
+        results = []
+        run = contextvars.copy_context().run
+        thread = threading.Thread(target=run, args=(lambda: results.append(function(state)),))
+        thread.daemon = True
+        thread.start()
+        thread.join(60)
+        return results[0]
+
+    return call
 
 
 def on_a_reused_thread():
@@ -79,6 +100,13 @@ def chain(node, **options):
     for number in range(NODES):
         builder.add_node(f"n{number}", node, **options)
         builder.add_edge(f"n{number - 1}" if number else START, f"n{number}")
+    return builder.compile()
+
+
+def loop(node, router=None, **options):
+    builder = StateGraph(State).add_node("lap", node, **options).add_edge(START, "lap")
+    if router:
+        builder.add_conditional_edges("lap", router, ["lap", END])
     return builder.compile()
 
 
@@ -103,36 +131,50 @@ def measure(run, graphs, units, rounds):
     return bare, *(other - bare for other in others)
 
 
+def async_rows():
+    """For each shape of graph: bare, with LangGraph's own timeout, and guarded."""
+    shapes = {
+        "chain": partial(chain, astep),
+        "loop, router": partial(loop, astep, route),
+        "loop, async router": partial(loop, astep, aroute),
+        "loop, Command": partial(loop, acommand),
+    }
+    return {name: [make(), make(timeout=60), guarded(make())] for name, make in shapes.items()}
+
+
+def sync_rows():
+    """The same, with a thread for each call as the alternative."""
+    threaded = on_a_thread(step)
+    chains, bare, ours = (
+        [chain(step), chain(threaded)],
+        loop(step, route),
+        guarded(loop(step, route)),
+    )
+    return {
+        "chain": [*chains, guarded(chain(step))],
+        "chain, no timeout": [*chains, dg.guard(chain(step))],
+        "loop, router": [bare, loop(threaded, on_a_thread(route)), ours],
+        "loop (router unbounded in other)": [bare, loop(threaded, route), ours],
+        "(a handover alone)": [*chains, chain(on_a_reused_thread())],
+    }
+
+
 def against_alternatives(wait, rounds):
-    print(f"{'µs a node':28}{'bare':>7}{'other':>8}{'guard':>8}{'ratio':>7}  target {TARGET}")
-    for size, state in STATES.items():
-        rows = {
-            "async, timeout=": (
-                lambda graph, state=state: wait(graph.ainvoke(state)),
-                [chain(astep), chain(astep, timeout=60), guarded(chain(astep))],
-            ),
-            "async, traced": (
-                lambda graph, state=state: wait(graph.ainvoke(state, {"callbacks": [Tracer()]})),
-                [chain(astep), chain(astep, timeout=60), guarded(chain(astep))],
-            ),
-            "sync, a thread": (
-                lambda graph, state=state: graph.invoke(state),
-                [chain(step), chain(step_on_a_thread), guarded(chain(step))],
-            ),
-            "sync, no timeout": (
-                lambda graph, state=state: graph.invoke(state),
-                [chain(step), chain(step_on_a_thread), dg.guard(chain(step))],
-            ),
-            "(a handover alone)": (
-                lambda graph, state=state: graph.invoke(state),
-                [chain(step), chain(step_on_a_thread), chain(on_a_reused_thread())],
-            ),
-        }
-        for name, (run, graphs) in rows.items():
-            bare, other, ours = measure(run, graphs, NODES, rounds)
+    ways = {
+        "async": (lambda state, graph: wait(graph.ainvoke(state)), async_rows()),
+        "traced": (
+            lambda state, g: wait(g.ainvoke(state, {"callbacks": [Tracer()]})),
+            async_rows(),
+        ),
+        "sync": (lambda state, graph: graph.invoke(state), sync_rows()),
+    }
+    print(f"{'µs a node':46}{'bare':>7}{'other':>8}{'guard':>8}{'ratio':>7}  target {TARGET}")
+    for way, (run, rows) in ways.items():
+        for (name, graphs), (size, state) in product(rows.items(), STATES.items()):
+            bare, other, ours = measure(partial(run, state), graphs, NODES, rounds)
             verdict = "met" if ours <= other * TARGET else "MISSED"
             figures = f"{bare:7.0f}{other:+8.0f}{ours:+8.0f}{ours / other:7.2f}"
-            print(f"{f'{name}, {size}':28}{figures}  {verdict}")
+            print(f"{f'{way} {name}, {size}':46}{figures}  {verdict}", flush=True)
 
 
 def other_work(wait, rounds):

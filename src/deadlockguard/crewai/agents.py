@@ -23,10 +23,10 @@ from deadlockguard.crewai.assignments import (
 )
 from deadlockguard.crewai.guards import NO_GUARD, carry_over, guard_of, policy_of
 from deadlockguard.crewai.seams import Proceed, around
-from deadlockguard.crewai.steps import escalate, here, report_dropped
+from deadlockguard.crewai.steps import escalate, report_dropped
 from deadlockguard.errors import IncidentError
 from deadlockguard.runtime import delegation
-from deadlockguard.runtime.activity import check_fence
+from deadlockguard.runtime.activity import check_fence, here
 
 #: The coworkers that the delegation tool which is now running has reached.
 reached: ContextVar[list[Any] | None] = ContextVar("deadlockguard_reached", default=None)

@@ -14,10 +14,10 @@ from deadlockguard.crewai import events, kickoffs, outputs, private, seams
 from deadlockguard.crewai.crew_plan import CrewPlan
 from deadlockguard.crewai.guards import NO_GUARD, Guard, attach, guard_of
 from deadlockguard.crewai.seams import Proceed, around
-from deadlockguard.crewai.steps import Kickoff, here, kickoff_of, report_dropped
+from deadlockguard.crewai.steps import Kickoff, kickoff_of, report_dropped
 from deadlockguard.incidents.record import Incident, Party
 from deadlockguard.runtime import helpers, reporting, stacks, stopping
-from deadlockguard.runtime.activity import current
+from deadlockguard.runtime.activity import current, here
 
 around("crew", "kickoff", "replay")(kickoffs.run)
 around("crew", "kickoff_async", "akickoff")(kickoffs.arun)

@@ -6,8 +6,6 @@ there, the loop above it unwinds at once.
 
 from __future__ import annotations
 
-import asyncio
-import inspect
 from functools import partial
 from typing import Any
 
@@ -17,13 +15,14 @@ from deadlockguard.crewai import agents, events, private, seams
 from deadlockguard.crewai.assignments import Delegation, assignment_here, not_real
 from deadlockguard.crewai.guards import guard_of, name_of
 from deadlockguard.crewai.seams import Proceed, around
-from deadlockguard.crewai.steps import Step, escalate, here, report_dropped
+from deadlockguard.crewai.steps import Step, escalate, report_dropped
 from deadlockguard.endpoint import endpoint_of
 from deadlockguard.errors import IncidentError
 from deadlockguard.incidents.record import Incident
 from deadlockguard.incidents.wording import for_model
 from deadlockguard.loops import live
-from deadlockguard.runtime.activity import Activity, check_fence
+from deadlockguard.runtime.activity import Activity, check_fence, here
+from deadlockguard.runtime.calls import to_its_end
 from deadlockguard.runtime.policy import DEFAULT, Policy
 from deadlockguard.runtime.work import Args, Kwargs
 
@@ -144,7 +143,7 @@ def _call_tool(tool: Any, function: Proceed, /, *args: Any, **kwargs: Any) -> An
         function = partial(_delegate, tool, function)
         if step.own == _thread_policy():  # the coworker is the activity, unless this has a policy
             return function(*args, **kwargs)
-    return _heeding(step, partial(_to_its_end, function), args, kwargs, movable=True)
+    return _heeding(step, partial(to_its_end, function), args, kwargs, movable=True)
 
 
 def _heeding(step: Step, function: Proceed, args: Args, kwargs: Kwargs, *, movable: bool) -> Any:
@@ -152,11 +151,6 @@ def _heeding(step: Step, function: Proceed, args: Args, kwargs: Kwargs, *, movab
         return step.run(function, args, kwargs, movable=movable)
     except IncidentError as error:
         escalate(error)
-
-
-def _to_its_end(function: Proceed, /, *args: Any, **kwargs: Any) -> Any:
-    result = function(*args, **kwargs)
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
 def _delegate(tool: Any, function: Proceed, /, *args: Any, **kwargs: Any) -> Any:

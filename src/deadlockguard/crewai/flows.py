@@ -13,12 +13,12 @@ from deadlockguard.crewai import kickoffs, private
 from deadlockguard.crewai.flow_losses import report_losses
 from deadlockguard.crewai.flow_plan import FlowPlan, call_here
 from deadlockguard.crewai.seams import Proceed, around
-from deadlockguard.crewai.steps import Step, here, kickoff_of
+from deadlockguard.crewai.steps import Step, kickoff_of
 from deadlockguard.endpoint import endpoint_of
 from deadlockguard.errors import IncidentError
 from deadlockguard.loops import live
 from deadlockguard.runtime import stopping
-from deadlockguard.runtime.activity import Activity, current
+from deadlockguard.runtime.activity import Activity, current, here
 from deadlockguard.runtime.policy import DEFAULT
 from deadlockguard.runtime.settings import Settings
 from deadlockguard.runtime.work import Args, Kwargs

@@ -17,10 +17,10 @@ from crewai.flow.async_feedback.providers import ConsoleProvider
 
 from deadlockguard.crewai import events, private
 from deadlockguard.crewai.seams import Proceed, around
-from deadlockguard.crewai.steps import here
 from deadlockguard.errors import StallError
 from deadlockguard.loops import live
 from deadlockguard.runtime import blocks, console, people, stopping
+from deadlockguard.runtime.activity import here
 from deadlockguard.runtime.policy import UNSET
 
 _MOMENT = 0.05

@@ -14,7 +14,7 @@ from deadlockguard.errors import Abandoned, IncidentError
 from deadlockguard.incidents.record import Incident
 from deadlockguard.loops import live
 from deadlockguard.runtime import reporting, stopping
-from deadlockguard.runtime.activity import Activity, current
+from deadlockguard.runtime.activity import Activity, current, here
 from deadlockguard.runtime.calls import acall, call
 from deadlockguard.runtime.work import Args, Kwargs, Work, run_work
 
@@ -98,9 +98,8 @@ class Step(Work):
 
     def _succeeded(self, activity: Activity, result: Any) -> Any:
         self.end(activity, result)
-        for run in activity.run.lineage():
-            if run.fallbacks and not activity.fenced:
-                run.fallbacks.pop(self.name, None)
+        if not activity.fenced:
+            activity.run.forget_fallback(self.name)
         return result
 
 
@@ -118,12 +117,6 @@ def kickoff_of(app: object) -> Kickoff | None:
     work = activity.run.root.work if activity else None
     is_direct = activity is not None and activity.work.kind in ("run", "function")
     return work if is_direct and isinstance(work, Kickoff) and work.app is app else None
-
-
-def here() -> Activity:
-    activity = current()
-    assert activity is not None
-    return activity
 
 
 def escalate(error: IncidentError) -> NoReturn:

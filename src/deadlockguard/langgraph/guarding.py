@@ -17,7 +17,7 @@ from deadlockguard.langgraph.levels import level_of
 from deadlockguard.langgraph.outline import GUARD
 from deadlockguard.langgraph.scopes import Scope, keys_of, scope_around
 from deadlockguard.langgraph.topology_code import is_graph
-from deadlockguard.runtime.activity import active
+from deadlockguard.runtime.activity import here
 from deadlockguard.runtime.calls import acall, call
 from deadlockguard.runtime.settings import Settings
 from deadlockguard.runtime.streams import aiterate, first_step, iterate
@@ -85,8 +85,7 @@ def _work(graph: Any) -> Work:
 
 @contextmanager
 def _opened(graph: Any, plain: type) -> Iterator[Any]:
-    root = active.get()
-    assert root is not None
+    root = here()
     scope: Scope = getattr(graph, GUARD)
     if outer := scope_around(root):
         scope = outer.under(scope.settings)

@@ -104,5 +104,5 @@ def _has_needs(activity: Activity, config: Config, error: BaseException) -> bool
         runner = run.plan.runner if isinstance(run.plan, Schedule) else None
         for need in needs:
             if runner and private.has_run(runner, need):
-                run.ended.setdefault(need, activity.caller)
+                run.ended.setdefault(need, 0)
     return bool(needs)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
-from deadlockguard.langgraph import outline, private
+from deadlockguard.langgraph import outline, private, sequences
 from deadlockguard.langgraph.nodes import GuardedNode
-from deadlockguard.langgraph.routers import GuardedRouter
+from deadlockguard.langgraph.routers import guard_router
 from deadlockguard.langgraph.schedule import Nodes, Schedule
 from deadlockguard.langgraph.scopes import Scope
 from deadlockguard.langgraph.tasks import sparing
@@ -43,7 +43,11 @@ class Level:
         self.handlers = set(graph.node_error_handler_map.values())
         self.subgraphs = {name for name, node in graph.nodes.items() if is_graph(node.bound)}
         self.tool_nodes = {name for name, node in graph.nodes.items() if tool_node_in(node.bound)}
-        self.branches = self._branches()
+        found = loops(self.topology.successors())
+        # Separate loops count their own laps, so that one that spins is not hidden by another.
+        self.branches = {name: n for n, loop in enumerate(found) for name in loop if found[1:]}
+        names = self.topology.nodes
+        self.is_acyclic = bool(names) and not found and all(map(self.topology.is_read, names))
         self.nodes = {name: self._guard(name, node) for name, node in graph.nodes.items()}
 
     def open(self, graph: Any, root: Activity, kind: type | None = None) -> tuple[Any, Schedule]:
@@ -69,19 +73,9 @@ class Level:
         """Whether any question in this graph can be overdue."""
         return any(p.work.policy.human_timeout for p in outline.places(self.graph, self.scope))
 
-    def _branches(self) -> dict[str, int]:
-        """Separate loops count their own laps, so that one that spins is not hidden by another."""
-        found = loops(self.topology.successors())
-        return {name: n for n, loop in enumerate(found) for name in loop} if len(found) > 1 else {}
-
     def _guard(self, name: str, node: Any) -> Any:
         work = self._work(name, node.bound)
-        writers = [
-            private.with_path(writer, GuardedRouter(work, branch))
-            if (branch := private.branch_of(writer))
-            else writer
-            for writer in node.writers
-        ]
+        writers = [guard_router(writer, work) for writer in node.writers]
         changes: dict[str, Any] = {"writers": writers, "retry_policy": sparing(node.retry_policy)}
         if not private.has_code(node):
             return node.copy(changes)
@@ -90,7 +84,7 @@ class Level:
         private.name_like(guarded, node.bound)
         changes["bound"] = private.padded(guarded, len(private.steps_of(node.bound)))
         node = node.copy(changes)
-        guarded.write = private.trim(node)
+        sequences.shorten(private.sequence_of(node), guarded)
         return node
 
     def _work(self, name: str, bound: Any) -> NodeWork:

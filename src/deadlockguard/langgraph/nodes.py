@@ -1,9 +1,9 @@
-"""The runnables that take the place of a node's code and of its routers for the length of a run."""
+"""The runnable that takes the place of a node's code for the length of a run."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from threading import get_ident
 from typing import Any
@@ -23,8 +23,8 @@ _NO_CHUNK: dict[str, Any] = {}
 
 
 class GuardedNode(Runnable[Any, Any]):
-    #: Writes its result to the state, unless later steps do.
-    write: Callable[[Any, Config], Any] | None = None
+    #: They write its result to the state, unless later steps do.
+    writes: Sequence[Callable[[Any, Config], Any]] = ()
 
     def __init__(self, work: NodeWork, bound: Runnable[Any, Any]) -> None:
         steps = private.steps_of(bound)
@@ -35,6 +35,12 @@ class GuardedNode(Runnable[Any, Any]):
         self._streams = type(self.bound).astream is not Runnable.astream
 
     def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+        return self.run(input, config, perform, self.hand_on)
+
+    def run(
+        self, input: Any, config: Config, inside: Callable[..., Any], after: Callable[..., Any]
+    ) -> Any:
+        """Call `inside` as the node's activity, then `after` with its or a fallback's result."""
         visit = Visit(config, submit)
         listen(config)
         if visit.schedule.unsaved:
@@ -43,8 +49,8 @@ class GuardedNode(Runnable[Any, Any]):
         token = active.set(root)
         try:
             inputs = visit, input, config, self.bound.invoke
-            result = call(self.work, perform, inputs, {}, movable=get_ident() != root.thread)
-            return self._hand_on(visit, result, config)
+            result = call(self.work, inside, inputs, {}, movable=get_ident() != root.thread)
+            return after(visit, result, config)
         finally:
             active.reset(token)
             visit.end()
@@ -63,7 +69,7 @@ class GuardedNode(Runnable[Any, Any]):
                 result = await acall(self.work, aperform, (visit, input, config, function), {})
             else:
                 result = await self._on_worker(visit, input, config, self._sync)
-            return self._hand_on(visit, result, config)
+            return self.hand_on(visit, result, config)
         finally:
             restore(token)
             visit.end()
@@ -93,11 +99,11 @@ class GuardedNode(Runnable[Any, Any]):
                 heartbeat()
                 yield chunk
 
-    def _hand_on(self, visit: Visit, result: Any, config: Config) -> Any:
+    def hand_on(self, visit: Visit, result: Any, config: Config) -> Any:
         if type(result) is not dict:
             dropped.check_commands(visit.schedule, self.work.name, result)
-        if self.write is not None and result is not _NO_CHUNK:
-            self.write(result, config)
+        for write in self.writes if result is not _NO_CHUNK else ():
+            write(result, config)
         return result
 
 

@@ -83,7 +83,8 @@ RELIED_ON: list[tuple[Any, str, str]] = [
     (_runner, "_acall", "func input retry_policy futures schedule_task submit loop"),
     (PregelScratchpad, "__init__", "interrupt_counter resume"),
     (LazyAtomicCounter, "__call__", "_counter count"),
-    (RunnableSeq, "ainvoke", "steps _aend"),
+    (RunnableSeq, "invoke", "steps _start get_child"),
+    (RunnableSeq, "ainvoke", "steps _astart get_child"),
     (ChannelWrite, "_write", "input config"),
     (BranchSpec, "_route", "path"),
     (BranchSpec, "_aroute", "path"),
@@ -175,25 +176,26 @@ def _same(value: Any) -> Any:
 _PASS = RunnableCallable(_same, trace=False, recurse=False)
 
 
-def trim(node: Any) -> Callable[[Any, Any], Any] | None:
-    """Pay for the guard by sparing `node` two things that nobody can see.
+def sequence_of(node: Any) -> Any:
+    """What LangGraph runs for a node: its `steps` are the code and then the writers.
 
-    One is the task that LangChain starts to announce its end when nobody is listening. The other
-    is the tracing set up for a last step that only writes its result. That step is taken out and
-    returned, for the node's code to call with its result and its config.
+    None if there is no writer, or if the user has a say in how it is traced.
     """
-    sequence = node.node
-    if type(sequence) is not RunnableSeq or node.trace_policy is not None:
-        return None
-    vars(sequence)["_aend"] = _announce_end
-    only_writes = len(sequence.steps) == 2 and type(sequence.steps[1]) is ChannelWrite
-    last: Any = sequence.steps.pop() if only_writes else None
-    return last and last._write  # type: ignore[no-any-return]
+    return node.node if type(node.node) is RunnableSeq and node.trace_policy is None else None
 
 
-async def _announce_end(run: Any, output: Any) -> None:
-    if run.handlers:
-        await run.on_chain_end(output)
+def write_of(step: Any) -> Callable[[Any, Any], Any] | None:
+    """If a step only writes a result, a function of that result and a config that does so."""
+    return step._write if type(step) is ChannelWrite else None
+
+
+def start_with(sequence: Any, start: Callable[..., Any], astart: Callable[..., Any]) -> None:
+    """Take over how `sequence` opens its run in a trace.
+
+    Both functions get the one that they replace, the input and the config. They give a run manager.
+    """
+    sequence._start = partial(start, sequence._start)
+    sequence._astart = partial(astart, sequence._astart)
 
 
 def gathered(chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:
@@ -263,6 +265,14 @@ def wrapped(router: Any, around: Callable[..., Any], aaround: Callable[..., Any]
     router.func = func and partial(around, func)
     sync = _is_on_pool(afunc)
     router.afunc = afunc and partial(aaround, func if sync else afunc, sync)
+    return router
+
+
+def untraced(router: Any) -> Any:
+    """`router` without a run of its own, and without the copy of the context that comes with it."""
+    if type(router) is RunnableCallable:
+        router = copy.copy(router)
+        router.trace = False
     return router
 
 

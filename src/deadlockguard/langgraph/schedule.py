@@ -40,10 +40,19 @@ class Schedule:
         self.askers: dict[str, Activity] = {}
         #: By name, the step in which a fallback last gave the result.
         self.fallen: dict[str, int] = {}
+        #: The step in which each node ran, for as long as none has come round.
+        self._steps: dict[str, int] | None = {} if level.is_acyclic else None
         root.run.plan = self
 
     def close(self) -> None:
         self.runner, self.askers = None, {}
+
+    def runs_once(self, name: str, step: int) -> bool:
+        """Note that a node starts. Its code may hold a `Command` that makes a loop after all."""
+        steps = self._steps
+        if steps is not None and steps.setdefault(name, step) != step:
+            self._steps = None
+        return self._steps is not None
 
     def knows(self, name: str) -> bool:
         return name in self.called or name in self.level.holders
@@ -84,7 +93,7 @@ class Schedule:
             return None if slot is None else [Gate(name, [slot])]
         if not is_running(activity):  # it is between attempts
             return None
-        if task.name == name or activity.work.kind == "router":
+        if task.name == name or activity.work.kind == "router" or activity.committed:
             return []
         inner = [child.run.plan for child in list(activity.children) if child.work.kind == "run"]
         plan = inner[0] if inner and task.name in self.level.subgraphs else None

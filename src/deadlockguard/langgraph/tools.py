@@ -12,10 +12,10 @@ from langgraph.prebuilt import ToolNode
 from deadlockguard.errors import IncidentError
 from deadlockguard.langgraph import private
 from deadlockguard.langgraph.scopes import Scope
-from deadlockguard.langgraph.visits import Config, Visit, note_retried, report_failure
+from deadlockguard.langgraph.visits import Config, Visit, report_failure
 from deadlockguard.langgraph.works import ToolWork
 from deadlockguard.loops import live
-from deadlockguard.runtime.activity import Activity, active
+from deadlockguard.runtime.activity import Activity, here
 from deadlockguard.runtime.calls import acall, call
 from deadlockguard.runtime.policy import DEFAULT, Policy
 
@@ -95,16 +95,11 @@ class _GuardedTool:
     def _inputs(self, tool_call: Any, config: Config) -> tuple[Any, ...]:
         return config["configurable"][private.CALL], tool_call, config, self._request
 
-    def _escape(self, error: IncidentError) -> Escape:
-        if self._work.policy.retries:
-            note_retried(error)
-        return Escape(error)
-
     def invoke(self, tool_call: Any, config: Config) -> Any:
         try:
             return call(self._work, _use, self._inputs(tool_call, config), {}, movable=True)
         except IncidentError as error:
-            raise self._escape(error) from None
+            raise Escape(error) from None
 
     async def ainvoke(self, tool_call: Any, config: Config) -> Any:
         sync = private.is_sync_tool(self._request.tool)
@@ -112,7 +107,7 @@ class _GuardedTool:
         try:
             return await acall(self._work, _use if sync else _ause, inputs, {}, sync=sync)
         except IncidentError as error:
-            raise self._escape(error) from None
+            raise Escape(error) from None
 
 
 def _use(visit: Visit, tool_call: Any, config: Config, request: Any) -> Any:
@@ -134,8 +129,7 @@ async def _ause(visit: Visit, tool_call: Any, config: Config, request: Any) -> A
 
 
 def _begin(request: Any) -> Activity:
-    activity = active.get()
-    assert activity is not None
+    activity = here()
     live.started(activity, arguments=request.tool_call["args"])
     return activity
 

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import Token
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 from langchain_core.messages import HumanMessage
 from langgraph.errors import GraphInterrupt, ParentCommand
 
-from deadlockguard.errors import IncidentError
-from deadlockguard.incidents.record import Incident
+from deadlockguard.errors import Abandoned
 from deadlockguard.langgraph import dropped, interrupts, private
 from deadlockguard.langgraph.crowd import Crowd
 from deadlockguard.langgraph.schedule import Schedule
 from deadlockguard.loops import live
-from deadlockguard.runtime.activity import Activity, active, check_fence, heartbeat
+from deadlockguard.runtime.activity import Activity, check_fence, heartbeat, here
+from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.policy import UNSET
 
 Config = Any
 _set = object.__setattr__
-#: The incidents that ended the last attempt of work that was retried.
-_retried: WeakSet[Incident] = WeakSet()
 
 
 class Visit:
@@ -34,7 +30,10 @@ class Visit:
     It stands in the task's config for the function that submits a `@task`.
     """
 
-    __slots__ = ("call", "incident", "schedule", "step", "submit", "task_id", "turn", "waited")
+    __slots__ = (
+        *("call", "submit", "schedule", "step", "task_id"),
+        *("incident", "turn", "waited", "time_left"),
+    )
 
     def __init__(self, config: Config, submit: Callable[..., Any]) -> None:
         conf = config["configurable"]
@@ -53,6 +52,8 @@ class Visit:
         self.incident = incidents[-1] if incidents else None
         #: The `@task`s that it submits with no wait between them share a turn.
         self.turn, self.waited = 0, False
+        #: What the node's code left of its timeout, which is all that its routers get.
+        self.time_left = NEVER
         conf[private.CALL] = self
         conf[private.SEND] = partial(_if_not_fenced, conf[private.SEND])
         runtime = conf[private.RUNTIME]  # made for this attempt alone
@@ -65,9 +66,7 @@ class Visit:
     def end(self) -> None:
         """The task's code and its recovery are over."""
         schedule = self.schedule
-        activity = schedule.running.pop(self.task_id, None)
-        if activity is not None and activity.attempt:
-            note_retried(sys.exception())
+        schedule.running.pop(self.task_id, None)
         incidents = schedule.root.run.incidents
         if incidents and incidents[-1] is not self.incident and schedule.runner:
             private.uncache(schedule.runner, self.task_id)  # a fallback may have had a part in it
@@ -81,14 +80,13 @@ class Visit:
         return schedule.crowd
 
     def fell_back(self, name: str) -> None:
-        self.schedule.fallen[name] = self.step
+        self.schedule.fallen[name], self.time_left = self.step, NEVER
 
     def answered(self, activity: Activity) -> None:
         """A real result in a later step takes the place of a fallback's."""
         if self.schedule.fallen.get(activity.name, self.step) != self.step:
             self.schedule.fallen.pop(activity.name, None)
-            for run in activity.run.lineage():
-                (run.fallbacks or {}).pop(activity.name, None)
+            activity.run.forget_fallback(activity.name)
 
 
 def restore(token: Token[Any]) -> None:
@@ -96,11 +94,6 @@ def restore(token: Token[Any]) -> None:
         token.var.reset(token)
     except ValueError:  # an unfinished coroutine is being collected, in some other context
         pass
-
-
-def note_retried(error: BaseException | None) -> None:
-    if isinstance(error, IncidentError):
-        _retried.add(error.incident)
 
 
 def _if_not_fenced(function: Callable[[Any], Any], value: Any) -> Any:
@@ -149,23 +142,21 @@ async def aperform(
 
 
 def _begin(visit: Visit, input: Any, config: Config, turn: int | None) -> tuple[Activity, Any]:
-    activity = active.get()
-    assert activity is not None
-    level = visit.schedule.level
+    activity, level = here(), visit.schedule.level
     visit.schedule.running[visit.task_id] = activity
     if activity.attempt:
         private.ask_again(config["configurable"])
     if turn is not None:
         live.started(activity, arguments=input, turn=turn)
         return activity, input
-    name = activity.name
-    branch = level.branches.get(name)
+    name, step = activity.name, visit.step
+    branch, once = level.branches.get(name), visit.schedule.runs_once(name, step)
     # The tools of a ToolNode report their own arguments, without the ids of the calls.
     runs_tools = name in level.tool_nodes
     if config["metadata"]["langgraph_path"][0] == private.PUSH and not runs_tools:
-        live.started(activity, arguments=input, turn=visit.step, branch=branch)
+        live.started(activity, arguments=input, turn=step, branch=branch, once=once)
     else:
-        live.started(activity, state=input, turn=visit.step, branch=branch)
+        live.started(activity, state=input, turn=step, branch=branch, once=once)
     return activity, _corrected(activity, input) if level.semantic and not runs_tools else input
 
 
@@ -178,7 +169,8 @@ def _corrected(activity: Activity, state: Any) -> Any:
 
 
 def _finish(visit: Visit, activity: Activity, config: Config, result: Any) -> Any:
-    check_fence()
+    if activity.fenced:
+        raise Abandoned
     asked, answered = private.questions(config["configurable"])
     if asked > answered or (
         visit.schedule.askers and interrupts.was_swallowed(visit.schedule, activity)
@@ -189,6 +181,7 @@ def _finish(visit: Visit, activity: Activity, config: Config, result: Any) -> An
     live.finished(activity, result)
     if visit.schedule.fallen:
         visit.answered(activity)
+    visit.time_left = activity.time_left()
     return result
 
 
@@ -213,7 +206,3 @@ def report_failure(visit: Visit, activity: Activity, error: BaseException) -> No
     live.finished(activity, error.args[0] if isinstance(error, ParentCommand) else error)
     if isinstance(error, GraphInterrupt) and not activity.fenced:
         interrupts.note_questions(visit.schedule, activity, error)
-    # The whole graph's `retries` are used once, by the innermost work, and not at every level.
-    retried = isinstance(error, IncidentError) and error.incident in _retried
-    if retried and not activity.work.own.sets("retries"):
-        activity.attempt = max(activity.attempt, activity.work.policy.retries)

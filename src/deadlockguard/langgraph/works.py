@@ -27,6 +27,8 @@ class Part(Work):
     It is called with a `Visit`, its input and its config.
     """
 
+    shares_context = False
+
     def __init__(
         self, kind: str, scope: Scope, function: object, defaults: Policy = DEFAULT
     ) -> None:
@@ -90,10 +92,13 @@ class SubgraphWork(NodeWork):
 class RouterWork(Work):
     """It has its node's name and limits. Only its own decorator can give it a fallback."""
 
+    shares_context = False
+
     def __init__(self, node: NodeWork, endpoint: Work | None) -> None:
         own = node.own.without("fallback", "retries")
         own = own if endpoint is None else endpoint.own.over(own)
         self.scope = node.scope
+        self.has_own_time = endpoint is not None and endpoint.own.sets("timeout")
         super().__init__(
             node.name, "router", own, self.scope.settings, routes=True, endpoint=endpoint
         )

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from deadlockguard.loops import judging, limits
-from deadlockguard.loops.fingerprint import Fingerprint, unique
+from deadlockguard.loops.fingerprint import Ends, Fingerprint, unique
 from deadlockguard.loops.laps import Branch, Step, Tally, is_agents_call
 from deadlockguard.loops.shapes import fields_of, is_message, speaker_of
 from deadlockguard.runtime import clock
@@ -34,11 +34,14 @@ def started(
     arguments: Any = None,
     turn: Hashable = None,
     branch: Hashable = None,
+    once: bool = False,
 ) -> None:
     """A step begins. Raises the incident that stops a loop.
 
     `arguments` are part of the lap. `state` is not: it shows what is new in the output. Steps
     that share a `turn` are siblings, and each `branch` under one parent counts its own laps.
+    `once` says that nothing under its parent will come round, so its output is read only if it is
+    part of a lap further out.
     """
     parent = activity.parent
     outer = _step_around(parent)
@@ -51,9 +54,9 @@ def started(
         limits.count_step(activity)
     step.kind = activity.work.kind
     limits.check_nesting(activity, step, state if arguments is None else arguments)
-    if parent is not None:
+    if parent is not None and not (once and (outer is None or outer.branch is None)):
         _join_lap(activity, step, parent, turn, branch)
-    step.began = clock.now()
+        step.began = clock.now()
     activity.lap = step
 
 
@@ -62,16 +65,8 @@ def finished(activity: Activity, *outputs: Any) -> None:
     step: Step | None = activity.lap
     if step is None or not step.reports or activity.fenced:
         return
-    branch, name = step.branch, activity.name
-    _fingerprint(activity, step, outputs)
-    if activity.work.own is not DEFAULT:
-        step.policies |= {activity.work.own}
-    step.end()
-    if branch is not None:
-        with branch.mutex:
-            branch.add(name, step)
-            if branch.conversation is not None:
-                branch.conversation.hear(activity, step, outputs, branch.lap)
+    if step.branch is not None:
+        _add_to_lap(activity, step, step.branch, outputs)
     step.reports = False
     step.state = step.arguments = step.given = step.branches = None
 
@@ -188,8 +183,18 @@ def _branch_of(parent: Activity, key: Hashable, child: Activity) -> Branch:
         return host.branches.setdefault(key, branch)
 
 
-def _fingerprint(activity: Activity, step: Step, outputs: tuple[Any, ...]) -> None:
-    ends = step.branch.ends.setdefault(activity.name, {}) if step.branch else {}
+def _add_to_lap(activity: Activity, step: Step, branch: Branch, outputs: tuple[Any, ...]) -> None:
+    _fingerprint(activity, step, outputs, branch.ends.setdefault(activity.name, {}))
+    if activity.work.own is not DEFAULT:
+        step.policies |= {activity.work.own}
+    step.end()
+    with branch.mutex:
+        branch.add(activity.name, step)
+        if branch.conversation is not None:
+            branch.conversation.hear(activity, step, outputs, branch.lap)
+
+
+def _fingerprint(activity: Activity, step: Step, outputs: tuple[Any, ...], ends: Ends) -> None:
     ended = ends.copy()
     try:
         seen = Fingerprint(activity.name).read(step.arguments, outputs, step.state, ends)

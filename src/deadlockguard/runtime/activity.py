@@ -13,6 +13,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar, copy_context
 from threading import get_ident
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
 #: Seconds of silence after which the watchdog starts to read an activity's stack.
 QUIET = 0.5
+#: Seconds that the code which follows a result gets, however near the deadline that result came.
+_LEAST_LEFT = 0.1
 
 active: ContextVar[Activity | None] = ContextVar("deadlockguard_activity", default=None)
 live: dict[Activity, None] = {}
@@ -62,7 +65,7 @@ class Activity:
         *("caller", "strand", "thread", "outer", "lender", "is_async", "moved", "resumed", "wake"),
         *("born", "started", "progress", "note", "deadline", "pauses", "paused_at"),
         *("verdicts", "fenced", "lost", "over", "attempt", "unsettled", "seen", "expiries"),
-        *("yielded", "lap"),
+        *("yielded", "committed", "lap"),
     )
 
     def __init__(self, work: Work, after: Activity | None = None) -> None:
@@ -79,6 +82,8 @@ class Activity:
         self.outer: Activity | None = None
         self.lender: Activity | None = None
         self.is_async = self.moved = self.fenced = self.over = self.yielded = False
+        #: Its result has been handed on, so no retry or fallback can take its place.
+        self.committed = False
         #: When its coroutine was resumed, for as long as that is running.
         self.resumed: float | None = None
         #: Gives its caller control back.
@@ -136,9 +141,10 @@ class Activity:
         if parent is None:
             return
         parent.children.pop(self, None)
+        caller = self.caller if isinstance(self.caller, int) else weakref.ref(self.caller)
         run: Run | None = self.run
         while run is not None:
-            run.ended[self.name] = self.caller
+            run.ended[self.name] = caller
             run.members.get(self.name, {}).pop(self, None)
             if run.expecting:
                 soon = stirred[run] = clock.now() + 0.01  # by when the framework has moved on
@@ -226,6 +232,27 @@ class Activity:
             self.pauses -= 1
         self._schedule()
 
+    def commit(self) -> bool:
+        """Make its result final, so that more code can run in it without another handover.
+
+        False if a limit is so near that a stop may be under way. That code needs its own activity.
+        """
+        idle = self.work.policy.idle_timeout
+        limit = self.deadline if idle is None else min(self.deadline, self.progress + idle)
+        with mutex:
+            now = clock.now()
+            self.committed = not self.verdicts and limit - now > _LEAST_LEFT
+        self.touch(now)
+        return self.committed
+
+    def time_left(self) -> float:
+        return self.deadline - (self.paused_at if self.pauses else clock.now())
+
+    def shorten(self, time_left: float) -> None:
+        """Go on with no more time than an earlier activity had left."""
+        self.deadline = min(self.deadline, self.started + max(time_left, _LEAST_LEFT))
+        watchdog.wake_by(self.deadline)
+
     def _schedule(self) -> None:
         idle = self.work.policy.idle_timeout
         quiet = QUIET if idle is None or idle > QUIET else idle
@@ -266,6 +293,13 @@ def within(inner: Activity | None, outer: Activity | None) -> bool:
     while inner is not outer and inner is not None:
         inner = inner.parent
     return inner is outer
+
+
+def here() -> Activity:
+    """`current`, for code that only ever runs in an activity."""
+    activity = current()
+    assert activity is not None
+    return activity
 
 
 def check_fence() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from deadlockguard.runtime import orchestrator, reporting, sharing  # noqa: F401 (a watchdog duty)
@@ -86,7 +87,7 @@ def _attempt(
             try:
                 result = move.run(function, args, kwargs)
             finally:
-                if not activity.fenced:
+                if activity.work.shares_context and not activity.fenced:
                     move.share_context()
                 move.end()
         else:
@@ -108,7 +109,7 @@ def _succeeded(activity: Activity) -> None:
     if run.stand_ins and activity.work.kind not in ("fallback", "router"):
         orchestrator.restore(activity)
     if run.fallbacks and activity.work.kind == "function":
-        run.fallbacks.pop(activity.name, None)
+        run.forget_fallback(activity.name)
 
 
 def successor(work: Work, failed: Activity) -> Activity:
@@ -129,15 +130,16 @@ def answer(fallback: Fallback, failed: Activity) -> Any:
     """Run a fallback for sync code, under its own deadline."""
     if fallback.is_skip:
         return fallback.function()
-    activity = successor(fallback.work, failed)
+    activity, function = successor(fallback.work, failed), partial(to_its_end, fallback.function)
     try:
-        return _attempt(activity, _to_its_end, (fallback,), {}, movable=False)
+        return _attempt(activity, function, fallback.args, fallback.kwargs, movable=False)
     finally:
         activity.close()
 
 
-def _to_its_end(fallback: Fallback) -> Any:
-    result = fallback.function(*fallback.args, **fallback.kwargs)
+def to_its_end(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function, sync or async, from sync code."""
+    result = function(*args, **kwargs)
     return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 

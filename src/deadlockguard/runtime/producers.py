@@ -68,11 +68,16 @@ def ended_for_good(name: str, wait: Wait) -> bool:
     scope = scope_of(name, wait.activity.run)
     # No plan covers a plain function, so whatever called it may call it again.
     if not _is_planned(name, scope) and (
-        _may_call(scope.ended[name], wait, has_called=True) or _is_busy_above(wait, scope)
+        _may_call(_last_caller(name, scope), wait, has_called=True) or _is_busy_above(wait, scope)
     ):
         wait.review_by(clock.now() + max(clock.now() - wait.began, 0.01))
         return False
     return ways(name, wait, _THOROUGH) == []
+
+
+def _last_caller(name: str, scope: Run) -> Strand:
+    caller = scope.ended[name]
+    return caller if isinstance(caller, int) else caller() or 0
 
 
 def _is_busy_above(wait: Wait, scope: Run) -> bool:

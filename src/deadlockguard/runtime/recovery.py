@@ -10,6 +10,7 @@ import random
 import time
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 from deadlockguard.errors import IncidentError
 from deadlockguard.incidents.record import Action, Incident
@@ -27,23 +28,26 @@ _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.05, 10.0
 #: A fallback has its activity's own deadline within these bounds, and the longest if it has none.
 _SHORTEST_FALLBACK, _UNLIMITED_FALLBACK = 1.0, 300.0
 
+#: The incidents that ended the last attempt of a leaf that was retried.
+_retried: WeakSet[Incident] = WeakSet()
 _jitter = random.Random()  # our own, so that a seeded program's numbers do not change
 
 
 def decide(
-    activity: Activity, error: Exception, args: Args, kwargs: Kwargs, *, may_retry: bool = True
+    activity: Activity, error: Exception, args: Args, kwargs: Kwargs
 ) -> BackOff | Fallback | None:
     """None means that the error is raised."""
     incidents = _incidents_in(error)
-    if not incidents or (activity.parent is not None and activity.parent.fenced):
+    if not incidents or activity.committed or (activity.parent and activity.parent.fenced):
         return None
     work, incident = activity.work, incidents[0]
-    # A loop that is started afresh goes round the same laps, and pays for them again.
-    if may_retry and activity.attempt < work.policy.retries and incident.kind != "livelock":
+    if _may_retry(activity, incident):
         for each in incidents:
             reporting.add_step(each, "retried")
             reporting.publish(each)
         return BackOff(activity.attempt)
+    if activity.attempt and work.is_leaf:
+        _retried.add(incident)
     answer = work.policy.fallback
     if work.ladder is not None:
         if not work.ladder.escalate(incident) and answer is None:
@@ -51,6 +55,16 @@ def decide(
         if answer is None and not work.routes:
             answer = SKIP
     return None if answer is None else Fallback(activity, answer, incidents, args, kwargs)
+
+
+def _may_retry(activity: Activity, incident: Incident) -> bool:
+    work = activity.work
+    if activity.attempt >= work.policy.retries or activity.yielded:
+        return False
+    if incident.kind == "livelock":  # it would go round the same laps, and pay for them again
+        return False
+    # The whole graph's `retries` are used once, by the innermost work, and not at every level.
+    return work.own.sets("retries") or incident not in _retried
 
 
 def _incidents_in(error: BaseException) -> list[Incident]:

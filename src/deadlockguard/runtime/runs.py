@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 from deadlockguard.runtime.work import PASSED_ON
 
 if TYPE_CHECKING:
+    from weakref import ReferenceType
+
     from deadlockguard.incidents.record import Incident
     from deadlockguard.runtime.activity import Activity
     from deadlockguard.runtime.policy import Policy
     from deadlockguard.runtime.settings import Settings
-    from deadlockguard.runtime.strands import Strand
     from deadlockguard.runtime.waits import Vertex, Wait
 
 
@@ -63,8 +64,8 @@ class Run:
     needs_review = False
     #: By name, the activities in progress here or in a nested run.
     members: _OnFirstUse[dict[str, dict[Activity, None]]] = _OnFirstUse(dict)
-    #: By name, the strand that called the last activity to end.
-    ended: _OnFirstUse[dict[str, Strand]] = _OnFirstUse(dict)
+    #: By name, the strand that called the last activity to end. A task would keep its result.
+    ended: _OnFirstUse[dict[str, int | ReferenceType[Any]]] = _OnFirstUse(dict)
     is_block = False
     on_incident: Callable[[Incident], object] | None = None
     plan: Plan | None = None
@@ -98,6 +99,12 @@ class Run:
             return self.lent
         limits = self.settings.policy.only(*PASSED_ON)
         return limits if self.lent is None else limits.over(self.lent)
+
+    def forget_fallback(self, name: str) -> None:
+        """A real result of `name` has taken the place of any fallback's."""
+        for run in self.lineage():
+            if run.fallbacks:
+                run.fallbacks.pop(name, None)
 
     def lineage(self) -> Iterator[Run]:
         """This run and those around it, innermost first."""

@@ -34,7 +34,7 @@ def iterate(
                     work.ladder.admit(activity)
                 return (yield from _attempt(activity, _start(function, args, kwargs), movable))
             except FAILURES as error:
-                step = decide(activity, error, args, kwargs, may_retry=not activity.yielded)
+                step = decide(activity, error, args, kwargs)
                 if step is None:
                     raise
             if isinstance(step, Fallback):
@@ -134,7 +134,7 @@ async def aiterate(
                     finally:
                         await _aclose(activity, items)
             except FAILURES as error:
-                step = decide(activity, error, args, kwargs, may_retry=not activity.yielded)
+                step = decide(activity, error, args, kwargs)
                 if step is None:
                     raise
             if isinstance(step, Fallback):

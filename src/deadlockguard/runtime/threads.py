@@ -59,6 +59,7 @@ class Move:
         activity.moved = True
         self._activity = activity
         self._context = copy_context()
+        self._context.run(active.set, activity)
         self.busy = False
 
     def run(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -115,7 +116,6 @@ class Move:
         activity = self._activity
         thread = activity.strand = activity.thread = get_ident()
         inside[thread] = activity
-        active.set(activity)
         try:
             return function(*args, **kwargs), []
         except BaseException as error:

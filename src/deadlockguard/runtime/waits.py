@@ -147,7 +147,8 @@ def standing(activity: Activity | None, began: float) -> Standing:
 
 def _recovers(activity: Activity) -> bool:
     policy = activity.work.policy
-    return policy.fallback is not None or policy.retries > activity.attempt
+    has_way_out = policy.fallback is not None or policy.retries > activity.attempt
+    return has_way_out and not activity.committed
 
 
 def who(strand: Strand, activity: Activity | None) -> str:

@@ -37,6 +37,8 @@ class Work:
     #: The settings of the run that this work opens, if it opens one.
     opens: Settings | None = None
     is_method = False
+    #: False where the framework calls it in a copy of the context that nothing reads afterwards.
+    shares_context = True
     #: Who leads this work, if its turns are a fixed list of tasks, each with a name of its own.
     orchestrator: str | None = None
 

@@ -1,0 +1,90 @@
+"""Pays for the guard by sparing a node's sequence of steps the work that nobody can see.
+
+LangGraph runs a node as its code, steps that write the result, and a step for each router. It sets
+up tracing for each step, even for those that are never traced.
+"""
+
+from __future__ import annotations
+
+import copy
+from contextvars import copy_context
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from langchain_core.runnables import Runnable
+
+from deadlockguard.langgraph import private, tracing
+from deadlockguard.langgraph.nodes import GuardedNode
+from deadlockguard.langgraph.visits import Config, Visit, perform
+from deadlockguard.langgraph.works import SubgraphWork
+from deadlockguard.runtime.activity import active, here
+
+
+def shorten(sequence: Any, code: GuardedNode) -> None:
+    """Have `code`, which is the first step of `sequence`, do the later ones where it can."""
+    if sequence is None:
+        return
+    private.start_with(sequence, tracing.start, tracing.astart)
+    writes: list[Any] = list(takewhile(bool, map(private.write_of, sequence.steps[1:])))
+    rest = sequence.steps[1 + len(writes) :]
+    if not rest:
+        sequence.steps, code.writes = [code], writes
+    elif len(rest) == 1 and _can_route_inside(code, private.branch_of(rest[0])):
+        short = copy.copy(sequence)
+        short.steps = [_RoutedNode(code, writes, rest[0])]
+        sequence.invoke = partial(_invoke, copy.copy(sequence), short)
+
+
+def _can_route_inside(code: GuardedNode, branch: Any) -> bool:
+    """Whether the router has just its node's limits, and would leave its thread when that does."""
+    if branch is None or isinstance(code.work, SubgraphWork):
+        return False
+    router = branch.path.work
+    return router.endpoint is None and router.moves == code.work.moves
+
+
+def _invoke(whole: Any, short: Any, input: Any, config: Config) -> Any:
+    # A handler expects to hear of a router on the thread on which it heard of the node.
+    return (whole if tracing.is_heard(config) else short).invoke(input, config)
+
+
+class _RoutedNode(Runnable[Any, Any]):
+    """A node's code and its router in one activity, which saves a handover to a worker."""
+
+    def __init__(self, code: GuardedNode, writes: list[Any], route: Any) -> None:
+        self.code, self.writes, self.route = code, writes, route
+        self.plain_route = private.with_path(route, private.branch_of(route).path.plain)
+
+    def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+        onward = _Onward(self, config)
+        return self.code.run(input, config, onward.inside, onward.after)
+
+
+class _Onward:
+    """What follows the code in one call of a routed node."""
+
+    __slots__ = ("_config", "_context", "_is_done", "_node")
+
+    def __init__(self, node: _RoutedNode, config: Config) -> None:
+        self._node, self._is_done = node, False
+        # Taken now, since the router must not see what the code does to either.
+        self._context = copy_context()
+        self._config = {**config, "callbacks": config["callbacks"].copy()}
+
+    def inside(self, visit: Visit, *inputs: Any) -> Any:
+        result, activity = perform(visit, *inputs), here()
+        if not activity.commit():
+            return result
+        self._is_done = True
+        self._context.run(active.set, activity)
+        return self._go_on(visit, result, self._node.plain_route)
+
+    def after(self, visit: Visit, result: Any, config: Config) -> Any:
+        return result if self._is_done else self._go_on(visit, result, self._node.route)
+
+    def _go_on(self, visit: Visit, result: Any, route: Any) -> Any:
+        self._node.code.hand_on(visit, result, self._config)
+        for write in self._node.writes:
+            write(result, self._config)
+        return self._context.run(route.invoke, result, self._config)
