@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar, Unpack, cast, overload
 
 from deadlockguard.frameworks import framework_of
@@ -13,7 +14,7 @@ from deadlockguard.runtime import sharing
 from deadlockguard.runtime.activity import active
 from deadlockguard.runtime.calls import Function, acall, call
 from deadlockguard.runtime.policy import Policy, PolicyFields
-from deadlockguard.runtime.streams import aiterate, first_step, iterate
+from deadlockguard.runtime.streams import aiterate, iterate, relaying
 from deadlockguard.runtime.work import Work
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -161,25 +162,12 @@ def _generator(work: Work, function: Function) -> Function:
 
 
 def _async_generator(work: Work, function: Function) -> Function:
-    async def guarded(*args: Any, **kwargs: Any) -> Any:
-        covered = _is_covered(work)
-        items = function(*args, **kwargs) if covered else aiterate(work, function, args, kwargs)
-        resume, value = first_step(items), None
-        try:  # there is no `yield from` for async generators
-            while True:
-                item = await resume(value)
-                try:
-                    resume, value = items.asend, (yield item)
-                except GeneratorExit:
-                    raise
-                except BaseException as error:
-                    resume, value = items.athrow, error
-        except StopAsyncIteration:
-            return
-        finally:
-            await items.aclose()
+    def opening(*args: Any, **kwargs: Any) -> nullcontext[Any]:
+        if _is_covered(work):
+            return nullcontext(function(*args, **kwargs))
+        return nullcontext(aiterate(work, function, args, kwargs))
 
-    return guarded
+    return relaying(opening)
 
 
 _WRAPPERS = {

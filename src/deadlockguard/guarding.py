@@ -7,6 +7,7 @@ from typing import TypeVar, Unpack
 
 from deadlockguard.frameworks import framework_of
 from deadlockguard.runtime.settings import GuardFields, Settings
+from deadlockguard.text import kind_of
 
 App = TypeVar("App")
 
@@ -22,7 +23,7 @@ def guard(app: App, /, **settings: Unpack[GuardFields]) -> App:
     framework = framework_of(app)
     if framework is None:
         raise TypeError(
-            f"guard() cannot guard {type(app).__name__} objects. It takes a compiled LangGraph "
+            f"guard() cannot guard {kind_of(app)}. It takes a compiled LangGraph "
             "graph, or a CrewAI Crew, Agent or Flow instance. For a function, use @agent_endpoint."
         )
     adapter = importlib.import_module(f"deadlockguard.{framework}.guarding")

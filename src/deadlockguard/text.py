@@ -12,4 +12,5 @@ def kind_of(thing: object) -> str:
     """What an error calls an object that is of no use to us: "a dict", "the class Crew"."""
     if isinstance(thing, type):
         return f"the class {thing.__name__}"
-    return f"a {type(thing).__name__}"
+    name = type(thing).__name__
+    return f"an {name}" if name[:1].lower() in "aeio" else f"a {name}"

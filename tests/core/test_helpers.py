@@ -204,3 +204,13 @@ def test_a_detached_thread_holds_up_neither_its_loop_nor_the_exit(tmp_path, pool
         print(asyncio.run(stuck()))
     """
     assert run_script(tmp_path, script, timeout=20) == "fallback\nstill joined\n"
+
+
+def test_the_size_of_an_event_loops_pool_is_known_once_it_has_one():
+    async def main():
+        loop = asyncio.get_running_loop()
+        before = helpers.default_pool_size(loop)
+        loop.set_default_executor(futures.ThreadPoolExecutor(3))
+        return before, helpers.default_pool_size(loop)
+
+    assert asyncio.run(main()) == (None, 3)

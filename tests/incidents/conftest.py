@@ -10,7 +10,7 @@ def path(tmp_path):
     """Where a test's store goes. Whatever it chose is forgotten afterwards."""
     yield tmp_path / "incidents.db"
     store_incidents(None)
-    assert writer.flush(30)
+    assert writer.current().flush(30)
 
 
 @pytest.fixture

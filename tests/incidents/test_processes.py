@@ -72,7 +72,7 @@ def test_processes_that_create_and_fill_one_store_at_once_lose_nothing(path):
         input()
         for _ in range(20):
             happen()
-            assert writer.flush(30)
+            assert writer.current().flush(30)
     """
     processes = [program(code, path) for _ in range(5)]
     for process in processes:
@@ -131,7 +131,7 @@ def test_a_full_disk_is_reported_once_and_writing_resumes(path, room):
         for _ in range(3):
             for _ in range(400):
                 happen()
-            assert not writer.flush(30)
+            assert not writer.current().flush(30)
         resource.setrlimit(resource.RLIMIT_FSIZE, plenty)
     """
     _, err = finish(program(code, path))

@@ -20,7 +20,7 @@ def execute(path, script):
 def saved(*incidents):
     for incident in incidents:
         save(incident)
-    return writer.flush(30)
+    return writer.current().flush(30)
 
 
 @pytest.mark.parametrize("text", ["plain", "'); DROP TABLE incidents;--", '日本語\0\n\ud800"\\'])
@@ -137,8 +137,8 @@ def test_what_a_locked_file_held_up_is_written_once_it_is_free(path):
         db.execute("BEGIN EXCLUSIVE")
         save(stall())
         save(stall())
-        assert not writer.flush(0.3)
-    assert writer.flush(30)
+        assert not writer.current().flush(0.3)
+    assert writer.current().flush(30)
     assert len(stored(path)) == 2
 
 
@@ -149,7 +149,7 @@ def test_a_path_that_cannot_be_written_warns_once_and_is_tried_again(path, caplo
     assert not saved(stall())
     assert ["cannot be stored" in message for message in caplog.messages] == [True]
     path.unlink()
-    assert writer.flush(30)
+    assert writer.current().flush(30)
     assert len(stored(path / "inner.db")) == 2
 
 
@@ -169,7 +169,7 @@ def test_a_hung_disk_blocks_nobody_and_the_backlog_is_bounded(path, monkeypatch,
     for _ in range(100):
         save(stall())
     released.set()
-    assert writer.flush(30)
+    assert writer.current().flush(30)
     assert len(stored(path)) == 11
     assert "Some incidents were not stored" in caplog.text
 
@@ -183,5 +183,5 @@ def test_incidents_from_many_threads_are_all_kept(path):
         thread.start()
     for thread in threads:
         thread.join()
-    assert writer.flush(30)
+    assert writer.current().flush(30)
     assert len(stored(path)) == 1600

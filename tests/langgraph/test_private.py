@@ -1,6 +1,5 @@
 """What we assume of LangGraph's and LangChain's internals, tried on unguarded graphs."""
 
-import asyncio
 import sys
 
 import pytest
@@ -222,11 +221,3 @@ def test_a_tool_node_answers_in_the_shape_of_its_input():
     assert private.answer_each(ToolNode([plain]), calls, lambda call: call["id"]) == {
         "messages": ["1"]
     }
-
-
-def test_the_size_of_the_event_runners_pool():
-    async def main():
-        await asyncio.to_thread(int)
-        return private.default_pool_size()
-
-    assert asyncio.run(main()) >= 5

@@ -246,3 +246,14 @@ def test_a_loop_that_leaves_on_its_last_lap():
 def test_a_run_of_exactly_max_steps():
     app = ring(lambda state: state["n"] == 10, a=lambda state: {"n": state["n"] + 1})
     assert finish(app, {"n": 0}, max_steps=10) == []
+
+
+def test_progress_that_only_a_subgraph_without_loops_shows():
+    def work(state):
+        model.invoke("next")
+        return {"text": prose(model.calls)}
+
+    model = scripted()
+    inner = StateGraph(State).add_node(work).add_edge(START, "work").compile()
+    app = ring(lambda state: model.calls >= LAPS, step=lambda state: inner.invoke({}) and None)
+    assert finish(app) == []

@@ -2,6 +2,7 @@ import asyncio
 import time
 import uuid
 from datetime import datetime
+from functools import partial
 
 import pytest
 from langchain.agents import create_agent
@@ -268,3 +269,20 @@ def test_runaway_nesting_is_reported_and_stopped_past_max_steps():
     with dg.run() as run, pytest.raises(dg.LivelockError, match="max_steps=35"):
         app.invoke({"n": 0})
     assert outcomes(run) == [("livelock", "reported"), ("livelock", "raised")]
+
+
+def test_a_loop_that_the_graph_does_not_show(invoke):
+    def desk(state):
+        return replies[model.invoke("Who refunds an order?").content]()
+
+    model, replies = scripted(), {"same": partial(Command, goto="desk")}
+    app = StateGraph(State).add_node(desk).add_edge(START, "desk").compile()
+    assert stopped(app, HI, invoke).chain == ["desk", "desk"]
+    assert model.calls in (25, 26)
+
+
+def test_a_loop_around_a_graph_that_has_none():
+    model = scripted()
+    ask = StateGraph(State).add_node("ask", lambda state: {"text": model.invoke("hi").content})
+    stopped(ring(step=ask.add_edge(START, "ask").compile()))
+    assert model.calls == 25

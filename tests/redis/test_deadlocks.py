@@ -262,6 +262,19 @@ def test_a_semaphore_is_deadlocked_only_once_all_its_holders_are(cluster):
     assert incident.victim == "b" and {p.name for p in incident.parties} == {"writer", "a", "b"}
 
 
+def test_an_async_attempt_under_a_timeout_is_no_deadlock(cluster):
+    async def attempt():
+        async with lock("x"):
+            other.say()
+            async with asyncio.timeout(1.5), lock("y"):
+                pass
+
+    other = cluster.start(agent, "other", "y", "x").arrived()
+    with dg.run() as run, pytest.raises(TimeoutError):
+        asyncio.run(attempt())
+    assert (other.hear(), run.incidents) == ("done", [])
+
+
 def test_a_wait_with_a_timeout_is_no_deadlock(cluster):
     other = cluster.start(agent, "other", "y", "x").arrived()
     with lock("x"):

@@ -9,11 +9,11 @@ from typing import Any
 from deadlockguard.crewai import outputs, private, seams
 from deadlockguard.crewai.guards import Guard, name_of
 from deadlockguard.crewai.steps import Kickoff, Step
-from deadlockguard.errors import IncidentError, StallError
+from deadlockguard.errors import IncidentError
 from deadlockguard.incidents.record import Incident
 from deadlockguard.incidents.wording import for_model, seconds
 from deadlockguard.loops import live
-from deadlockguard.runtime import clock, deadlines, stopping
+from deadlockguard.runtime import clock, deadlines
 from deadlockguard.runtime.activity import Activity, current
 from deadlockguard.runtime.orchestrator import RoundRobin
 from deadlockguard.runtime.policy import DEFAULT, Policy
@@ -36,6 +36,11 @@ class Assignment(Step):
     def fallback_input(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         return (self.task,), {}
 
+    def tell_later_tasks(self) -> None:
+        """Have the crew, guarded or not, say in their context that this result is partial."""
+        if self.agent.crew is not None and not isinstance(self.agent.crew, str):
+            seams.extend(self.agent.crew)
+
 
 class AgentStep(Assignment):
     """An agent at work. Under a task, which has the policy, it only lends chains its name."""
@@ -47,7 +52,9 @@ class AgentStep(Assignment):
     def end(self, activity: Activity, outcome: Any) -> None:
         limit = getattr(self.agent, "max_execution_time", None)
         if limit and type(outcome) is TimeoutError and "max_execution_time" in str(outcome):
-            _stop_as_asked(activity, limit)
+            # CrewAI's own timeout raises on time, and leaves the work running.
+            detail = f"past its max_execution_time of {seconds(limit)}"
+            deadlines.time_out(activity, detail, clock.now())
         if not activity.fenced and _user_of(self.agent) is activity and _has_unwound(outcome):
             del private.notes(self.agent)[_USER]
         live.finished(activity, getattr(outcome, "raw", outcome))
@@ -65,8 +72,7 @@ class Job(AgentStep):
     def stand_in(self, result: Any, incident: Incident) -> Any:
         if (failures := private.active_tool_failures()) is not None:
             failures.append(outputs.mark(name_of(self.task), incident))
-        if self.agent.crew is not None and not isinstance(self.agent.crew, str):
-            seams.extend(self.agent.crew)  # so that it tells later tasks
+        self.tell_later_tasks()
         return outputs.as_text(result)
 
 
@@ -117,14 +123,6 @@ def claim_executor(agent: Any) -> None:
 def _has_unwound(outcome: object) -> bool:
     """After a cancellation, a step of the executor may still be running on another thread."""
     return isinstance(outcome, Exception) or not isinstance(outcome, BaseException)
-
-
-def _stop_as_asked(activity: Activity, limit: float) -> None:
-    """CrewAI's own timeout raises on time, and leaves the work running."""
-    now, detail = clock.now(), f"past its max_execution_time of {seconds(limit)}"
-    incident = deadlines.describe("timeout", activity, detail, now - activity.started, now)
-    incident.victim = activity.name
-    stopping.stop(activity, StallError(incident))
 
 
 def assignment_here() -> Assignment | None:

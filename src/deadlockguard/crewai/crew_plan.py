@@ -10,8 +10,9 @@ from crewai import Task
 from crewai.tasks.conditional_task import ConditionalTask
 
 from deadlockguard.crewai import private
-from deadlockguard.crewai.guards import agents_of, name_of
+from deadlockguard.crewai.guards import name_of
 from deadlockguard.crewai.steps import Kickoff, Step
+from deadlockguard.crewai.topology import agents_of
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.waits import Gate, Vertex, is_running, owner
 

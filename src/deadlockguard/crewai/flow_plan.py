@@ -18,6 +18,7 @@ from deadlockguard.crewai import private
 from deadlockguard.crewai.guards import Guard
 from deadlockguard.crewai.steps import Step
 from deadlockguard.crewai.topology import read_flow
+from deadlockguard.runtime import helpers
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.waits import Gate, Vertex, is_running, owner
 from deadlockguard.static.topology import Topology
@@ -119,7 +120,8 @@ class FlowPlan:
         queued = [
             call for call in leaves if call.is_sync and not (call.step and call.step.activity)
         ]
-        is_full = len(in_pool) >= private.pool_size(self._loop)
+        threads = helpers.default_pool_size(self._loop)  # on which CrewAI runs sync methods
+        is_full = threads is not None and len(in_pool) >= threads
         if is_full and queued and len(running) + len(queued) == len(leaves):
             fix = "make the methods that wait async, so that they hold no thread."
             return [Gate("a pool thread", in_pool, any_of=True, fix=fix)]

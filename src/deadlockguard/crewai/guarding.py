@@ -12,8 +12,9 @@ from pydantic import model_validator
 
 from deadlockguard.crewai import handlers, private  # noqa: F401
 from deadlockguard.crewai.assignments import check_workers
-from deadlockguard.crewai.guards import Guard, agents_of, attach, guard_of, name_of, tool_keys
+from deadlockguard.crewai.guards import Guard, attach, guard_of, name_of, tool_keys
 from deadlockguard.crewai.outputs import is_partial
+from deadlockguard.crewai.topology import agents_of
 from deadlockguard.runtime.orchestrator import RoundRobin
 from deadlockguard.runtime.policy import reject_unknown
 from deadlockguard.runtime.settings import KEYWORDS, Settings

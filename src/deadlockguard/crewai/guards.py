@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from crewai import Crew, Task
+from crewai import Task
 from crewai.utilities.string_utils import sanitize_tool_name
 
 from deadlockguard.crewai import private, seams
@@ -73,8 +73,3 @@ def tool_keys(tool: Any, users: Iterable[str]) -> list[str]:
     """Its name as the model writes it and as the user did, alone and then in paths."""
     names = [sanitize_tool_name(tool.name), tool.name]
     return [*names, *(f"{user}/{name}" for user in users for name in names)]
-
-
-def agents_of(crew: Crew) -> list[Any]:
-    members = [*crew.agents, *(task.agent for task in crew.tasks), crew.manager_agent]
-    return list({id(agent): agent for agent in members if agent is not None}.values())

@@ -224,13 +224,10 @@ def definition(flow: Any) -> Any:
 
 
 def flow_function(flow: Any, name: str) -> Any:
-    method = getattr(flow, name, None) if isinstance(flow, type) else flow._methods.get(name)
-    return method.unwrap() if method is not None and hasattr(method, "unwrap") else method
-
-
-def pool_size(loop: object) -> float:
-    """How many sync methods run at once: CrewAI uses the event loop's default pool."""
-    return getattr(getattr(loop, "_default_executor", None), "_max_workers", float("inf"))
+    method: Any = getattr(flow, name, None) if isinstance(flow, type) else flow._methods.get(name)
+    while hasattr(method, "unwrap"):
+        method = method.unwrap()
+    return method
 
 
 def triggers(condition: Any) -> list[str]:

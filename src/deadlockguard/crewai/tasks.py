@@ -51,8 +51,7 @@ class TaskStep(Assignment):
         return outputs.task_output(self.task, role, result, outputs.mark(self.name, incident))
 
     def stand_in(self, result: Any, incident: Incident) -> TaskOutput:
-        if self.agent.crew is not None and not isinstance(self.agent.crew, str):
-            seams.extend(self.agent.crew)  # so that it tells later tasks, guarded or not
+        self.tell_later_tasks()
         record = outputs.mark(self.name, incident)
         return outputs.task_output(self.task, self.agent.role, result, record)
 

@@ -50,12 +50,16 @@ def task_name(task: Task) -> str:
     return " ".join(task.description.split(maxsplit=_NAME_WORDS)[:_NAME_WORDS])
 
 
+def agents_of(crew: Crew) -> list[Any]:
+    members = [*crew.agents, *(task.agent for task in crew.tasks), crew.manager_agent]
+    return list({id(agent): agent for agent in members if agent is not None}.values())
+
+
 def read_crew(crew: Crew) -> Topology:
     reads = {id(t): t.context if isinstance(t.context, list) else None for t in crew.tasks}
     outsiders = [t for context in reads.values() for t in context or () if id(t) not in reads]
     names = _distinct((id(task), task_name(task)) for task in [*crew.tasks, *outsiders])
-    members = [*crew.agents, *(task.agent for task in crew.tasks), crew.manager_agent]
-    agents = {id(agent): agent for agent in members if agent is not None}
+    agents = {id(agent): agent for agent in agents_of(crew)}
     roles = _distinct((key, agent.role.strip()) for key, agent in agents.items())
     tasks: dict[int, CrewTask] = {}
     for task in crew.tasks:
@@ -96,7 +100,7 @@ def read_flow(flow: Any) -> Topology:
     declared = topology.habits
 
     def habits(node: str) -> Habits:
-        names, raises, reads_terminal = uses([_function(cls, node)], owner=cls)
+        names, raises, reads_terminal = uses([private.flow_function(cls, node)], owner=cls)
         pauses = declared(node).pauses or reads_terminal or not names.isdisjoint(_ASKING)
         return Habits(pauses, raises=raises)
 
@@ -104,15 +108,8 @@ def read_flow(flow: Any) -> Topology:
     return topology
 
 
-def _function(cls: type, name: str) -> object:
-    method: Any = getattr(cls, name, None)
-    while hasattr(method, "unwrap"):
-        method = method.unwrap()
-    return method
-
-
 def _read_method(cls: type, name: str, definition: Any) -> FlowMethod:
-    function = _function(cls, name)
+    function = private.flow_function(cls, name)
     feedback = definition.human_feedback
     method = FlowMethod(
         name,

@@ -44,11 +44,6 @@ def current() -> Writer:
     return _writers.get(pid) or _writers.setdefault(pid, Writer())
 
 
-def flush(timeout: float = PATIENCE) -> bool:
-    """Wait for what has been handed over to be written, and return whether none is left."""
-    return current().flush(timeout)
-
-
 def _flush_at_exit() -> None:
     writer = current()
     if not writer.gave_up and not writer.flush(PATIENCE):
@@ -94,6 +89,7 @@ class Writer:
             _flush_at_exit()  # The caller is an exit handler, and ours may have had its turn.
 
     def flush(self, timeout: float) -> bool:
+        """Wait for what has been handed over to be written, and return whether none is left."""
         if self._started.locked():
             self._requests.put(over := threading.Event())
             return over.wait(timeout) and not self._waiting

@@ -20,7 +20,7 @@ from deadlockguard.langgraph.topology_code import is_graph
 from deadlockguard.runtime.activity import here
 from deadlockguard.runtime.calls import acall, call
 from deadlockguard.runtime.settings import Settings
-from deadlockguard.runtime.streams import aiterate, first_step, iterate
+from deadlockguard.runtime.streams import aiterate, iterate, relaying
 from deadlockguard.runtime.work import Work, run_work
 from deadlockguard.text import kind_of
 from deadlockguard.validation import enforce
@@ -112,17 +112,8 @@ def _stream(graph: Any, plain: type, /, *args: Any, **kwargs: Any) -> Iterator[A
         yield from once.stream(*args, **kwargs)
 
 
-async def _astream(graph: Any, plain: type, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+@relaying
+@contextmanager
+def _astream(graph: Any, plain: type, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
     with _opened(graph, plain) as once:
-        chunks = once.astream(*args, **kwargs)
-        resume, value = first_step(chunks), None
-        while True:
-            try:
-                chunk = await resume(value)
-            except StopAsyncIteration:
-                break
-            try:
-                resume, value = chunks.asend, (yield chunk)
-            except BaseException as error:
-                # Not `aclose`: an event loop that is ending may cut that short, with a warning.
-                resume, value = chunks.athrow, error
+        yield once.astream(*args, **kwargs)

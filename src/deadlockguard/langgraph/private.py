@@ -6,7 +6,6 @@ A "task" is one call of a node or of a `@task`, and `conf` is its `config["confi
 
 from __future__ import annotations
 
-import asyncio
 import copy
 import ctypes
 import inspect
@@ -356,12 +355,6 @@ def slots(runner: Runner) -> int | None:
     if runner["submit"]() != submit:  # a server has put in a pool of its own
         return None
     return max_concurrency(runner) if is_async(runner) else submit.__self__.executor._max_workers
-
-
-def default_pool_size() -> int:
-    """How many threads the running event loop's own pool may have, or 0 if it has none yet."""
-    pool = getattr(asyncio.get_running_loop(), "_default_executor", None)
-    return int(getattr(pool, "_max_workers", 0))
 
 
 def uncache(runner: Runner, task_id: str) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from deadlockguard.langgraph import private
-from deadlockguard.langgraph.crowd import Crowd
 from deadlockguard.runtime.activity import Activity
+from deadlockguard.runtime.crowd import Crowd
 from deadlockguard.runtime.waits import Gate, Vertex, is_running, owner
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ from langgraph.errors import GraphInterrupt, ParentCommand
 
 from deadlockguard.errors import Abandoned
 from deadlockguard.langgraph import dropped, interrupts, private
-from deadlockguard.langgraph.crowd import Crowd
 from deadlockguard.langgraph.schedule import Schedule
 from deadlockguard.loops import live
 from deadlockguard.runtime.activity import Activity, check_fence, heartbeat, here
 from deadlockguard.runtime.clock import NEVER
+from deadlockguard.runtime.crowd import Crowd
 from deadlockguard.runtime.policy import UNSET
 
 Config = Any

@@ -66,7 +66,7 @@ class Part:
 
     def _read(self, key: str, vertex: Vertex) -> None:
         if isinstance(vertex, SharedWait):
-            if vertex.limit == NEVER:
+            if vertex.limit == NEVER and not vertex.is_attempt:
                 self.needs[key] = [vertex.label, vertex.lock.permits]
             return
         any_of, blockers = self._view.needs(vertex)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import sys
 from typing import Any, Self
 
 from deadlockguard.incidents import delivery
@@ -35,7 +36,9 @@ class SharedSemaphore(Semaphore):
         with _Attempt(share) as attempt:
             if attempt.is_worthwhile:
                 attempt.reply = await share.worker.arequest(attempt.request)
-        return _entered(attempt.lease or await ablock(SharedWait(share)))
+        return _entered(
+            attempt.lease or await ablock(SharedWait(share).awaited_in(sys._getframe(1)))
+        )
 
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         if (lease := self._let_go()) is None:

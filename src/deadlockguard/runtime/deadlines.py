@@ -85,8 +85,7 @@ def _enforce(activity: Activity, now: float) -> None:
     if activity.deadline <= now:
         setting = "run_timeout" if activity.work.kind == "run" else "timeout"
         whose = "its fallback is " if activity.work.kind == "fallback" else ""
-        detail = f"{whose}past its {setting} of {seconds(policy.timeout or 0)}"
-        _stop(activity, describe("timeout", activity, detail, now - activity.started, now))
+        time_out(activity, f"{whose}past its {setting} of {seconds(policy.timeout or 0)}", now)
         return
     silence = now - activity.progress
     detail = f"no progress for {seconds(silence)}"
@@ -94,6 +93,10 @@ def _enforce(activity: Activity, now: float) -> None:
         _stop(activity, describe("stall", activity, f"{detail} (idle_timeout)", silence, now))
     elif _first_time(activity, "stall", activity.progress) and _leaves(activity) == [activity]:
         reporting.report(describe("stall", activity, detail, silence, now), activity)
+
+
+def time_out(activity: Activity, detail: str, now: float) -> None:
+    _stop(activity, describe("timeout", activity, detail, now - activity.started, now))
 
 
 def _stop(activity: Activity, incident: Incident) -> None:

@@ -170,6 +170,11 @@ def _all_of(wait: FrameType, timed: bool) -> list[Any]:
     return list(given["fs"]) if (timed or to_the_end) and type(given.get("fs")) is set else []
 
 
+def default_pool_size(loop: asyncio.AbstractEventLoop) -> int | None:
+    """How many threads an event loop's own pool may have, once it has one."""
+    return getattr(getattr(loop, "_default_executor", None), "_max_workers", None)
+
+
 def threads_by_future() -> dict[object, int]:
     return {item.future: thread for thread, item in work_items().items()}
 

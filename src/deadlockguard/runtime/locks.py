@@ -6,7 +6,9 @@ moment sees a permit without a holder, and rightly concludes that its taker is r
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from deadlockguard.errors import Abandoned, StallError
@@ -15,7 +17,7 @@ from deadlockguard.runtime import chains, clock, order, reporting
 from deadlockguard.runtime.activity import active
 from deadlockguard.runtime.blocking import ablock, block
 from deadlockguard.runtime.clock import Duration, seconds
-from deadlockguard.runtime.plain import looks  # noqa: F401 (gives the watchdog its duties)
+from deadlockguard.runtime.plain import attempts, looks  # noqa: F401 (a watchdog duty)
 from deadlockguard.runtime.policy import whole_number
 from deadlockguard.runtime.queues import Queue, held
 from deadlockguard.runtime.rules import FREE, Need
@@ -59,7 +61,7 @@ class Semaphore:
 
     async def __aenter__(self) -> Self:
         if not self._try():
-            self._granted(await ablock(LockWait(self)))
+            self._granted(await ablock(LockWait(self).awaited_in(sys._getframe(1))))
         return self
 
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
@@ -192,12 +194,18 @@ class Lock(Semaphore):
 
 class LockWait(Wait):
     is_lock = True
+    #: The user's own time limit will end it, so it is part of no deadlock.
+    is_attempt = False
     _inversion_reported = False
 
     def __init__(self, lock: Semaphore, timeout: float | None = None) -> None:
         super().__init__(lock.name, timeout)
         self.lock, self.has_one_blocker = lock, lock.permits == 1
         self.holder: Owner = self.strand, active.get()
+
+    def awaited_in(self, frame: FrameType) -> Self:
+        self.is_attempt = attempts.is_attempt(frame)
+        return self
 
     def enlist(self) -> None:
         self.lock.queue.add(self)
@@ -213,7 +221,7 @@ class LockWait(Wait):
 
     def needs(self, view: View) -> Need[Vertex]:
         holders = self.lock.holders[:]
-        if len(holders) < self.lock.permits or self.expires != clock.NEVER:
+        if len(holders) < self.lock.permits or self.expires != clock.NEVER or self.is_attempt:
             return FREE
         if len(holders) > 1:
             now = clock.now()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from deadlockguard.errors import Abandoned
@@ -116,7 +117,7 @@ async def aiterate(
                     await work.ladder.aadmit(activity)
                 with activity:
                     items = function(*args, **kwargs)
-                    resume, value = first_step(items), None
+                    resume, value = _first_step(items), None
                     try:
                         while True:
                             item = await run_inline(activity, resume, (value,), {})
@@ -150,7 +151,29 @@ async def aiterate(
             await reporting.asee_delivered(activity)
 
 
-def first_step(items: AsyncItems) -> Callable[[Any], Any]:
+def relaying(
+    opening: Callable[..., AbstractContextManager[AsyncItems]],
+) -> Callable[..., AsyncItems]:
+    """An async generator function that does `with opening(...) as items: yield from items`."""
+
+    async def relay(*args: Any, **kwargs: Any) -> AsyncItems:
+        with opening(*args, **kwargs) as items:
+            resume, value = _first_step(items), None
+            while True:
+                try:
+                    item = await resume(value)
+                except StopAsyncIteration:
+                    break
+                try:
+                    resume, value = items.asend, (yield item)
+                except BaseException as error:
+                    # Not `aclose`: an event loop that is ending may cut that short, with a warning.
+                    resume, value = items.athrow, error
+
+    return relay
+
+
+def _first_step(items: AsyncItems) -> Callable[[Any], Any]:
     """`items.asend`, for a generator that its caller will close.
 
     A loop that ends closes all the generators that it knows of at once, and would get in the way.

@@ -44,6 +44,8 @@ class Reading:
     wanted: Use | None = None
     #: Inside a block that will cancel it after a time, such as `asyncio.timeout`.
     bounded: bool = False
+    #: That block is the innermost, so that nothing was taken inside it.
+    ends_in_limit: bool = False
 
 
 def read(frame: FrameType) -> Reading:
@@ -64,6 +66,12 @@ def _read(code: CodeType, filename: str, offset: int) -> Reading:
             if _end(node) == (where.end_lineno, where.end_col_offset) and (lock := _taken_by(node)):
                 reading.wanted = Use(lock, by_with=False)
     return reading
+
+
+@lru_cache(maxsize=4096)
+def may_limit_time(code: CodeType) -> bool:
+    """False for nearly all code that sets no time limit, without the cost of reading its source."""
+    return any(map(_TIME_LIMIT.search, code.co_names + code.co_freevars))
 
 
 def held_at_yield(code: CodeType) -> list[Use]:
@@ -208,7 +216,9 @@ def _read_at(function: _Definition, place: _Place, done: list[dis.Instruction]) 
         if isinstance(node, ast.If) and _begin(node.body[0]) <= place < _end(node.body[-1]):
             by_hand.append((_taken_by(node.test, limited=True), _end(node.test)))
         for lock, since in by_hand:
-            reading.held += _held_by_hand(function, lock, since, place) if lock else []
+            if lock and (uses := _held_by_hand(function, lock, since, place)):
+                reading.held += uses
+                reading.ends_in_limit = False
         if isinstance(node, ast.With | ast.AsyncWith):
             _read_with(node, place, done, reading)
     return reading
@@ -232,7 +242,8 @@ def _read_with(
     for item in node.items[:entered]:
         lock = item.context_expr
         maker = ast.unparse(lock.func) if isinstance(lock, ast.Call) else ""
-        reading.bounded |= bool(_TIME_LIMIT.search(maker))
+        reading.ends_in_limit = bool(_TIME_LIMIT.search(maker))
+        reading.bounded |= reading.ends_in_limit
         if maker.endswith("ExitStack") and item.optional_vars:
             lock = item.optional_vars
         reading.held += _unless_rebound(lock, body, by_with=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 
-from deadlockguard.langgraph import private
+from deadlockguard.runtime import helpers
 
 _THREADS = 32
 _PACE = 0.05
@@ -18,7 +18,7 @@ _PACE = 0.05
 class Crowd:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._room = max(_THREADS, private.default_pool_size())
+        self._room = max(_THREADS, helpers.default_pool_size(self._loop) or 0)
         self._queue: deque[asyncio.Future[None]] = deque()
         self._is_pacing = False
 
