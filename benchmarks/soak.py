@@ -1,218 +1,152 @@
 """Many runs at once, with faults injected. Exits with 1 unless every one ends as it should.
 
-python benchmarks/soak.py [--runs 100000] [--at-once 1000] [--seed 0]
+python benchmarks/soak.py [core] [langgraph] [crewai] [--runs 100000] [--at-once 1000] [--seed 0]
+
+With no suite named, it mixes all that are installed. To tell a framework's own growth from the
+guard's, compare `--only healthy` with `--only healthy --unguarded`.
 """
 
 import argparse
 import asyncio
+import faulthandler
+import functools
 import gc
+import importlib.util
+import linecache
 import logging
+import os
 import random
 import sys
+import tempfile
 import threading
 import time
+import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+
+from soak_kit import LONG, SCENARIOS, TRIAL, Trial, on_thread
 
 import deadlockguard as dg
 
-LONG = 600
-SHORT = 0.05
 THREADS = 100
-
-guarded = dg.agent_endpoint(timeout=LONG)
-falls_back = dg.agent_endpoint(timeout=LONG, fallback=lambda: "fallback")
-times_out = dg.agent_endpoint(timeout=SHORT, fallback=lambda: "fallback")
-#: Contended by all the healthy runs, which take them in one order.
-API, DB = dg.Semaphore("api", 8), dg.Lock("db")
-
-#: Each scenario with its weight, its result and the kinds of the incidents that it must give.
-SCENARIOS = []
+#: The threads that stay for the life of a process: ours, and those of CrewAI's event bus.
+LASTING = "MainThread", "deadlockguard-watchdog", "CrewAI"
+MOST_NEW_BLOCKS = 2000
+LRU_CACHE = type(functools.cache(int))
 
 
-def scenario(weight, result, *kinds):
-    return lambda function: SCENARIOS.append((function, weight, result, list(kinds)))
-
-
-def raised(function, *args):
-    try:
-        return function(*args)
-    except BaseException as error:
-        return type(error)
-
-
-@scenario(20, "fine")
-def healthy(release):
-    @guarded
-    def step():
-        with API, DB:
-            dg.provide("result", "fine")
-        return dg.wait_for("result")
-
-    return step()
-
-
-@scenario(40, "fine")
-async def healthy_async(release):
-    @guarded
-    async def producer():
-        async with API, DB:
-            dg.provide("result", "fine")
-
-    return (await asyncio.gather(guarded(dg.await_for)("result", by="producer"), producer()))[0]
-
-
-@scenario(5, [0, 1, 2])
-def healthy_stream(release):
-    return list(guarded(lambda: (yield from range(3)))())
-
-
-@scenario(3, ["done", "fallback"], "deadlock")
-def deadlock(release):
-    x, y, both_hold = dg.Lock("x"), dg.Lock("y"), threading.Barrier(2)
-
-    @falls_back
-    def take(first, second):
-        with first:
-            both_hold.wait()
-            with second:
-                return "done"
-
-    with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(copy_context().run, take, x, y)
-        return sorted([take(y, x), other.result()])
-
-
-async def cross(x, y):
-    both_hold = asyncio.Barrier(2)
-
-    @falls_back
-    async def take(first, second):
-        async with first:
-            await both_hold.wait()
-            async with second:
-                return "done"
-
-    return sorted(await asyncio.gather(take(x, y), take(y, x)))
-
-
-@scenario(6, ["done", "fallback"], "deadlock")
-async def deadlock_async(release):
-    return await cross(dg.Lock("x"), dg.Lock("y"))
-
-
-@scenario(0.2, ["done", "fallback"], "deadlock")
-async def deadlock_on_plain_locks(release):
-    return await cross(asyncio.Lock(), asyncio.Lock())
-
-
-@scenario(3, "fallback", "timeout")
-def hang(release):
-    return times_out(release.wait)()
-
-
-@scenario(6, "fallback", "timeout")
-async def hang_async(release):
-    return await times_out(asyncio.Event().wait)()
-
-
-@scenario(2, ZeroDivisionError, "timeout")
-def raising_fallback(release):
-    return raised(dg.agent_endpoint(release.wait, timeout=SHORT, fallback=lambda: 1 / 0))
-
-
-@scenario(0.5, "fallback", "timeout")
-def stuck_callback(release):
-    with dg.run(on_incident=lambda incident: release.wait()):
-        return times_out(release.wait)()
-
-
-def fail_holding_locks(error):
-    with API, DB:
-        raise error
-
-
-@scenario(3, KeyError)
-def exception(release):
-    return raised(falls_back(fail_holding_locks), KeyError())
-
-
-@scenario(3, KeyboardInterrupt)
-def interrupt(release):
-    return raised(falls_back(fail_holding_locks), KeyboardInterrupt())
-
-
-@scenario(6, True)
-async def cancellation(release):
-    @falls_back
-    async def step():
-        async with API:
-            await asyncio.Event().wait()
-
-    task = asyncio.create_task(step())
-    await asyncio.sleep(0)
-    task.cancel()
-    await asyncio.wait([task])
-    return task.cancelled()
-
-
-async def one_run(chosen, pool, tally):
-    function, _, expected, kinds = chosen
-    release = threading.Event()  # lets the threads that were left behind end afterwards
+async def one_run(scenario, trial):
+    """Returns whether it ended as it should."""
+    TRIAL.set(trial)
     try:
         async with dg.run() as run:
-            if asyncio.iscoroutinefunction(function):
-                result = await function(release)
-            else:
-                call = pool.submit(copy_context().run, function, release)
-                result = await asyncio.wrap_future(call)
+            is_async = asyncio.iscoroutinefunction(scenario.play)
+            result = shown = await (scenario.play() if is_async else on_thread(scenario.play))
     except Exception as error:
-        result = error
-    release.set()
-    if (result, [incident.kind for incident in run.incidents]) == (expected, kinds):
-        tally[function.__name__] += 1
-    else:
-        tally["wrong"] += 1
-        print(f"{function.__name__} gave {result!r} and {run.incidents}")
+        result, shown = type(error), error
+    trial.over.set()
+    incidents = [f"{incident.kind}: {incident.victim}" for incident in run.incidents]
+    if (result, incidents) == (scenario.result, scenario.incidents):
+        return True
+    print(f"{scenario.name} gave {shown!r} and {incidents}", *run.incidents, sep="\n", flush=True)
+    if isinstance(shown, Exception):
+        traceback.print_exception(shown)
+    return False
 
 
-async def soak(runs, at_once, rng, tally):
-    plan = iter(rng.choices(SCENARIOS, [weight for _, weight, *_ in SCENARIOS], k=runs))
-
+async def soak(plan, at_once, tally):
     async def lane():
-        for chosen in plan:
-            await one_run(chosen, pool, tally)
+        for number, scenario in plan:
+            is_right = await asyncio.create_task(one_run(scenario, Trial(number, pool)))
+            tally[scenario.name.partition(".")[0] if is_right else "wrong"] += 1
+            tally["incidents"] += len(scenario.incidents)
 
     with ThreadPoolExecutor(THREADS) as pool:
-        await asyncio.wait_for(asyncio.gather(*(lane() for _ in range(at_once))), LONG + runs / 100)
+        lanes = {asyncio.create_task(lane()) for _ in range(at_once)}
+        while lanes:  # if no run at all ends in this time, show the stacks and exit
+            faulthandler.dump_traceback_later(LONG / 4, exit=True)
+            before = tally.total()
+            while lanes and tally.total() == before:
+                ended, lanes = await asyncio.wait(lanes, timeout=1)
+                await asyncio.gather(*ended)
+
+
+def watch_logs(tally):
+    """An error that only reaches a log, such as the watchdog's own, counts as wrong."""
+
+    def is_fault(record):
+        if record.exc_info or record.name == "asyncio":
+            tally["wrong"] += 1
+            return True
+
+    for name in "deadlockguard", "asyncio":
+        logging.getLogger(name).addFilter(is_fault)
+
+
+def stray_threads():
+    return [each.name for each in threading.enumerate() if not each.name.startswith(LASTING)]
 
 
 def level():
-    """Threads and allocated blocks, once the idle workers have ended."""
-    end = time.monotonic() + 20
-    while threading.active_count() > 2 and time.monotonic() < end:
+    """The allocated blocks, once the idle workers have ended. A bounded cache is no leak."""
+    end = time.monotonic() + 30
+    while stray_threads() and time.monotonic() < end:
         time.sleep(0.1)
-    gc.collect()
-    return threading.active_count(), sys.getallocatedblocks()
+    linecache.clearcache()
+    for cache in [each for each in gc.get_objects() if type(each) is LRU_CACHE]:
+        if cache.cache_info().maxsize is not None:
+            cache.cache_clear()
+    while gc.collect():
+        pass
+    return sys.getallocatedblocks()
 
 
-def main():
+def arguments():
+    installed = ["core", *filter(importlib.util.find_spec, ["langgraph", "crewai"])]
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", default=installed)
     for name, default in ("--runs", 100_000), ("--at-once", 1000), ("--seed", 0):
         parser.add_argument(name, type=int, default=default)
-    args = parser.parse_args()
-    logging.getLogger("deadlockguard").disabled = True
+    parser.add_argument("--only", default="", help="the scenarios with this in their names")
+    parser.add_argument("--unguarded", action="store_true", help="make dg.guard do nothing")
+    return parser.parse_args()
+
+
+def load(args, scratch):
+    os.environ.update(
+        LANGSMITH_TRACING="false",
+        CREWAI_DISABLE_TELEMETRY="true",
+        CREWAI_DISABLE_TRACKING="true",
+        CREWAI_DISABLE_VERSION_CHECK="true",
+        CREWAI_TRACING_ENABLED="false",
+        CREWAI_TESTING="true",
+        CREWAI_STORAGE_DIR=scratch,
+        OTEL_SDK_DISABLED="true",
+    )
+    if args.unguarded:
+        dg.guard = lambda app, **settings: app
+    for suite in args.suites:
+        importlib.import_module(f"soak_{suite}")
+    return [scenario for scenario in SCENARIOS if args.only in scenario.name]
+
+
+def main(args, scenarios):
     rng, tally, began, levels = random.Random(args.seed), Counter(), time.monotonic(), []
-    for share in 0.2, 0.8:  # the first part fills the caches
-        asyncio.run(soak(round(args.runs * share), args.at_once, rng, tally))
+    watch_logs(tally)
+    drawn = rng.choices(scenarios, [scenario.weight for scenario in scenarios], k=args.runs)
+    plan = list(enumerate((scenarios + drawn)[: args.runs]))  # each comes at least once
+    warm_up = max(len(scenarios), args.runs // 5)  # fills the caches
+    for part in plan[:warm_up], plan[warm_up:]:
+        asyncio.run(soak(iter(part), args.at_once, tally))
         levels.append(level())
-    (_, before), (threads, after) = levels
+    strays, live, grown = stray_threads(), dg.snapshot(), levels[1] - levels[0]
     print(dict(tally))
     print(f"{args.runs} runs in {time.monotonic() - began:.0f} s, {tally['wrong']} wrong")
-    print(f"afterwards: {threads} threads, {dg.stuck_threads()} stuck, {after - before:+} blocks")
-    return bool(tally["wrong"] or threads > 2 or dg.snapshot() or after - before > 2000)
+    print(f"afterwards: stray threads {strays}, live activities {live}, {grown:+} blocks")
+    return bool(tally["wrong"] or strays or live or grown > MOST_NEW_BLOCKS)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory(prefix="deadlockguard-soak-") as scratch:
+        args = arguments()
+        sys.exit(main(args, load(args, scratch)))
