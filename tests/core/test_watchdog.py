@@ -4,7 +4,7 @@ import pickle
 import queue
 import socket
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
@@ -222,3 +222,34 @@ def test_a_collection_while_stacks_are_read_does_not_freeze_the_process(tmp_path
         print(gc.isenabled())
         """
     assert run_script(tmp_path, script, timeout=30) == "True\n"
+
+
+@pytest.mark.parametrize("moment", ["as its thread starts", "once it is submitted"])
+def test_a_deadline_that_passes_as_a_call_is_handed_to_the_loops_pool(clock, never, moment):
+    def pass_deadline(now):
+        if now == moment:
+            started.wait()
+            spawn(clock.advance, 61).result()
+
+    class Threads(set):
+        def add(self, thread):
+            pass_deadline("as its thread starts")
+            super().add(thread)
+
+    class Pool(ThreadPoolExecutor):
+        def submit(self, *args):
+            self._threads = Threads()
+            future = super().submit(*args)
+            pass_deadline("once it is submitted")
+            return future
+
+    @dg.agent_endpoint(timeout=60, fallback=lambda: "fallback")
+    async def stuck():
+        await asyncio.to_thread(lambda: started.set() or never.wait())
+
+    async def main():
+        asyncio.get_running_loop().set_default_executor(Pool())
+        return await stuck()
+
+    started = threading.Event()
+    assert spawn(asyncio.run, main()).result(10) == "fallback"

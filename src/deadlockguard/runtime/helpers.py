@@ -45,11 +45,15 @@ _reading: ContextVar[dict[int, Any] | None] = ContextVar("deadlockguard_pools", 
 
 def owners(root: Activity) -> Iterator[tuple[Strand, Activity]]:
     """Every task and thread that carries the context of `root` or of an activity under it."""
-    loops = {a.strand.get_loop() for a in root.family() if isinstance(a.strand, asyncio.Task)}
+    loops = _loops_of(root.family())
     running = asyncio._get_running_loop()
     found: list[tuple[Strand, Activity | None]] = [*thread_activities().items()]
     found += [(t, task_activity(t)) for t in tasks_of(loops | ({running} if running else set()))]
     return ((strand, a) for strand, a in found if a is not None and within(a, root))
+
+
+def _loops_of(activities: list[Activity]) -> set[asyncio.AbstractEventLoop]:
+    return {a.strand.get_loop() for a in activities if isinstance(a.strand, asyncio.Task)}
 
 
 def tasks_of(loops: Iterable[asyncio.AbstractEventLoop]) -> list[asyncio.Task[Any]]:
@@ -238,6 +242,16 @@ def hand_over(coroutine: Any, task: asyncio.Task[Any]) -> None:
 
 def detach_pool_threads(stopped: list[Activity]) -> None:
     """Keep the pool threads that run stopped work from holding up `asyncio.run` and the exit."""
+    for loop in _loops_of(stopped):
+        running = asyncio.current_task(loop)
+        if running and any(running is a.strand or task_activity(running) is a for a in stopped):
+            # It may be halfway through handing a call to a pool, which does not show it yet.
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(_detach_threads_of, stopped)
+    _detach_threads_of(stopped)
+
+
+def _detach_threads_of(stopped: list[Activity]) -> None:
     items = work_items()
     if not items:
         return
@@ -249,7 +263,8 @@ def detach_pool_threads(stopped: list[Activity]) -> None:
         if item.future in awaited or ident in threads or within(activity, stopped[0]):
             for thread in list(pools._threads_queues):
                 if thread.ident == ident and not item.future.done():
-                    _detach(thread, _serves_a_loop(item))
+                    _detach(thread)
+                    _leave_loops_pool(ident, item, stopped)
 
 
 def _awaited(strand: Strand) -> list[Any]:
@@ -258,14 +273,17 @@ def _awaited(strand: Strand) -> list[Any]:
     return joined_by(strand)
 
 
-def _serves_a_loop(item: Any) -> bool:
-    """Whether it came from `run_in_executor`. A loop joins its pool's threads when it ends."""
-    return any(
-        getattr(c, "__module__", "") == "asyncio.futures" for c in item.future._done_callbacks
-    )
+def _leave_loops_pool(ident: int, item: Any, stopped: list[Activity]) -> None:
+    """Take a thread out of a pool that serves `run_in_executor`. A loop joins those as it ends."""
+    modules = [getattr(callback, "__module__", "") for callback in item.future._done_callbacks]
+    own = [getattr(loop, "_default_executor", None) for loop in _loops_of(stopped)]
+    for frame in stacks.frames_of(ident):
+        pool = frame.f_locals["executor_reference"]() if frame.f_code is _RUNS_POOL else None
+        if pool is not None and (pool in own or "asyncio.futures" in modules):
+            pool._threads = {thread for thread in list(pool._threads) if thread.ident != ident}
 
 
-def _detach(thread: threading.Thread, from_its_pool: bool) -> None:
+def _detach(thread: threading.Thread) -> None:
     pools._threads_queues.pop(thread, None)  # type: ignore[attr-defined]
     if sys.version_info >= (3, 13):
         # The list of threads to join is in C, and has no way off it.
@@ -273,10 +291,6 @@ def _detach(thread: threading.Thread, from_its_pool: bool) -> None:
         threading._thread_shutdown = _join_all_but_daemons
     else:
         threading._shutdown_locks.discard(thread._tstate_lock)  # type: ignore[attr-defined]
-    if from_its_pool:
-        for frame in stacks.frames_of(thread.ident or 0):
-            if frame.f_code is _RUNS_POOL and (pool := frame.f_locals["executor_reference"]()):
-                pool._threads = pool._threads - {thread}
 
 
 def _join_all_but_daemons() -> None:
