@@ -1,14 +1,17 @@
 import asyncio
+import gc
 import logging
 import pickle
 import queue
 import socket
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
 import deadlockguard as dg
+from deadlockguard.runtime import collector, deadlines
 from tests.support import run_script, spawn, until
 
 
@@ -51,7 +54,9 @@ def test_long_silence_is_reported_once_and_the_run_goes_on(clock, what):
     assert f"is blocked in {what}" in str(incident)
 
 
-def test_a_blocked_event_loop_is_laid_to_its_blocker_and_not_a_sibling(clock):
+# One look alone is what the watchdog gets after a pause of the whole process.
+@pytest.mark.parametrize(("looks", "named"), [(8, [["blocker"]]), (1, [])])
+def test_a_blocked_event_loop_is_laid_to_its_blocker_and_not_a_sibling(clock, looks, named):
     @dg.agent_endpoint(timeout=5)
     async def innocent():
         await asyncio.sleep(0)
@@ -60,15 +65,16 @@ def test_a_blocked_event_loop_is_laid_to_its_blocker_and_not_a_sibling(clock):
 
     @dg.agent_endpoint
     async def blocker():
-        spawn(clock.advance, 6).result(), spawn(clock.advance, 6).result()
+        for _ in range(looks):
+            spawn(clock.advance, 6).result()
 
     async def main():
         return await asyncio.gather(innocent(), blocker())
 
     with dg.run() as run:
         assert asyncio.run(main()) == ["fine", None]
-    (incident,) = run.incidents
-    assert incident.chain == ["blocker"] and "blocks the event loop" in str(incident)
+    assert [incident.chain for incident in run.incidents] == named
+    assert all("blocks the event loop" in str(incident) for incident in run.incidents)
 
 
 def test_a_late_result_from_a_blocked_loop_is_dropped(clock):
@@ -253,3 +259,27 @@ def test_a_deadline_that_passes_as_a_call_is_handed_to_the_loops_pool(clock, nev
 
     started = threading.Event()
     assert spawn(asyncio.run, main()).result(10) == "fallback"
+
+
+def test_progress_just_as_a_stall_is_being_described_ends_it(clock, monkeypatch):
+    def describe(kind, activity, *details):
+        activity.touch(clock.time)
+        return original(kind, activity, *details)
+
+    original = deadlines.describe
+    monkeypatch.setattr(deadlines, "describe", describe)
+    assert dg.agent_endpoint(lambda: clock.advance(6) or "done", idle_timeout=5)() == "done"
+
+
+def test_source_is_parsed_without_a_collection_or_a_warning(recwarn):
+    def note(phase, info):
+        collections.append(sys._getframe(1).f_code.co_name)
+
+    collections = []
+    gc.callbacks.append(note)
+    try:
+        collector.parse("x = [y + 1 for y in '\\d']\n" * 500)
+    finally:
+        gc.callbacks.remove(note)
+    assert not recwarn and gc.isenabled()
+    assert "parse" not in collections or sys.version_info >= (3, 12)

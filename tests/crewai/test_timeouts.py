@@ -312,3 +312,10 @@ def test_the_process_exits_with_every_kind_of_work_still_blocked(tmp_path):
     """
     printed = run_script(tmp_path, script)
     assert (printed.count("went on\n"), printed.count("gave up\n")) == (5, 4)
+
+
+def test_events_are_ended_when_the_fallback_raises(clock, stuck):
+    app = dg.guard(crew(task("t", using(stuck))), timeout=60, fallback=lambda: 1 / 0)
+    with recorded_events() as events, pytest.raises(ZeroDivisionError):
+        past_deadline(clock, stuck, app.kickoff)
+    assert [e.type for e in events if e.type.startswith("task_")] == ["task_started", "task_failed"]

@@ -14,6 +14,7 @@ from langgraph.types import CachePolicy, Command, RetryPolicy, interrupt
 
 import deadlockguard as dg
 from tests.langgraph.kit import SOON, THREAD, Model, blocks, build, graph, hangs, says
+from tests.support import spawn
 
 AT_ONCE = RetryPolicy(initial_interval=0, jitter=False, retry_on=Exception)
 
@@ -227,3 +228,14 @@ def test_a_skipped_tool_tells_the_model_even_where_only_the_tool_is_guarded(neve
         search = StructuredTool.from_function(guard(blocks(never)), None, "search", "Searches.")
         result = search.invoke({"state": ""})
     assert "search was stopped by a timeout" in result
+
+
+def test_retries_are_not_made_again_when_the_fallback_hangs_too(go, clock, flaky):
+    node, spare = flaky(times=9), flaky(times=9)
+    app = graph("S>sub", {"sub": graph("S>x", {"x": node})})
+    outcome = spawn(
+        go, dg.guard(app, timeout=60, retries=1, per={"x": dg.Policy(fallback=spare)}), {}
+    )
+    clock.run_until(outcome.done)
+    assert isinstance(outcome.exception(), dg.StallError)
+    assert (node.calls, spare.calls) == (2, 1)

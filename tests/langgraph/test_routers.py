@@ -4,18 +4,24 @@ import asyncio
 import contextvars
 import gc
 import threading
+from contextlib import nullcontext
+from typing import Annotated, TypedDict
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableLambda
+from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_config, get_stream_writer
-from langgraph.graph import END
+from langgraph.graph import END, StateGraph
 from langgraph.types import Command, RetryPolicy, interrupt
+from pydantic import AfterValidator, BaseModel
 
 import deadlockguard as dg
 from deadlockguard.langgraph.visits import Visit
-from tests.langgraph.kit import THREAD, WAYS, Model, build, graph, says, seen
+from deadlockguard.runtime.activity import current
+from tests.langgraph.kit import HELLO, THREAD, WAYS, Model, build, graph, says, seen
 from tests.support import spawn
 
 
@@ -222,3 +228,78 @@ def test_a_step_leaves_nothing_for_the_collector(way):
     finally:
         gc.enable()
     assert after <= before + 1  # a worker may not yet have let go of the last
+
+
+@pytest.mark.parametrize("limits", [{}, {"timeout": 60}])
+def test_those_of_a_prebuilt_agent_have_no_run_of_their_own(route, limits):
+    agent = create_agent(Model(tools=["work"]), [tool("work", description="Work.")(lambda: "x")])
+    assert route(dg.guard(agent, **limits), HELLO)["messages"][-1].content == "done"
+
+
+def test_it_has_the_whole_graphs_retries(route, clock, flaky):
+    app = routed(says("a"), flaky(then=lambda state: "b"))
+    outcome = spawn(route, dg.guard(app, timeout=60, retries=1))
+    clock.run_until(outcome.done)
+    assert outcome.result()["log"] == ["a", "b"]
+
+
+def test_a_stand_ins_limit_does_not_outlast_it(route, clock, flaky):
+    def router(state):
+        clock.advance(0 if state["n"] else 30)
+        return "worker" if state["n"] else END
+
+    builder = build("S>boss worker>boss", {"boss": flaky(then=lambda state: {"n": 0})})
+    app = builder.add_conditional_edges("boss", router, ["worker", END]).compile()
+    rota = dg.RoundRobin(["worker"], timeout=10, route=lambda worker: {"n": 1})
+    own = dg.Policy(idle_timeout=60, fallback=rota)
+    assert route(dg.guard(app, per={"boss": own}))["log"] == ["worker"]
+
+
+@pytest.mark.parametrize("reader", ["reducer", "validator"])
+def test_what_makes_its_input_stays_on_the_callers_thread(reader):
+    def noted(value):
+        threads.add(threading.current_thread())
+        return value
+
+    class Reduced(TypedDict):
+        log: Annotated[list, lambda old, new: noted(old + new)]
+
+    class Validated(BaseModel):
+        log: Annotated[list, AfterValidator(noted)]
+
+    threads, schema = set(), Reduced if reader == "reducer" else Validated
+    builder = build("S>a", builder=StateGraph(schema)).add_conditional_edges("a", lambda s: END)
+    dg.guard(builder.compile(), timeout=60).invoke({"log": []})
+    assert threads == {threading.current_thread()}
+
+
+def test_it_shares_its_nodes_handover():
+    def noting(result):
+        return lambda state: activities.append(current()) or result
+
+    activities = []
+    dg.guard(routed(noting(None), noting(END)), timeout=60).invoke({})
+    assert activities[0] is activities[1]
+
+
+def test_its_config_has_its_own_steps_number(route):
+    def router(state, config):
+        tags.append(config["callbacks"].tags)
+        return END
+
+    tags, app = [], routed(says("a"), router)
+    route(app), route(dg.guard(app, timeout=60))
+    assert tags == [["seq:step:3"]] * 2
+
+
+@pytest.mark.parametrize("drains", [False, True])
+def test_its_model_calls_count_in_a_loop(route, clock, drains):
+    def router(state):
+        calls.append(Model().invoke(f"Is {'abc' * len(calls) if drains else 'it'} done?"))
+        return END if len(calls) == 40 else "a"
+
+    calls = []
+    app = build("S>a", {"a": lambda state: None}).add_conditional_edges("a", router).compile()
+    with nullcontext() if drains else pytest.raises(dg.LivelockError):
+        route(dg.guard(app))
+    assert len(calls) == 40 if drains else len(calls) in (25, 26)

@@ -9,9 +9,11 @@ import weakref
 from dataclasses import dataclass
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.runnables import RunnableLambda
+from langchain_core.tools import tool
 from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import task
@@ -22,7 +24,7 @@ from pydantic import BaseModel
 
 import deadlockguard as dg
 from deadlockguard.langgraph import GuardedStateGraph
-from tests.langgraph.kit import SOON, THREAD, WAYS, State, blocks, build, graph, says
+from tests.langgraph.kit import HELLO, SOON, THREAD, WAYS, Model, State, blocks, build, graph, says
 from tests.support import run_script, until
 
 
@@ -84,6 +86,18 @@ def test_results_and_traces(guard, way):
         return WAYS[way](app, {}, {"callbacks": [trace]}), trace.events
 
     assert observed(guard(varied())) == observed(varied())
+
+
+@pytest.mark.parametrize("way", ["invoke", "ainvoke", "stream", "events"])
+def test_a_prebuilt_agents_traces(guard, way):
+    def observed(guard):
+        work, trace = tool("work", description="Work.")(lambda: "x"), Trace()
+        app = guard(create_agent(Model(tools=["work"]), [work]))
+        result = WAYS[way](app, HELLO, {"callbacks": [trace]})
+        steps = [event[:4] if event[0] == "start" else event[:2] for event in trace.events]
+        return [message.content for message in result["messages"]], steps
+
+    assert observed(guard) == observed(lambda app: app)
 
 
 def test_streams(guard):

@@ -21,7 +21,7 @@ from crewai.events.types.task_events import TaskFailedEvent
 from crewai.events.types.tool_usage_events import ToolUsageErrorEvent
 
 from deadlockguard.crewai import private, seams
-from deadlockguard.errors import IncidentError
+from deadlockguard.errors import GuardError, IncidentError
 from deadlockguard.loops import live
 from deadlockguard.runtime.activity import Activity, current, heartbeat
 
@@ -82,16 +82,16 @@ def _begun(activity: Activity) -> _Begun:
 def tidy(stopped: Activity, scope: private.Scope) -> None:
     """Put this context's open events back to `scope`, and end those of abandoned work.
 
-    Otherwise traces and the console would show that work as running for ever.
+    Otherwise traces and the console would show that work as running for ever, and keep it alive.
     """
     private.set_open_events(scope)
     begun = _begun(stopped)
     for key, (activity, source, event, its_scope) in reversed(list(begun.items())):
         if activity.fenced and begun.pop(key, None) is not None:
             verdicts = (a.verdicts[0] for a in activity.lineage() if a.verdicts)
-            error = next((v for v in verdicts if isinstance(v, IncidentError)), None)
-            if error is not None:
-                copy_context().run(_emit_failure, source, event, its_scope, error)
+            errors = (verdict for verdict in verdicts if isinstance(verdict, IncidentError))
+            error = next(errors, GuardError("The work was abandoned."))
+            copy_context().run(_emit_failure, source, event, its_scope, error)
 
 
 def _emit_failure(source: Any, started: Any, scope: private.Scope, error: Exception) -> None:

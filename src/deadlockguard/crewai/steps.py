@@ -65,6 +65,9 @@ class Step(Work):
             # Cancelled or interrupted: what it started on other threads would hold up the exit.
             if self.activity is not None and not isinstance(error, Exception):
                 stopping.abandon(self.activity)
+            caller = current()  # one that is abandoned can emit nothing
+            if self.activity and self.activity.fenced and not (caller and caller.fenced):
+                self._tidy()
             raise
 
     def _tidy(self) -> None:

@@ -84,7 +84,7 @@ class Level:
         private.name_like(guarded, node.bound)
         changes["bound"] = private.padded(guarded, len(private.steps_of(node.bound)))
         node = node.copy(changes)
-        sequences.shorten(private.sequence_of(node), guarded)
+        sequences.shorten(private.sequence_of(node), guarded, self.graph.channels)
         return node
 
     def _work(self, name: str, bound: Any) -> NodeWork:

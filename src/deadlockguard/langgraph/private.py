@@ -267,6 +267,21 @@ def wrapped(router: Any, around: Callable[..., Any], aaround: Callable[..., Any]
     return router
 
 
+def is_traced(router: Any) -> bool:
+    """Whether `router` calls its function in a run, and with a current config, of its own."""
+    return type(router) is RunnableCallable and bool(router.trace)
+
+
+def readers_of(writer: Any, channels: dict[str, Any]) -> list[object]:
+    """The classes and functions that make a router's input: channels, reducers and a mapper."""
+    given = getattr(writer.kwargs.get("reader"), "keywords", {})
+    select = given.get("select", ())
+    read = [channels.get(key) for key in ([select] if isinstance(select, str) else select)]
+    reducers = [getattr(each, name, None) for each in read for name in ("operator", "reducer")]
+    found = [*(type(each) for each in read if each is not None), *reducers, given.get("mapper")]
+    return [each for each in found if each is not None]
+
+
 def untraced(router: Any) -> Any:
     """`router` without a run of its own, and without the copy of the context that comes with it."""
     if type(router) is RunnableCallable:

@@ -40,7 +40,7 @@ class GuardedRouter(Runnable[Any, Any]):
         self.work = RouterWork(node, endpoint_of(private.function_of(branch.path)))
         self._check = partial(_checked, node.name, bool(branch.ends))
         self._traced = private.wrapped(branch.path, self._call, self._acall)
-        self._is_traced_outside = isinstance(self._traced, Runnable)
+        self._is_traced_outside = private.is_traced(branch.path)
         self._untraced = _Untraced(self._traced, self._check)
         #: The router for its node's own activity to call.
         self.plain = _Untraced(branch.path, self._check)
@@ -77,6 +77,7 @@ class GuardedRouter(Runnable[Any, Any]):
         if self._is_traced_outside:
             listen(var_child_runnable_config.get())
         activity = visit.schedule.running[visit.task_id] = here()
+        activity.lap = visit.lap
         if not (self.work.has_own_time or activity.attempt):
             activity.shorten(visit.time_left)
         return function(*args, **kwargs)
@@ -104,10 +105,10 @@ def _checked(node: str, is_mapped: bool, visit: Visit, result: Any) -> Any:
 
 
 def _context_for(config: Config) -> Context:
-    callbacks, context = config["callbacks"], copy_context()
-    callbacks.tags = callbacks.inheritable_tags.copy()  # the step's number is not passed on
     listen(config)
-    context.run(var_child_runnable_config.set, config)
+    callbacks, context = config["callbacks"].copy(), copy_context()
+    callbacks.tags = callbacks.inheritable_tags.copy()  # the step's number is not passed on
+    context.run(var_child_runnable_config.set, config | {"callbacks": callbacks})
     return context
 
 

@@ -17,11 +17,11 @@ from langchain_core.runnables import Runnable
 from deadlockguard.langgraph import private, tracing
 from deadlockguard.langgraph.nodes import GuardedNode
 from deadlockguard.langgraph.visits import Config, Visit, perform
-from deadlockguard.langgraph.works import SubgraphWork
+from deadlockguard.langgraph.works import NodeWork, SubgraphWork
 from deadlockguard.runtime.activity import active, here
 
 
-def shorten(sequence: Any, code: GuardedNode) -> None:
+def shorten(sequence: Any, code: GuardedNode, channels: dict[str, Any]) -> None:
     """Have `code`, which is the first step of `sequence`, do the later ones where it can."""
     if sequence is None:
         return
@@ -30,18 +30,22 @@ def shorten(sequence: Any, code: GuardedNode) -> None:
     rest = sequence.steps[1 + len(writes) :]
     if not rest:
         sequence.steps, code.writes = [code], writes
-    elif len(rest) == 1 and _can_route_inside(code, private.branch_of(rest[0])):
+    elif len(rest) == 1 and _can_route_inside(code.work, rest[0], channels):
         short = copy.copy(sequence)
         short.steps = [_RoutedNode(code, writes, rest[0])]
         sequence.invoke = partial(_invoke, copy.copy(sequence), short)
 
 
-def _can_route_inside(code: GuardedNode, branch: Any) -> bool:
-    """Whether the router has just its node's limits, and would leave its thread when that does."""
-    if branch is None or isinstance(code.work, SubgraphWork):
+def _can_route_inside(node: NodeWork, writer: Any, channels: dict[str, Any]) -> bool:
+    """Whether a router has just its node's limits, and none of the user's code changes thread."""
+    branch = private.branch_of(writer)
+    if branch is None or isinstance(node, SubgraphWork):
         return False
     router = branch.path.work
-    return router.endpoint is None and router.moves == code.work.moves
+    if router.endpoint is not None or router.policy.retries or router.moves != node.moves:
+        return False
+    homes = (str(getattr(each, "__module__", "")) for each in private.readers_of(writer, channels))
+    return all(home == "_operator" or home.startswith("langgraph.") for home in homes)
 
 
 def _invoke(whole: Any, short: Any, input: Any, config: Config) -> Any:
@@ -54,6 +58,7 @@ class _RoutedNode(Runnable[Any, Any]):
 
     def __init__(self, code: GuardedNode, writes: list[Any], route: Any) -> None:
         self.code, self.writes, self.route = code, writes, route
+        self.tag = f"seq:step:{len(writes) + 2}"  # the router's, had no step been left out
         self.plain_route = private.with_path(route, private.branch_of(route).path.plain)
 
     def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
@@ -70,7 +75,9 @@ class _Onward:
         self._node, self._is_done = node, False
         # Taken now, since the router must not see what the code does to either.
         self._context = copy_context()
-        self._config = {**config, "callbacks": config["callbacks"].copy()}
+        callbacks = config["callbacks"].copy()
+        callbacks.tags = [*callbacks.inheritable_tags, node.tag]
+        self._config = {**config, "callbacks": callbacks}
 
     def inside(self, visit: Visit, *inputs: Any) -> Any:
         result, activity = perform(visit, *inputs), here()

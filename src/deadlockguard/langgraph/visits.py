@@ -32,7 +32,7 @@ class Visit:
 
     __slots__ = (
         *("call", "submit", "schedule", "step", "task_id"),
-        *("incident", "turn", "waited", "time_left"),
+        *("incident", "turn", "waited", "time_left", "lap"),
     )
 
     def __init__(self, config: Config, submit: Callable[..., Any]) -> None:
@@ -54,6 +54,8 @@ class Visit:
         self.turn, self.waited = 0, False
         #: What the node's code left of its timeout, which is all that its routers get.
         self.time_left = NEVER
+        #: The loop detector's record of that code, to which their model calls belong.
+        self.lap: Any = None
         conf[private.CALL] = self
         conf[private.SEND] = partial(_if_not_fenced, conf[private.SEND])
         runtime = conf[private.RUNTIME]  # made for this attempt alone
@@ -181,7 +183,7 @@ def _finish(visit: Visit, activity: Activity, config: Config, result: Any) -> An
     live.finished(activity, result)
     if visit.schedule.fallen:
         visit.answered(activity)
-    visit.time_left = activity.time_left()
+    visit.time_left, visit.lap = activity.time_left(), activity.lap
     return result
 
 

@@ -76,11 +76,12 @@ def model_started(activity: Activity | None, prompt: Any = None) -> None:
     if activity is None:
         return
     limits.totals_of(activity.run).top.model_calls += 1
+    call = Tally()
+    call.model_calls, call.prompts = 1, _asked(prompt)
+    _count_for_routers(activity, call)
     step = _step_around(activity)
     if step is None:
         return
-    call = Tally()
-    call.model_calls, call.prompts = 1, _asked(prompt)
     step.absorb(call)
     step.own_calls += 1
     if step.unclaimed is None:
@@ -138,6 +139,15 @@ def nested(activity: Activity | None, arguments: Any) -> None:
     if step.level:
         limits.count_step(activity)
     activity.lap = step
+
+
+def _count_for_routers(activity: Activity, call: Tally) -> None:
+    """A router runs when its node's step has finished, and is still part of that step's lap."""
+    for caller in activity.lineage():
+        step: Step | None = caller.lap
+        if step is not None and step.branch is not None and not (step.reports or caller.over):
+            with step.branch.mutex:
+                step.branch.lap.absorb(call)
 
 
 def _step_around(activity: Activity | None) -> Step | None:

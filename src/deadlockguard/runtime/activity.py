@@ -235,14 +235,15 @@ class Activity:
     def commit(self) -> bool:
         """Make its result final, so that more code can run in it without another handover.
 
-        False if a limit is so near that a stop may be under way. That code needs its own activity.
+        False if a limit is so near that a stop may be under way, or was lent by a stand-in that is
+        about to step down. That code then needs an activity of its own.
         """
         idle = self.work.policy.idle_timeout
-        limit = self.deadline if idle is None else min(self.deadline, self.progress + idle)
         with mutex:
             now = clock.now()
-            self.committed = not self.verdicts and limit - now > _LEAST_LEFT
-        self.touch(now)
+            limit = self.deadline if idle is None else min(self.deadline, self.progress + idle)
+            self.committed = limit - now > _LEAST_LEFT and not (self.verdicts or self.run.stand_ins)
+            self.touch(now)
         return self.committed
 
     def time_left(self) -> float:
@@ -250,8 +251,9 @@ class Activity:
 
     def shorten(self, time_left: float) -> None:
         """Go on with no more time than an earlier activity had left."""
-        self.deadline = min(self.deadline, self.started + max(time_left, _LEAST_LEFT))
-        watchdog.wake_by(self.deadline)
+        if self.deadline != NEVER:
+            self.deadline = min(self.deadline, self.started + max(time_left, _LEAST_LEFT))
+            watchdog.wake_by(self.deadline)
 
     def _schedule(self) -> None:
         idle = self.work.policy.idle_timeout

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 from contextlib import nullcontext
 
 from deadlockguard.errors import StallError
 from deadlockguard.incidents.record import Incident, Kind, Party
 from deadlockguard.incidents.wording import seconds
-from deadlockguard.runtime import helpers, reporting, stacks, stopping, watchdog
-from deadlockguard.runtime.activity import QUIET, Activity, inside, live, within
+from deadlockguard.runtime import blockers, helpers, reporting, stacks, stopping, watchdog
+from deadlockguard.runtime.activity import QUIET, Activity, live, within
 from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.plain import claims
 from deadlockguard.runtime.queues import holdings
@@ -18,8 +17,6 @@ from deadlockguard.runtime.watchdog import mutex
 
 #: Seconds of silence that are reported where no `idle_timeout` is set.
 STALL = 300.0
-#: A coroutine that has not yielded for this long is blocking its event loop.
-_BLOCKING = 0.05
 _LONGEST_CHAIN = 20
 
 #: The activities that were silent in the last round.
@@ -52,7 +49,7 @@ def _patrol(now: float) -> float:
             if _limit(activity) <= now and not activity.fenced:
                 _enforce(activity, now)
             if not activity.fenced:
-                due = min(due, max(_limit(activity), now + _BLOCKING), now + QUIET)
+                due = min(due, max(_limit(activity), now + blockers.BLOCKING), now + QUIET)
     # One round serves all that have fallen silent since the last, however many they are.
     return due if due == NEVER else min(due, max(quietest + QUIET, now + QUIET / 4))
 
@@ -75,7 +72,7 @@ def _excuse(activity: Activity, lost: float, now: float) -> None:
 def _enforce(activity: Activity, now: float) -> None:
     if activity.moved and activity.wake is None:
         return  # its result is ready, and a busy caller has yet to collect it
-    blocker = _loop_blocker(activity, now)
+    blocker = blockers.blocker_of(activity, now)
     if blocker is not None and not within(blocker, activity) and _wait_out(activity, blocker, now):
         return
     if any(stacks.blocked_in(stacks.frames_in(a)) == "a prompt" for a in _leaves(activity)):
@@ -90,7 +87,10 @@ def _enforce(activity: Activity, now: float) -> None:
     silence = now - activity.progress
     detail = f"no progress for {seconds(silence)}"
     if policy.idle_timeout is not None:
-        _stop(activity, describe("stall", activity, f"{detail} (idle_timeout)", silence, now))
+        incident = describe("stall", activity, f"{detail} (idle_timeout)", silence, now)
+        with mutex:
+            if _limit(activity) <= now:  # it may have made progress meanwhile, and committed
+                _stop(activity, incident)
     elif _first_time(activity, "stall", activity.progress) and _leaves(activity) == [activity]:
         reporting.report(describe("stall", activity, detail, silence, now), activity)
 
@@ -116,18 +116,6 @@ def _first_time(activity: Activity, what: str, occasion: float) -> bool:
     return first
 
 
-def _loop_blocker(activity: Activity, now: float) -> Activity | None:
-    """The activity whose coroutine has kept this one's event loop from running."""
-    if not isinstance(activity.strand, asyncio.Task):
-        return None
-    running = asyncio.current_task(activity.strand.get_loop())
-    inner = None if running is None else inside.get(running)
-    while inner is not None and inner.resumed is None:
-        inner = inner.outer
-    resumed = None if inner is None else inner.resumed
-    return inner if resumed is not None and now - resumed >= _BLOCKING else None
-
-
 def _wait_out(bystander: Activity, blocker: Activity, now: float) -> bool:
     """Name the blocker, and stop the bystander's clocks. It is excused for one blockage only."""
     since = blocker.resumed or now
@@ -138,17 +126,17 @@ def _wait_out(bystander: Activity, blocker: Activity, now: float) -> bool:
     bystander.seen["excused until"] = now
     _excuse(bystander, now - excused_until, now)
     is_spared = not blocker.fenced and _limit(blocker) > now + QUIET
-    if is_spared and _is_to_blame(blocker, now - since) and _first_time(blocker, "loop", since):
-        detail = f"it keeps {bystander.name} from running"
-        reporting.report(describe("stall", blocker, detail, now - since, now), blocker, bystander)
+    if is_spared and _first_time(blocker, "loop", since):
+        blockers.suspects.append(blockers.Suspect(blocker, bystander, since))
     return True
 
 
-def _is_to_blame(blocker: Activity, lasted: float) -> bool:
-    """On a busy machine any coroutine may stand still for a moment, or queue for our mutex."""
-    frames = stacks.frames_of(blocker.strand, blocker.thread)
-    in_the_guard = not frames or stacks.origin(frames[-1].f_code.co_filename) == "ours"
-    return lasted >= QUIET / 2 and (blocker.strand in waits or not in_the_guard)
+def _name_blockers(now: float) -> float:
+    for found in blockers.confirmed(now):
+        detail = f"it keeps {found.bystander.name} from running"
+        incident = describe("stall", found.blocker, detail, now - found.since, now)
+        reporting.report(incident, found.blocker, found.bystander)
+    return now + blockers.PACE if blockers.suspects else NEVER
 
 
 def describe(kind: Kind, activity: Activity, detail: str, lasted: float, now: float) -> Incident:
@@ -184,7 +172,7 @@ def _follow(at: Owner, incident: Incident, now: float) -> Owner | None:
         party.site = stacks.best_site(frames)
         if wait is None:
             party.stack = stacks.trace(frames)
-            if (blocker := _loop_blocker(activity, now)) and within(activity, blocker):
+            if (blocker := blockers.blocker_of(activity, now)) and within(activity, blocker):
                 party.note = "blocks the event loop"
                 incident.fix = "await that call, or move it to a thread with asyncio.to_thread."
             elif blocked := stacks.blocked_in(frames):
@@ -203,4 +191,4 @@ def _follow(at: Owner, incident: Incident, now: float) -> Owner | None:
     return following
 
 
-watchdog.duties.append(_patrol)
+watchdog.duties += _patrol, _name_blockers

@@ -28,7 +28,7 @@ _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.05, 10.0
 #: A fallback has its activity's own deadline within these bounds, and the longest if it has none.
 _SHORTEST_FALLBACK, _UNLIMITED_FALLBACK = 1.0, 300.0
 
-#: The incidents that ended the last attempt of a leaf that was retried.
+#: The incidents that ended a leaf that was retried, or its fallback.
 _retried: WeakSet[Incident] = WeakSet()
 _jitter = random.Random()  # our own, so that a seeded program's numbers do not change
 
@@ -46,8 +46,7 @@ def decide(
             reporting.add_step(each, "retried")
             reporting.publish(each)
         return BackOff(activity.attempt)
-    if activity.attempt and work.is_leaf:
-        _retried.add(incident)
+    _note_retried(activity, incident)
     answer = work.policy.fallback
     if work.ladder is not None:
         if not work.ladder.escalate(incident) and answer is None:
@@ -65,6 +64,11 @@ def _may_retry(activity: Activity, incident: Incident) -> bool:
         return False
     # The whole graph's `retries` are used once, by the innermost work, and not at every level.
     return work.own.sets("retries") or incident not in _retried
+
+
+def _note_retried(activity: Activity, incident: Incident) -> None:
+    if activity.attempt and activity.work.is_leaf:
+        _retried.add(incident)
 
 
 def _incidents_in(error: BaseException) -> list[Incident]:
@@ -132,6 +136,8 @@ class Fallback:
         return shaped
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, IncidentError):
+            _note_retried(self._failed, error.incident)
         for incident in self._incidents:
             if isinstance(error, Exception):
                 reporting.add_step(incident, "raised")

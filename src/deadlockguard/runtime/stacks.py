@@ -9,13 +9,12 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
+from deadlockguard.runtime import collector
 from deadlockguard.runtime.strands import Strand
-from deadlockguard.runtime.watchdog import mutex
 
 if TYPE_CHECKING:
     from deadlockguard.runtime.activity import Activity
@@ -54,33 +53,15 @@ _DEBUGGER_PROMPTS = {"interaction": "pdb", "do_wait_suspend": "pydevd"}
 ENTRANCES: set[object] = set()
 
 
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Python 3.11 may collect garbage, and so run any code, as it makes a frame object.
-
-    In `sys._current_frames` that can freeze the whole process, which then waits for a lock that it
-    holds. In `f_back` it lets the frame's own thread run on and free the frame.
-    """
-    with mutex:  # or one thread could turn the collector back on under another
-        pause = sys.version_info < (3, 12) and gc.isenabled()
-        try:
-            if pause:
-                gc.disable()
-            yield
-        finally:
-            if pause:
-                gc.enable()
-
-
 def innermost_frames() -> dict[int, FrameType]:
-    with _no_collection():
+    with collector.paused():  # a collection in here can freeze the whole process
         return sys._current_frames()
 
 
 def thread_frames(frame: FrameType | None) -> list[FrameType]:
     """From the thread's start to `frame`."""
     frames = []
-    with _no_collection():
+    with collector.paused():  # or the frame's own thread could run on, and free it
         while frame is not None:
             frames.append(frame)
             frame = frame.f_back

@@ -3,7 +3,6 @@
 import ast
 import inspect
 import linecache
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+from deadlockguard.runtime import collector
 from deadlockguard.static.code import MOST_CACHED
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -91,8 +91,7 @@ class _Lines:
 @lru_cache(maxsize=16)
 def _parse(source: _Lines) -> _Module:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse("".join(source.lines))
+        tree = collector.parse("".join(source.lines))
     except (SyntaxError, ValueError, RecursionError):
         return _Module({}, frozenset())
     functions: dict[tuple[str, int], list[tuple[_Function, ast.AST]]] = {}

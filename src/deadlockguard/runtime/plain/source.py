@@ -16,6 +16,8 @@ from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType
 
+from deadlockguard.runtime import collector
+
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _TIME_LIMIT = re.compile(r"timeout|fail_after|move_on_after", re.IGNORECASE)
 _TAKING = ("acquire", "__enter__", "__aenter__")
@@ -159,7 +161,7 @@ def _text(filename: str) -> str:
 def _definitions(text: str) -> dict[tuple[str, int], _Definition]:
     """The functions in a file, by the name and first line that their code objects have."""
     try:
-        module = ast.parse(text)
+        module = collector.parse(text)
     except (SyntaxError, ValueError):  # it has changed since it was imported
         return {}
     found: dict[tuple[str, int], _Definition] = {("<module>", 1): module}
