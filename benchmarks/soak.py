@@ -28,6 +28,8 @@ from soak_kit import LONG, SCENARIOS, TRIAL, Trial, on_thread
 
 import deadlockguard as dg
 
+#: Each module of scenarios, with the package that it needs. LangChain brings LangGraph.
+SUITES = {"core": "deadlockguard", "langgraph": "langchain", "crewai": "crewai"}
 THREADS = 100
 #: The threads that stay for the life of a process: ours, and those of CrewAI's event bus.
 LASTING = "MainThread", "deadlockguard-watchdog", "CrewAI"
@@ -93,6 +95,7 @@ def level():
     while stray_threads() and time.monotonic() < end:
         time.sleep(0.1)
     linecache.clearcache()
+    sys._clear_type_cache()
     for cache in [each for each in gc.get_objects() if type(each) is LRU_CACHE]:
         if cache.cache_info().maxsize is not None:
             cache.cache_clear()
@@ -102,7 +105,7 @@ def level():
 
 
 def arguments():
-    installed = ["core", *filter(importlib.util.find_spec, ["langgraph", "crewai"])]
+    installed = [suite for suite, needs in SUITES.items() if importlib.util.find_spec(needs)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", default=installed)
     for name, default in ("--runs", 100_000), ("--at-once", 1000), ("--seed", 0):

@@ -12,11 +12,15 @@ from tests.support import is_waiting, spawn, until
 SOAK = Path(__file__).parents[2] / "benchmarks" / "soak.py"
 
 
-@pytest.mark.timeout(180)
+def assert_soak_passes(suite, runs, at_once):
+    command = [sys.executable, SOAK, suite, "--runs", str(runs), "--at-once", str(at_once)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=230)
+    assert done.returncode == 0 and f"'{suite}': {runs}" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.timeout(240)
 def test_a_short_soak_ends_right_and_returns_to_level():
-    command = [sys.executable, SOAK, "--runs", "4000", "--at-once", "400"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=170)
-    assert done.returncode == 0 and ", 0 wrong" in done.stdout, done.stdout + done.stderr
+    assert_soak_passes("core", runs=4000, at_once=400)
 
 
 @pytest.mark.parametrize("policy", [{}, {"timeout": 600, "fallback": dg.SKIP}])

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.core.test_soak import assert_soak_passes
+
+
+@pytest.mark.timeout(240)
+def test_a_short_soak_ends_right_and_returns_to_level():
+    assert_soak_passes("langgraph", runs=800, at_once=100)
