@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import contextvars
+import sys
 import threading
+import weakref
 from concurrent import futures
 from functools import partial
 
@@ -214,3 +216,23 @@ def test_the_size_of_an_event_loops_pool_is_known_once_it_has_one():
         return before, helpers.default_pool_size(loop)
 
     assert asyncio.run(main()) == (None, 3)
+
+
+def test_pools_can_be_read_while_one_starts_a_thread(never):
+    def at_every_line(frame, event, arg):
+        if len(pools) < 10 and frame.f_code.co_filename == weakref.__file__:
+            start_a_thread()
+        return at_every_line
+
+    def start_a_thread():
+        pools.append(futures.ThreadPoolExecutor(1))
+        return pools[-1].submit(never.wait)
+
+    pools = []
+    until(start_a_thread().running)
+    sys.settrace(at_every_line)
+    try:
+        items = helpers.work_items()
+    finally:
+        sys.settrace(None)
+    assert items and len(pools) > 1

@@ -42,7 +42,8 @@ class Degrade:
         self._counted: WeakSet[Incident] = WeakSet()
         self._running: dict[Activity, None] = {}
         self._queue: dict[_Turn, None] = {}
-        _ladders.add(self)
+        with mutex:
+            _ladders.add(self)
 
     @property
     def level(self) -> int:
@@ -60,9 +61,10 @@ class Degrade:
     @staticmethod
     def confirm_all() -> None:
         """`confirm` every ladder that is waiting for a person, as after `degrade=True`."""
-        for ladder in list(_ladders):
-            if ladder.level == _PERSON:
-                ladder.confirm()
+        with mutex:
+            for ladder in list(_ladders):
+                if ladder.level == _PERSON:
+                    ladder.confirm()
 
     def escalate(self, incident: Incident) -> bool:
         """Count an incident. False if the work is now a person's, and may not be skipped."""

@@ -98,13 +98,19 @@ def one_reading() -> Iterator[None]:
         _reading.reset(token)
 
 
+def _pool_threads() -> list[Any]:
+    # Iterating over the weak dictionary itself fails if a pool starts a thread meanwhile.
+    references = pools._threads_queues.keyrefs()  # type: ignore[attr-defined]
+    return [thread for reference in references if (thread := reference()) is not None]
+
+
 def work_items() -> dict[int, Any]:
     """What each busy thread of a standard pool is running."""
     if (earlier := _reading.get()) is not None:
         return earlier
     innermost = stacks.innermost_frames()
     items = {}
-    for thread in list(pools._threads_queues):
+    for thread in _pool_threads():
         for frame in stacks.thread_frames(innermost.get(thread.ident or 0))[:6]:
             if frame.f_code is _RUNS_WORK_ITEM and thread.ident:
                 items[thread.ident] = frame.f_locals.get("self")
@@ -261,7 +267,7 @@ def _detach_threads_of(stopped: list[Activity]) -> None:
         context = _context_of(_function_of(item))
         activity = None if context is None else context.get(active)
         if item.future in awaited or ident in threads or within(activity, stopped[0]):
-            for thread in list(pools._threads_queues):
+            for thread in _pool_threads():
                 if thread.ident == ident and not item.future.done():
                     _detach(thread)
                     _leave_loops_pool(ident, item, stopped)
