@@ -27,6 +27,7 @@ from concurrent.futures import ThreadPoolExecutor
 from soak_kit import LONG, SCENARIOS, TRIAL, Trial, on_thread
 
 import deadlockguard as dg
+from deadlockguard.loops import stamps
 
 #: Each module of scenarios, with the package that it needs. LangChain brings LangGraph.
 SUITES = {"core": "deadlockguard", "langgraph": "langchain", "crewai": "crewai"}
@@ -96,6 +97,7 @@ def level():
         time.sleep(0.1)
     linecache.clearcache()
     sys._clear_type_cache()
+    stamps._texts.clear()
     for cache in [each for each in gc.get_objects() if type(each) is LRU_CACHE]:
         if cache.cache_info().maxsize is not None:
             cache.cache_clear()
