@@ -1,7 +1,7 @@
 """CPU that the guard adds to a LangGraph node, beside what the alternatives add.
 
-Each variant runs the same chain or loop. Rounds are interleaved, and the figure is the lower
-quartile of the process's CPU time, so that other load on the machine cancels out.
+Each variant runs the same chain or loop. The figure is the median difference in CPU time from the
+bare graph in the same round, so that changes in the machine's speed cancel out.
 
     python benchmarks/nodes.py [--rounds N]
 """
@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import contextvars
 import gc
+import operator
 import queue
 import statistics
 import threading
@@ -127,8 +128,9 @@ def measure(run, graphs, units, rounds):
             began = time.process_time()
             run(graph)
             spent.append((time.process_time() - began) * 1e6 / units)
-    bare, *others = (statistics.quantiles(spent[1:], n=4)[0] for spent in times)
-    return bare, *(other - bare for other in others)
+    bare, *others = (spent[1:] for spent in times)  # the first round warms up
+    added = (statistics.median(map(operator.sub, other, bare)) for other in others)
+    return statistics.median(bare), *added
 
 
 def async_rows():
@@ -154,7 +156,7 @@ def sync_rows():
         "chain": [*chains, guarded(chain(step))],
         "chain, no timeout": [*chains, dg.guard(chain(step))],
         "loop, router": [bare, loop(threaded, on_a_thread(route)), ours],
-        "loop (router unbounded in other)": [bare, loop(threaded, route), ours],
+        "loop, other bounds no router": [bare, loop(threaded, route), ours],
         "(a handover alone)": [*chains, chain(on_a_reused_thread())],
     }
 

@@ -26,6 +26,7 @@ from deadlockguard.runtime.work import Args, Kwargs
 
 class MethodStep(Step):
     is_method = True
+    shares_context = False
 
     def __init__(self, flow: Any, name: str, settings: Settings, *, routes: bool = False) -> None:
         endpoint = endpoint_of(private.flow_function(flow, name))
