@@ -85,6 +85,8 @@ RELIED_ON: list[tuple[Any, str, str]] = [
     (RunnableSeq, "invoke", "steps _start get_child"),
     (RunnableSeq, "ainvoke", "steps _astart get_child"),
     (ChannelWrite, "_write", "input config"),
+    (RunnableCallable, "invoke", "func trace kwargs"),
+    (BranchSpec, "run", "reader"),
     (BranchSpec, "_route", "path"),
     (BranchSpec, "_aroute", "path"),
     (ToolNode, "_func", "_run_one"),
