@@ -27,6 +27,7 @@ from concurrent.futures import ThreadPoolExecutor
 from soak_kit import LONG, SCENARIOS, TRIAL, Trial, on_thread
 
 import deadlockguard as dg
+from deadlockguard.demo import OFFLINE
 from deadlockguard.loops import stamps
 
 #: Each module of scenarios, with the package that it needs. LangChain brings LangGraph.
@@ -119,12 +120,8 @@ def arguments():
 
 def load(args, scratch):
     os.environ.update(
-        LANGSMITH_TRACING="false",
-        CREWAI_DISABLE_TELEMETRY="true",
+        OFFLINE,
         CREWAI_DISABLE_TRACKING="true",
-        CREWAI_DISABLE_VERSION_CHECK="true",
-        CREWAI_TRACING_ENABLED="false",
-        CREWAI_TESTING="true",
         CREWAI_STORAGE_DIR=scratch,
         OTEL_SDK_DISABLED="true",
     )

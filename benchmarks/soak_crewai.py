@@ -13,13 +13,13 @@ from crewai_core.lock_store import set_lock_backend
 from soak_kit import (
     API,
     DB,
-    LONG,
     SHORT,
     TRIAL,
     ahang,
     cancel_when_hanging,
     cross,
     fail,
+    guard,
     hang,
     on_thread,
     scenario,
@@ -51,10 +51,6 @@ ASYNC = [kickoff_async, akickoff]
 ALL = [kickoff, *ASYNC]
 SOON = dg.Policy(timeout=SHORT, fallback=lambda: "fallback")
 FALLS_BACK = dg.Policy(fallback=lambda: "fallback")
-
-
-def guard(app, **per):
-    return dg.guard(app, timeout=LONG, per=per)
 
 
 class Model(BaseLLM):

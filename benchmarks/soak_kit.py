@@ -41,6 +41,10 @@ def scenario(weight, result, *incidents, ways=()):
     return register
 
 
+def guard(app, **per):
+    return dg.guard(app, timeout=LONG, per=per)
+
+
 class Trial:
     """What belongs to one run, for code that many runs share."""
 

@@ -16,13 +16,13 @@ from langgraph.types import Command, Send, interrupt
 from soak_kit import (
     API,
     DB,
-    LONG,
     SHORT,
     TRIAL,
     ahang,
     cancel_when_hanging,
     cross,
     fail,
+    guard,
     hang,
     on_thread,
     scenario,
@@ -77,10 +77,6 @@ def graph(edges, routers=(), checkpointer=None, **nodes):
     for source, router in dict(routers).items():
         builder.add_conditional_edges(source, router)
     return builder.compile(checkpointer)
-
-
-def guard(app, **per):
-    return dg.guard(app, timeout=LONG, per=per)
 
 
 def serve(name, weight, app, result, *incidents, ways=ALL, given=None):

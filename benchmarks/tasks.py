@@ -16,11 +16,10 @@ import time
 import warnings
 from typing import Any
 
+from deadlockguard.demo import OFFLINE
+
 os.environ.update(
-    CREWAI_DISABLE_TELEMETRY="true",
-    CREWAI_DISABLE_VERSION_CHECK="true",
-    CREWAI_TRACING_ENABLED="false",
-    CREWAI_TESTING="true",
+    OFFLINE,
     CREWAI_STORAGE_DIR=tempfile.mkdtemp(prefix="deadlockguard-bench-"),
     OTEL_SDK_DISABLED="true",
 )

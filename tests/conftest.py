@@ -4,17 +4,14 @@ import threading
 
 import pytest
 
+from deadlockguard.demo import OFFLINE
 from deadlockguard.runtime import watchdog
 from tests.support import FakeClock
 
 # Set before any framework is imported: tests send nothing anywhere.
 os.environ.update(
-    LANGSMITH_TRACING="false",
-    CREWAI_DISABLE_TELEMETRY="true",
+    OFFLINE,
     CREWAI_DISABLE_TRACKING="true",
-    CREWAI_DISABLE_VERSION_CHECK="true",
-    CREWAI_TRACING_ENABLED="false",
-    CREWAI_TESTING="true",
     CREWAI_STORAGE_DIR=tempfile.mkdtemp(prefix="deadlockguard-tests-"),
     OTEL_SDK_DISABLED="true",
 )

@@ -45,7 +45,8 @@ class Level:
         self.tool_nodes = {name for name, node in graph.nodes.items() if tool_node_in(node.bound)}
         found = loops(self.topology.successors())
         # Separate loops count their own laps, so that one that spins is not hidden by another.
-        self.branches = {name: n for n, loop in enumerate(found) for name in loop if found[1:]}
+        separate = found if len(found) > 1 else []
+        self.branches = {name: n for n, loop in enumerate(separate) for name in loop}
         names = self.topology.nodes
         self.is_acyclic = bool(names) and not found and all(map(self.topology.is_read, names))
         self.nodes = {name: self._guard(name, node) for name, node in graph.nodes.items()}

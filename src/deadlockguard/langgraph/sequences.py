@@ -57,7 +57,8 @@ class _RoutedNode(Runnable[Any, Any]):
     """A node's code and its router in one activity, which saves a handover to a worker."""
 
     def __init__(self, code: GuardedNode, writes: list[Any], route: Any) -> None:
-        self.code, self.writes, self.route = code, writes, route
+        self.code, self.route = copy.copy(code), route
+        self.code.writes = writes  # on a copy, since a traced call leaves them to the later steps
         self.tag = f"seq:step:{len(writes) + 2}"  # the router's, had no step been left out
         self.plain_route = private.with_path(route, private.branch_of(route).path.plain)
 
@@ -92,6 +93,4 @@ class _Onward:
 
     def _go_on(self, visit: Visit, result: Any, route: Any) -> Any:
         self._node.code.hand_on(visit, result, self._config)
-        for write in self._node.writes:
-            write(result, self._config)
         return self._context.run(route.invoke, result, self._config)

@@ -76,10 +76,6 @@ class _Run(CallbackManagerForChainRun):
     def get_child(self, tag: str | None = None) -> Any:
         return _child(CallbackManager, self, tag)
 
-    def on_chain_end(self, outputs: Any, **kwargs: Any) -> None:
-        if self.handlers:
-            super().on_chain_end(outputs, **kwargs)
-
 
 class _AsyncRun(AsyncCallbackManagerForChainRun):
     def get_child(self, tag: str | None = None) -> Any:

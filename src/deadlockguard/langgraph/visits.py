@@ -11,7 +11,6 @@ from typing import Any
 from langchain_core.messages import HumanMessage
 from langgraph.errors import GraphInterrupt, ParentCommand
 
-from deadlockguard.errors import Abandoned
 from deadlockguard.langgraph import dropped, interrupts, private
 from deadlockguard.langgraph.schedule import Schedule
 from deadlockguard.loops import live
@@ -171,8 +170,7 @@ def _corrected(activity: Activity, state: Any) -> Any:
 
 
 def _finish(visit: Visit, activity: Activity, config: Config, result: Any) -> Any:
-    if activity.fenced:
-        raise Abandoned
+    check_fence()
     asked, answered = private.questions(config["configurable"])
     if asked > answered or (
         visit.schedule.askers and interrupts.was_swallowed(visit.schedule, activity)

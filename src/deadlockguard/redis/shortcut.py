@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from deadlockguard.redis.server import Operation, Server, Unreachable
+from deadlockguard.runtime.strands import settle
 
 _INTEGER = re.compile(rb":(\d+)\r\n")
 
@@ -58,13 +59,8 @@ class Shortcut:
 async def _until_readable(sock: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     readable: asyncio.Future[None] = loop.create_future()
-    loop.add_reader(descriptor := sock.fileno(), settle, readable, None)
+    loop.add_reader(descriptor := sock.fileno(), settle, readable)
     try:
         await readable
     finally:
         loop.remove_reader(descriptor)
-
-
-def settle(future: asyncio.Future[Any], result: object) -> None:
-    if not future.done():
-        future.set_result(result)

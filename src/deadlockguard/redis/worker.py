@@ -18,6 +18,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 from weakref import WeakValueDictionary
@@ -29,9 +30,10 @@ from deadlockguard.redis.leases import Lease
 from deadlockguard.redis.server import HASTE, Operation, Server, Unreachable
 from deadlockguard.redis.settings import Settings
 from deadlockguard.redis.shares import Share, SharedWait
-from deadlockguard.redis.shortcut import Shortcut, settle
+from deadlockguard.redis.shortcut import Shortcut
 from deadlockguard.runtime import clock, sharing, watchdog
 from deadlockguard.runtime.clock import NEVER
+from deadlockguard.runtime.strands import settle_soon
 from deadlockguard.runtime.watchdog import mutex
 
 #: Seconds between renewals, and between the repeats that make up for a lost message.
@@ -128,14 +130,8 @@ class Worker:
         return None
 
     def _errand(self, operation: Operation) -> asyncio.Future[Any]:
-        loop = asyncio.get_running_loop()
-        future = loop.create_future()
-
-        def receipt(reply: Any) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(settle, future, reply)
-
-        self._errands.append((operation, receipt))
+        future = asyncio.get_running_loop().create_future()
+        self._errands.append((operation, partial(settle_soon, future)))
         self._ring()
         return future
 

@@ -14,6 +14,7 @@ from deadlockguard.runtime import clock, deadlocks, reporting, watchdog
 from deadlockguard.runtime.activity import QUIET
 from deadlockguard.runtime.clock import NEVER
 from deadlockguard.runtime.runs import stirred
+from deadlockguard.runtime.strands import settle, settle_soon
 from deadlockguard.runtime.waits import Wait, waits
 from deadlockguard.runtime.watchdog import mutex
 
@@ -48,18 +49,10 @@ async def ablock(wait: Wait) -> Any:
     loop = asyncio.get_running_loop()
     woken: asyncio.Future[None] = loop.create_future()
 
-    def wake() -> None:
-        if not woken.done():
-            woken.set_result(None)
-
     def signal() -> bool:
-        if asyncio._get_running_loop() is loop:
-            wake()
-            return True
-        try:
-            loop.call_soon_threadsafe(wake)
-        except RuntimeError:
-            return False
+        if asyncio._get_running_loop() is not loop:
+            return settle_soon(woken)
+        settle(woken)
         return True
 
     wait.signal, wait.is_async = signal, True

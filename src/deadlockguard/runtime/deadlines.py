@@ -117,7 +117,7 @@ def _first_time(activity: Activity, what: str, occasion: float) -> bool:
 
 
 def _wait_out(bystander: Activity, blocker: Activity, now: float) -> bool:
-    """Name the blocker, and stop the bystander's clocks. It is excused for one blockage only."""
+    """Suspect the blocker, and stop the bystander's clocks, for one blockage only."""
     since = blocker.resumed or now
     bystander.seen = bystander.seen or {}
     if bystander.seen.setdefault("blocked since", since) != since:

@@ -282,10 +282,13 @@ def _awaited(strand: Strand) -> list[Any]:
 def _leave_loops_pool(ident: int, item: Any, stopped: list[Activity]) -> None:
     """Take a thread out of a pool that serves `run_in_executor`. A loop joins those as it ends."""
     modules = [getattr(callback, "__module__", "") for callback in item.future._done_callbacks]
+    is_awaited = "asyncio.futures" in modules
     own = [getattr(loop, "_default_executor", None) for loop in _loops_of(stopped)]
+    if not (is_awaited or any(own)):
+        return
     for frame in stacks.frames_of(ident):
         pool = frame.f_locals["executor_reference"]() if frame.f_code is _RUNS_POOL else None
-        if pool is not None and (pool in own or "asyncio.futures" in modules):
+        if pool is not None and (is_awaited or pool in own):
             pool._threads = {thread for thread in list(pool._threads) if thread.ident != ident}
 
 

@@ -14,6 +14,21 @@ def this_strand() -> Strand:
     return get_ident() if loop is None else current_task(loop) or get_ident()
 
 
+def settle(future: asyncio.Future[Any], result: object = None) -> None:
+    """On its own loop: give a future its result, unless its waiter has gone."""
+    if not future.done():
+        future.set_result(result)
+
+
+def settle_soon(future: asyncio.Future[Any], result: object = None) -> bool:
+    """The same from any thread. False if the loop has closed."""
+    try:
+        future.get_loop().call_soon_threadsafe(settle, future, result)
+    except RuntimeError:
+        return False
+    return True
+
+
 def name_of(strand: Strand) -> str:
     """What to call code that runs outside any activity."""
     if not isinstance(strand, int):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
 from threading import get_ident
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from deadlockguard.errors import Abandoned
 from deadlockguard.runtime import stacks, stopping, watchdog
 from deadlockguard.runtime.activity import Activity, active, inside
+from deadlockguard.runtime.strands import settle_soon
 from deadlockguard.runtime.work import Args, Kwargs
 from deadlockguard.runtime.workers import Worker
 
@@ -78,21 +79,11 @@ class Move:
 
     async def arun(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """As with `asyncio.to_thread`, a cancelled caller leaves the call to run to its end."""
-        loop = asyncio.get_running_loop()
-        finished: asyncio.Future[_Outcome] = loop.create_future()
-
-        def finish(outcome: _Outcome) -> None:
-            if not finished.done():
-                finished.set_result(outcome)
-
-        def put(outcome: _Outcome) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(finish, outcome)
-
+        finished: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
         self._activity.is_async = True
         self._activity.enter()
         try:
-            self._submit(put, function, args, kwargs)
+            self._submit(partial(settle_soon, finished), function, args, kwargs)
             outcome = await finished
         finally:
             self._activity.leave()
