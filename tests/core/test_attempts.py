@@ -68,6 +68,13 @@ async def capped_by_wait_for(first, second, both_hold):
     return await asyncio.wait_for(plainly(first, second, both_hold), 600)
 
 
+async def unlimited(first, second, both_hold, limit=None):
+    async with first:
+        await both_hold.wait()
+        async with asyncio.timeout(limit), second:
+            return "done"
+
+
 async def cross(way, x, y, **policy):
     both_hold = asyncio.Barrier(2)
     other = asyncio.create_task(dg.agent_endpoint(plainly, **policy)(y, x, both_hold))
@@ -91,8 +98,8 @@ def test_an_attempt_under_a_timeout_is_no_deadlock(way, clock):
     assert not run.incidents
 
 
-@pytest.mark.parametrize("way", [capped, capped_by_its_caller, capped_by_wait_for])
-def test_a_timeout_around_the_whole_job_does_not_hide_a_deadlock(way):
+@pytest.mark.parametrize("way", [capped, capped_by_its_caller, capped_by_wait_for, unlimited])
+def test_a_timeout_around_the_whole_job_or_of_none_does_not_hide_a_deadlock(way):
     async def main():
         both = await cross(way, dg.Lock("x"), dg.Lock("y"), fallback=lambda: "fallback")
         return sorted(await asyncio.gather(*both))

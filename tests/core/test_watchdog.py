@@ -231,7 +231,8 @@ def test_a_collection_while_stacks_are_read_does_not_freeze_the_process(tmp_path
 
 
 @pytest.mark.parametrize("moment", ["as its thread starts", "once it is submitted"])
-def test_a_deadline_that_passes_as_a_call_is_handed_to_the_loops_pool(clock, never, moment):
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_deadline_that_passes_as_a_call_is_handed_to_the_loops_pool(clock, never, moment, others):
     def pass_deadline(now):
         if now == moment:
             started.wait()
@@ -257,7 +258,13 @@ def test_a_deadline_that_passes_as_a_call_is_handed_to_the_loops_pool(clock, nev
         asyncio.get_running_loop().set_default_executor(Pool())
         return await stuck()
 
-    started = threading.Event()
+    started, overdue_too = (
+        threading.Event(),
+        dg.agent_endpoint(never.wait, name="other", timeout=60),
+    )
+    for _ in range(others):  # stops that come together share one reading of the pools
+        spawn(overdue_too)
+        until(lambda: "other" in [state.name for state in dg.snapshot()])
     assert spawn(asyncio.run, main()).result(10) == "fallback"
 
 

@@ -252,8 +252,9 @@ def detach_pool_threads(stopped: list[Activity]) -> None:
         running = asyncio.current_task(loop)
         if running and any(running is a.strand or task_activity(running) is a for a in stopped):
             # It may be halfway through handing a call to a pool, which does not show it yet.
+            # So read the pools again on its loop, in a context that holds no earlier reading.
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(_detach_threads_of, stopped)
+                loop.call_soon_threadsafe(_detach_threads_of, stopped, context=Context())
     _detach_threads_of(stopped)
 
 

@@ -7,7 +7,7 @@ import inspect
 from types import FrameType
 
 from deadlockguard.runtime import stacks
-from deadlockguard.runtime.plain import source
+from deadlockguard.runtime.plain import names, source
 
 _WAIT_FOR = asyncio.wait_for.__code__
 #: The frames of a task have these, up to where an activity or the event loop resumes them.
@@ -25,10 +25,19 @@ def is_attempt(frame: FrameType | None) -> bool:
             return frame.f_locals["timeout"] is not None and not any(map(_has_entered, callers))
         if stacks.is_theirs(frame.f_code):
             if source.may_limit_time(frame.f_code) and _has_entered(frame):
-                return source.read(frame).ends_in_limit and not any(map(_has_entered, callers))
+                return _ends_in_limit(frame) and not any(map(_has_entered, callers))
             callers.append(frame)
         frame = frame.f_back
     return False
+
+
+def _ends_in_limit(frame: FrameType) -> bool:
+    """`timeout(None)` limits nothing."""
+    limit = source.read(frame).last_limit
+    if limit is None:
+        return False
+    given = [*limit.args, *(keyword.value for keyword in limit.keywords)]
+    return not given or names.evaluate(given[0], names.Scope.of(frame)) is not None
 
 
 def _has_entered(frame: FrameType) -> bool:

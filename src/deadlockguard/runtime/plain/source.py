@@ -46,8 +46,8 @@ class Reading:
     wanted: Use | None = None
     #: Inside a block that will cancel it after a time, such as `asyncio.timeout`.
     bounded: bool = False
-    #: That block is the innermost, so that nothing was taken inside it.
-    ends_in_limit: bool = False
+    #: The call that made that block, if it is the innermost, so that nothing was taken inside it.
+    last_limit: ast.Call | None = None
 
 
 def read(frame: FrameType) -> Reading:
@@ -220,7 +220,7 @@ def _read_at(function: _Definition, place: _Place, done: list[dis.Instruction]) 
         for lock, since in by_hand:
             if lock and (uses := _held_by_hand(function, lock, since, place)):
                 reading.held += uses
-                reading.ends_in_limit = False
+                reading.last_limit = None
         if isinstance(node, ast.With | ast.AsyncWith):
             _read_with(node, place, done, reading)
     return reading
@@ -244,8 +244,9 @@ def _read_with(
     for item in node.items[:entered]:
         lock = item.context_expr
         maker = ast.unparse(lock.func) if isinstance(lock, ast.Call) else ""
-        reading.ends_in_limit = bool(_TIME_LIMIT.search(maker))
-        reading.bounded |= reading.ends_in_limit
+        is_limit = bool(_TIME_LIMIT.search(maker))
+        reading.bounded |= is_limit
+        reading.last_limit = lock if is_limit and isinstance(lock, ast.Call) else None
         if maker.endswith("ExitStack") and item.optional_vars:
             lock = item.optional_vars
         reading.held += _unless_rebound(lock, body, by_with=True)
