@@ -11,6 +11,7 @@ from concurrent import futures
 import pytest
 
 import deadlockguard as dg
+from deadlockguard.endpoint import endpoint_of
 from deadlockguard.runtime import deadlines, stacks, watchdog
 from deadlockguard.runtime.activity import Activity
 from deadlockguard.runtime.watchdog import mutex
@@ -117,7 +118,8 @@ def test_a_call_that_schedules_its_successor_does_not_pile_up():
             del tasks[:-1]
         else:
             gc.collect()
-            ticks = [o for o in gc.get_objects() if type(o) is Activity and o.name == "tick"]
+            work = endpoint_of(tick)  # the watchdog may still hold those of an earlier test
+            ticks = [o for o in gc.get_objects() if type(o) is Activity and o.work is work]
             counted.set_result(len(ticks))
 
     async def main():

@@ -281,6 +281,9 @@ def test_the_process_exits_with_every_kind_of_work_still_blocked(tmp_path):
         from tests.crewai.kit import *
         from crewai.flow import Flow, start
 
+        def say(text):  # in one write, since CrewAI's handlers print from their own threads
+            print(str(text) + "\\n", end="")
+
         def forever(*_):
             threading.Event().wait()
 
@@ -295,20 +298,20 @@ def test_the_process_exits_with_every_kind_of_work_still_blocked(tmp_path):
             try:
                 await asyncio.wait_for(kickoff(), 0.5)
             except TimeoutError:
-                print("gave up")
+                say("gave up")
 
         settings = dict(timeout=0.5, fallback=lambda: "went on")
         for who in using(forever), agent("a", [forever]), using(str, step_callback=forever):
-            print(dg.guard(crew(task("t", who)), **settings).kickoff())
-        print(asyncio.run(dg.guard(crew(task("t", using(forever))), **settings).akickoff()))
-        print(dg.guard(Blocked(), **settings).kickoff())
+            say(dg.guard(crew(task("t", who)), **settings).kickoff())
+        say(asyncio.run(dg.guard(crew(task("t", using(forever))), **settings).akickoff()))
+        say(dg.guard(Blocked(), **settings).kickoff())
         asyncio.run(give_up(dg.guard(crew(task("t", agent("a", [forever])))).kickoff_async))
         asyncio.run(give_up(dg.guard(crew(task("t", agent("a", [forever])))).akickoff))
         asyncio.run(give_up(dg.guard(Blocked()).kickoff_async))
         try:
             dg.guard(crew(task("t", using(forever, max_execution_time=1)))).kickoff()
         except TimeoutError:
-            print("gave up")
+            say("gave up")
     """
     printed = run_script(tmp_path, script)
     assert (printed.count("went on\n"), printed.count("gave up\n")) == (5, 4)
