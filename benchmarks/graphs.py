@@ -11,7 +11,7 @@ from pathlib import Path
 
 from langgraph.graph import StateGraph
 
-from deadlockguard.validation import validate
+from deadlockguard._api.validation import validate
 
 # Other labels are faults in a router's code, which the data does not hold.
 RULE_OF_LABEL = {"uneven_fan_in": "double-run", "loop_no_exit": "endless-loop"}

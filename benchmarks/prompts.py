@@ -16,7 +16,7 @@ from pathlib import Path
 
 import yaml
 
-from deadlockguard.static.prompts import lint_prompts
+from deadlockguard._static.prompts import lint_prompts
 
 
 def milliseconds(prompts):

@@ -11,9 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from deadlockguard.incidents import writer
-from deadlockguard.incidents.record import Incident, Party, Step
-from deadlockguard.incidents.store import save, store_incidents
+from deadlockguard._history import writer
+from deadlockguard._history.store import save, store_incidents
+from deadlockguard._model.incident import Incident, Party, Step
 
 WEEK = 7 * 86400
 BURST = 10_000

@@ -15,10 +15,10 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from deadlockguard.loops import embeddings
-from deadlockguard.loops.circling import Circling, Rule
-from deadlockguard.loops.scan import scan
-from deadlockguard.loops.turns import read_turn
+from deadlockguard._loops import embeddings
+from deadlockguard._loops.circling import Circling, Rule
+from deadlockguard._loops.scan import scan
+from deadlockguard._loops.turns import read_turn
 
 FOLDS, SHUFFLES = 4, 10
 GRID = {

@@ -27,8 +27,8 @@ from concurrent.futures import ThreadPoolExecutor
 from soak_kit import LONG, SCENARIOS, TRIAL, Trial, on_thread
 
 import deadlockguard as dg
+from deadlockguard._loops import stamps
 from deadlockguard.demo import OFFLINE
-from deadlockguard.loops import stamps
 
 #: Each module of scenarios, with the package that it needs. LangChain brings LangGraph.
 SUITES = {"core": "deadlockguard", "langgraph": "langchain", "crewai": "crewai"}

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
+from deadlockguard._core import watchdog
 from deadlockguard.demo import OFFLINE
-from deadlockguard.runtime import watchdog
 from tests.support import FakeClock
 
 # Set before any framework is imported: tests send nothing anywhere.

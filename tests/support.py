@@ -10,7 +10,7 @@ import time
 from concurrent.futures import Future
 
 import deadlockguard as dg
-from deadlockguard.runtime import clock, watchdog
+from deadlockguard._core import clock, watchdog
 
 PATIENCE = 20
 
@@ -22,7 +22,7 @@ class FakeClock:
         self.time = time.monotonic()
 
     def advance(self, seconds):
-        """Move on, and return once the watchdog has done what fell due."""
+        """WorkerCall on, and return once the watchdog has done what fell due."""
         self.time += seconds
         watchdog.do_round()
 

@@ -4,40 +4,44 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from deadlockguard.endpoint import agent_endpoint
+    from deadlockguard._api.endpoint import agent_endpoint
+    from deadlockguard._api.guarding import guard
+    from deadlockguard._api.validation import validate
+    from deadlockguard._core.activity import heartbeat
+    from deadlockguard._core.degrade import Degrade
+    from deadlockguard._core.orchestrator import RoundRobin
+    from deadlockguard._core.run_blocks import run, used_fallback
+    from deadlockguard._core.runs import Run
+    from deadlockguard._core.snapshots import snapshot
+    from deadlockguard._core.workers import stuck_threads
+    from deadlockguard._history.store import store_incidents
+    from deadlockguard._loops.scan import scan
+    from deadlockguard._loops.semantic import Semantic
+    from deadlockguard._model.findings import Finding, Report
+    from deadlockguard._model.incident import Incident
+    from deadlockguard._model.policy import SKIP, Person, Policy
+    from deadlockguard._static.prompts import lint_prompts
+    from deadlockguard._waits.locks import Lock, Semaphore
+    from deadlockguard._waits.values import await_for, provide, wait_for
     from deadlockguard.errors import (
+        BudgetError,
         DeadlockError,
         GuardError,
+        IncidentError,
         InvalidGraphError,
         LivelockError,
         StallError,
     )
-    from deadlockguard.guarding import guard
-    from deadlockguard.incidents.record import Incident
-    from deadlockguard.incidents.store import store_incidents
-    from deadlockguard.loops.scan import scan
-    from deadlockguard.loops.semantic import Semantic
-    from deadlockguard.runtime.activity import heartbeat
-    from deadlockguard.runtime.blocks import run, used_fallback
-    from deadlockguard.runtime.degrade import Degrade
-    from deadlockguard.runtime.locks import Lock, Semaphore
-    from deadlockguard.runtime.orchestrator import RoundRobin
-    from deadlockguard.runtime.policy import SKIP, Person, Policy
-    from deadlockguard.runtime.runs import Run
-    from deadlockguard.runtime.snapshots import snapshot
-    from deadlockguard.runtime.values import await_for, provide, wait_for
-    from deadlockguard.runtime.workers import stuck_threads
-    from deadlockguard.static.findings import Finding, Report
-    from deadlockguard.static.prompts import lint_prompts
-    from deadlockguard.validation import validate
 
 __all__ = [
     "SKIP",
+    "BudgetError",
     "DeadlockError",
     "Degrade",
     "Finding",
     "GuardError",
     "Incident",
+    "IncidentError",
     "InvalidGraphError",
     "LivelockError",
     "Lock",
@@ -67,26 +71,27 @@ __all__ = [
 
 # A name loads when it is first used, so that a command or a program pays only for what it calls.
 _HOMES = {
-    "endpoint": "agent_endpoint",
-    "errors": "DeadlockError GuardError InvalidGraphError LivelockError StallError",
-    "guarding": "guard",
-    "incidents.record": "Incident",
-    "incidents.store": "store_incidents",
-    "loops.scan": "scan",
-    "loops.semantic": "Semantic",
-    "runtime.activity": "heartbeat",
-    "runtime.blocks": "run used_fallback",
-    "runtime.degrade": "Degrade",
-    "runtime.locks": "Lock Semaphore",
-    "runtime.orchestrator": "RoundRobin",
-    "runtime.policy": "SKIP Person Policy",
-    "runtime.runs": "Run",
-    "runtime.snapshots": "snapshot",
-    "runtime.values": "await_for provide wait_for",
-    "runtime.workers": "stuck_threads",
-    "static.findings": "Finding Report",
-    "static.prompts": "lint_prompts",
-    "validation": "validate",
+    "_api.endpoint": "agent_endpoint",
+    "errors": "BudgetError DeadlockError GuardError IncidentError InvalidGraphError "
+    "LivelockError StallError",
+    "_api.guarding": "guard",
+    "_model.incident": "Incident",
+    "_history.store": "store_incidents",
+    "_loops.scan": "scan",
+    "_loops.semantic": "Semantic",
+    "_core.activity": "heartbeat",
+    "_core.run_blocks": "run used_fallback",
+    "_core.degrade": "Degrade",
+    "_waits.locks": "Lock Semaphore",
+    "_core.orchestrator": "RoundRobin",
+    "_model.policy": "SKIP Person Policy",
+    "_core.runs": "Run",
+    "_core.snapshots": "snapshot",
+    "_waits.values": "await_for provide wait_for",
+    "_core.workers": "stuck_threads",
+    "_model.findings": "Finding Report",
+    "_static.prompts": "lint_prompts",
+    "_api.validation": "validate",
 }
 
 if not TYPE_CHECKING:  # or a misspelt name would pass the type checker

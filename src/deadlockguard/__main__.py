@@ -1,3 +1,3 @@
-from deadlockguard.cli import main
+from deadlockguard._cli import main
 
 raise SystemExit(main())

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from deadlockguard.incidents.record import Incident
-    from deadlockguard.static.findings import Report
+    from deadlockguard._model.findings import Report
+    from deadlockguard._model.incident import Incident
 
 
 class GuardError(Exception):
@@ -40,6 +40,10 @@ class StallError(IncidentError, TimeoutError):
 
 class LivelockError(IncidentError):
     """The activity went round a loop without making progress."""
+
+
+class BudgetError(IncidentError):
+    """A model call was refused, because `max_model_calls`, `max_tokens` or `max_cost` is spent."""
 
 
 class InvalidGraphError(GuardError, ValueError):

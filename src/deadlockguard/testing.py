@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import get_args
 
-from deadlockguard.incidents.record import Kind
-from deadlockguard.runtime.blocks import run
-from deadlockguard.runtime.runs import Run
-from deadlockguard.validation import validate
+from deadlockguard._api.validation import validate
+from deadlockguard._core.run_blocks import run
+from deadlockguard._core.runs import Run
+from deadlockguard._model.incident import Kind
 
 __all__ = ["assert_no_incidents", "assert_valid"]
 

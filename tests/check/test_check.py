@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from deadlockguard.cli import main
+from deadlockguard._cli import main
 
 CYCLE = """\
     write:

@@ -5,9 +5,9 @@ import threading
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.runtime.calls import call
-from deadlockguard.runtime.settings import Settings
-from deadlockguard.runtime.work import Work
+from deadlockguard._core.calls import call
+from deadlockguard._core.settings import Settings
+from deadlockguard._core.work import Work
 from tests.support import is_waiting, spawn, until
 
 

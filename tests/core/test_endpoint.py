@@ -9,10 +9,10 @@ from functools import partial
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.runtime import workers
-from deadlockguard.runtime.activity import live
-from deadlockguard.runtime.calls import acall
-from deadlockguard.runtime.work import Work
+from deadlockguard._core import workers
+from deadlockguard._core.activity import live
+from deadlockguard._core.calls import acall
+from deadlockguard._core.work import Work
 from tests.support import auntil, run_script, spawn, until
 
 

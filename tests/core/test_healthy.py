@@ -11,10 +11,11 @@ from concurrent import futures
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.endpoint import endpoint_of
-from deadlockguard.runtime import deadlines, stacks, watchdog
-from deadlockguard.runtime.activity import Activity
-from deadlockguard.runtime.watchdog import mutex
+from deadlockguard._api.endpoint import endpoint_of
+from deadlockguard._core import deadlines, watchdog
+from deadlockguard._core.activity import Activity
+from deadlockguard._core.runtime import mutex
+from deadlockguard._cpython import stacks
 from tests.support import auntil, is_waiting, run_script, spawn, until
 
 

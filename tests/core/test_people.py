@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.runtime import people
+from deadlockguard._waits import people
 from tests.support import is_waiting, spawn, until
 
 

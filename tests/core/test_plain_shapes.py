@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.runtime import stacks, watchdog
-from deadlockguard.runtime.plain import claims
+from deadlockguard._core import watchdog
+from deadlockguard._cpython import stacks
+from deadlockguard._waits.plain import claims
 from tests.core.test_plain_locks import FALLS_BACK, race
 from tests.support import spawn, until
 

@@ -11,7 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.runtime import collector, deadlines
+from deadlockguard._core import deadlines
+from deadlockguard._cpython import collector
 from tests.support import run_script, spawn, until
 
 

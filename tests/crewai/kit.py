@@ -16,7 +16,7 @@ from crewai.flow import Flow
 from crewai.tools import tool
 
 import deadlockguard as dg
-from deadlockguard.runtime import console
+from deadlockguard._waits import console
 from tests.support import spawn, until
 
 both_modes = pytest.mark.parametrize("native", [False, True], ids=["text", "native"])

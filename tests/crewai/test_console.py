@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.runtime.console import read_line
+from deadlockguard._waits.console import read_line
 from tests.crewai.kit import is_nobody_reading
 from tests.support import spawn, until
 

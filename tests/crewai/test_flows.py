@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 import deadlockguard as dg
 from deadlockguard.crewai import GuardedFlow
-from deadlockguard.crewai.deadlines import deadlines
+from deadlockguard.crewai._deadlines import deadlines
 from tests.crewai.kit import (
     agent,
     crew,

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 import deadlockguard as dg
+from deadlockguard._core.wait_graph import waits
 from deadlockguard.crewai import is_partial
-from deadlockguard.runtime.waits import waits
 from tests.crewai.kit import agent, crew, final, last_task, managed, past_deadline, prompts, task
 from tests.support import spawn, until
 

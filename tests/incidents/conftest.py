@@ -1,8 +1,8 @@
 import pytest
 
-from deadlockguard.cli import main
-from deadlockguard.incidents import writer
-from deadlockguard.incidents.store import store_incidents
+from deadlockguard._cli import main
+from deadlockguard._history import writer
+from deadlockguard._history.store import store_incidents
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-from deadlockguard.incidents import database
-from deadlockguard.incidents.record import Incident, Party, Step
+from deadlockguard._history import database
+from deadlockguard._model.incident import Incident, Party, Step
 
 NOON = 1_780_315_200.0  # 2026-06-01 12:00:00 UTC
 ROOT = Path(__file__).parents[2]

@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 import pytest
 from IPython.core.formatters import DisplayFormatter
 
-from deadlockguard.incidents.drawing import draw_chain
-from deadlockguard.incidents.record import Party
+from deadlockguard._model.incident import Party
+from deadlockguard._model.svg import draw_chain
 from tests.incidents.samples import deadlock, everywhere
 
 

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from deadlockguard.cli import main
+from deadlockguard._cli import main
 from tests.incidents.samples import NOON, deadlock, everywhere, fill, ring, stall
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from deadlockguard._history import database, writer
+from deadlockguard._history.store import save, store_incidents
+from deadlockguard._model.incident import Step
 from deadlockguard.errors import GuardError
-from deadlockguard.incidents import database, writer
-from deadlockguard.incidents.record import Step
-from deadlockguard.incidents.store import save, store_incidents
 from tests.incidents.samples import deadlock, everywhere, fill, stall, stored
 
 

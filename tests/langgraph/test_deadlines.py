@@ -14,7 +14,7 @@ from langgraph.types import Send
 
 import deadlockguard as dg
 from deadlockguard.langgraph import GuardedStateGraph
-from deadlockguard.langgraph.deadlines import deadlines
+from deadlockguard.langgraph._deadlines import deadlines
 from tests.langgraph.kit import (
     SOON,
     THREAD,

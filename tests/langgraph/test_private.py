@@ -13,21 +13,21 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, RetryPolicy, interrupt
 
 import deadlockguard as dg
-from deadlockguard.langgraph import private
+from deadlockguard.langgraph import _compat
 from tests.langgraph.kit import THREAD, WAYS, build, graph, hangs, says
 
 
-@pytest.mark.parametrize(("holder", "function"), [row[:2] for row in private.RELIED_ON])
+@pytest.mark.parametrize(("holder", "function"), [row[:2] for row in _compat.RELIED_ON])
 def test_guard_refuses_a_langgraph_that_has_changed(monkeypatch, holder, function):
     app = graph("S>a")
     monkeypatch.setattr(holder, function, lambda: None)
-    private.check.cache_clear()
+    _compat.check.cache_clear()
     with pytest.raises(dg.GuardError, match=f"internals have changed.*{function} lacks"):
         dg.guard(app)
 
 
 def runner(config):
-    return private.runner_of(config["configurable"][private.CALL])
+    return _compat.runner_of(config["configurable"][_compat.CALL])
 
 
 def test_a_starting_graph_can_be_switched_for_one_call(go):
@@ -37,10 +37,10 @@ def test_a_starting_graph_can_be_switched_for_one_call(go):
         run_inline = raise_error = True
 
         def on_chain_start(self, *args, **kwargs):
-            if starting := private.starting_graph(sys._getframe()):
-                found.append((starting[0], private.is_invoked(starting[1])))
-                assert self in private.callbacks_of(starting[1]).inheritable_handlers
-                private.run_instead(starting[1], graph("S>other"))
+            if starting := _compat.starting_graph(sys._getframe()):
+                found.append((starting[0], _compat.is_invoked(starting[1])))
+                assert self in _compat.callbacks_of(starting[1]).inheritable_handlers
+                _compat.run_instead(starting[1], graph("S>other"))
 
     app = graph("S>a")
     assert go(app, {}, {"callbacks": [Switch()]})["log"] == ["other"]
@@ -53,15 +53,15 @@ def test_a_starting_graph_can_be_switched_for_one_call(go):
 def test_a_task_leads_to_its_run_and_its_slots(way, timeout):
     def look(state, config):
         found = runner(config)
-        own = {t.id: t.name for t in private.tasks(found)}[config["configurable"][private.TASK_ID]]
-        ran = private.has_run(found, "first"), private.has_run(found, "a")
+        own = {t.id: t.name for t in _compat.tasks(found)}[config["configurable"][_compat.TASK_ID]]
+        ran = _compat.has_run(found, "first"), _compat.has_run(found, "a")
         return {
             "log": [
-                private.nodes_and_step(found) == (app.nodes, 2),
+                _compat.nodes_and_step(found) == (app.nodes, 2),
                 own,
                 *ran,
-                private.is_async(found),
-                private.slots(found),
+                _compat.is_async(found),
+                _compat.slots(found),
             ]
         }
 
@@ -77,7 +77,7 @@ def test_a_task_leads_to_its_run_and_its_slots(way, timeout):
 
 def test_only_parallel_tasks_take_slots():
     async def look(state, config):
-        return {"log": [[t.name for t in private.pooled(runner(config))]]}
+        return {"log": [[t.name for t in _compat.pooled(runner(config))]]}
 
     log = WAYS["ainvoke"](graph("S>a a>b a>c", {"a": look, "b": look}), {})["log"]
     assert log[:2] == [[], ["b", "c"]]
@@ -89,7 +89,7 @@ def test_each_task_has_a_runtime_and_callbacks_of_its_own(go):
             "log": [
                 (
                     config["configurable"],
-                    config["configurable"][private.RUNTIME],
+                    config["configurable"][_compat.RUNTIME],
                     config["callbacks"],
                 )
             ]
@@ -103,12 +103,12 @@ def test_questions_are_counted_without_being_moved_on():
     def node(state, config):
         conf = config["configurable"]
         log = [
-            private.questions(conf),
+            _compat.questions(conf),
             interrupt(1),
-            private.questions(conf),
-            private.questions(conf),
+            _compat.questions(conf),
+            _compat.questions(conf),
         ]
-        private.ask_again(conf, "extra")
+        _compat.ask_again(conf, "extra")
         return {"log": [*log, interrupt(1), interrupt(2)]}
 
     app = graph("S>a", {"a": node}, checkpointer=InMemorySaver())
@@ -121,7 +121,7 @@ def test_half_filled_joins_are_in_the_channels():
     runners = []
     node = lambda state, config: runners.append(runner(config))  # noqa: E731
     graph("S>a a+b>c", {"a": node}).invoke({})
-    assert list(private.half_filled_joins(runners[0])) == [("c", ["a"], ["b"])]
+    assert list(_compat.half_filled_joins(runners[0])) == [("c", ["a"], ["b"])]
 
 
 def test_a_run_knows_what_it_resumes_and_saves_an_extra_write():
@@ -129,9 +129,9 @@ def test_a_run_knows_what_it_resumes_and_saves_an_extra_write():
 
     def node(state, config):
         found = runner(config)
-        saver, at = private.checkpoint_of(found)
-        seen.append((private.is_nested(found), saver, private.being_answered(found)))
-        private.write_once(found, "key", ("note", len(seen)))
+        saver, at = _compat.checkpoint_of(found)
+        seen.append((_compat.is_nested(found), saver, _compat.being_answered(found)))
+        _compat.write_once(found, "key", ("note", len(seen)))
         ats.append(at)
         interrupt("ok?")
 
@@ -155,11 +155,11 @@ def test_the_parts_of_a_node():
     function, step = says("a"), RunnableLambda(dict)
     builder = build("S>a", {"a": function, "b": hangs, "c": step | step})
     nodes = builder.add_conditional_edges("a", function, [END]).compile().nodes
-    assert [private.has_code(nodes[name]) for name in (START, "a")] == [False, True]
-    assert [private.function_of(nodes[name].bound) for name in "ab"] == [function, hangs]
-    assert [bool(private.sync_part(nodes[name].bound)) for name in "abc"] == [True, False, False]
-    assert private.steps_of(nodes["c"].bound) == nodes["c"].node.steps[:2]
-    assert [private.branch_of(w) and private.branch_of(w).ends for w in nodes["a"].writers] == [
+    assert [_compat.has_code(nodes[name]) for name in (START, "a")] == [False, True]
+    assert [_compat.function_of(nodes[name].bound) for name in "ab"] == [function, hangs]
+    assert [bool(_compat.sync_part(nodes[name].bound)) for name in "abc"] == [True, False, False]
+    assert _compat.steps_of(nodes["c"].bound) == nodes["c"].node.steps[:2]
+    assert [_compat.branch_of(w) and _compat.branch_of(w).ends for w in nodes["a"].writers] == [
         None,
         {END: END},
     ]
@@ -171,7 +171,7 @@ def test_a_node_can_do_its_own_write(go):
         return {"log": ["returned"]}
 
     app = graph("S>a a>b", {"a": node})
-    write = private.write_of(private.sequence_of(app.nodes["a"]).steps.pop())
+    write = _compat.write_of(_compat.sequence_of(app.nodes["a"]).steps.pop())
     assert go(app, {})["log"] == ["written", "b"]
 
 
@@ -181,7 +181,7 @@ def test_a_nodes_run_can_be_opened_for_it(go):
         return announce(input, config)
 
     app, seen = graph("S>a"), []
-    private.start_with(private.sequence_of(app.nodes["a"]), start, start)
+    _compat.start_with(_compat.sequence_of(app.nodes["a"]), start, start)
     assert (go(app, {})["log"], seen) == (["a"], ["a"])
 
 
@@ -194,17 +194,17 @@ def test_a_router_can_be_run_without_a_trace():
         return END
 
     heard, node = [], build("S>a").add_conditional_edges("a", router).compile().nodes["a"]
-    path = private.branch_of(node.writers[-1]).path
-    assert [r.invoke({}, {"callbacks": [Deaf()]}) for r in (path, private.untraced(path))] == [
+    path = _compat.branch_of(node.writers[-1]).path
+    assert [r.invoke({}, {"callbacks": [Deaf()]}) for r in (path, _compat.untraced(path))] == [
         END
     ] * 2
     assert heard == ["router"]
 
 
 def test_a_task_and_a_retry_policy():
-    assert private.task_function(task(hangs)) == (hangs, None)
+    assert _compat.task_function(task(hangs)) == (hangs, None)
     policy = RetryPolicy(retry_on=KeyError)
-    assert [private.retries(policy, error) for error in (KeyError(), OSError())] == [True, False]
+    assert [_compat.retries(policy, error) for error in (KeyError(), OSError())] == [True, False]
 
 
 def test_a_tool_node_answers_in_the_shape_of_its_input():
@@ -216,8 +216,8 @@ def test_a_tool_node_answers_in_the_shape_of_its_input():
     async def awaited():
         """Async."""
 
-    assert [private.is_sync_tool(each) for each in (plain, awaited)] == [True, False]
+    assert [_compat.is_sync_tool(each) for each in (plain, awaited)] == [True, False]
     calls = [{"type": "tool_call", "name": "plain", "args": {}, "id": "1"}]
-    assert private.answer_each(ToolNode([plain]), calls, lambda call: call["id"]) == {
+    assert _compat.answer_each(ToolNode([plain]), calls, lambda call: call["id"]) == {
         "messages": ["1"]
     }

@@ -19,8 +19,8 @@ from langgraph.types import Command, RetryPolicy, interrupt
 from pydantic import AfterValidator, BaseModel
 
 import deadlockguard as dg
-from deadlockguard.langgraph.visits import Visit
-from deadlockguard.runtime.activity import current
+from deadlockguard._core.activity import current
+from deadlockguard.langgraph._visits import TaskContext
 from tests.langgraph.kit import HELLO, THREAD, WAYS, Model, build, graph, says, seen
 from tests.support import spawn
 
@@ -220,11 +220,11 @@ def test_it_reads_whether_its_node_fell_back(route, flaky):
 def test_a_step_leaves_nothing_for_the_collector(way):
     app = dg.guard(routed(says("a"), lambda state: "b"), timeout=60)
     gc.collect()
-    before = sum(type(thing) is Visit for thing in gc.get_objects())
+    before = sum(type(thing) is TaskContext for thing in gc.get_objects())
     gc.disable()
     try:
         WAYS[way](app, {})
-        after = sum(type(thing) is Visit for thing in gc.get_objects())
+        after = sum(type(thing) is TaskContext for thing in gc.get_objects())
     finally:
         gc.enable()
     assert after <= before + 1  # a worker may not yet have let go of the last

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from deadlockguard.loops import embeddings
+from deadlockguard._loops import embeddings
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from crewai.llms.base_llm import llm_call_context
 from crewai.tools import tool
 
 import deadlockguard as dg
-from deadlockguard.loops import semantic
+from deadlockguard._loops import semantic
 from tests.loops.graphs import outcomes
 from tests.loops.talk import NAMES, prose
 

@@ -2,7 +2,7 @@ import dataclasses
 import json
 import time
 import uuid
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import pydantic
 import pytest
@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.types import Command, Send
 
-from deadlockguard.loops.fingerprint import Fingerprint
-from deadlockguard.loops.laps import Streak
+from deadlockguard._loops.fingerprint import Fingerprint
+from deadlockguard._loops.laps import Streak
 
 
 def read(output, state=None, arguments=None, in_full=True):
@@ -54,7 +54,7 @@ SAME = {
     "dataclass": lambda n: {"note": Note("same")},
     "stamps": lambda n: {"status": "busy", "request_id": f"r{n}", "timestamp": 17.5 + n},
     "generated id": lambda n: {"log": [{"id": new_id(), "text": "same"}]},
-    "the clock": lambda n: {"checked": time.time(), "seen": datetime.now(UTC).isoformat()},
+    "the clock": lambda n: {"checked": time.time(), "seen": datetime.now(timezone.utc).isoformat()},
     "JSON text": lambda n: json.dumps({"ok": False, "trace_id": new_id(), "ts": 1700000000 + n}),
     "time in text": lambda n: f"[2030-01-01T10:00:{n:02}Z] still busy (ref {new_id()})",
     "a crew's usage": lambda n: {"raw": "same", "token_usage": {"total_tokens": 9 * n}},

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from deadlockguard.cli import main
-from deadlockguard.loops import stream
+from deadlockguard._cli import main
+from deadlockguard._loops import stream
 from tests.loops.talk import dialogue, said
 
 LOOP = dialogue(['Send the "scope", Zoë.'] * 4, ["Send the data."] * 4)

@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 
 import deadlockguard as dg
-from deadlockguard.loops import semantic
+from deadlockguard._loops import semantic
 from tests.loops.graphs import HI, calling, outcomes, ring, scripted
 from tests.loops.talk import ASKS, NAMES, REPLIES, prose
 

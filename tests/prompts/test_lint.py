@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deadlockguard import clauses
-from deadlockguard.static.prompts import lint_prompts
+from deadlockguard._static.prompts import lint_prompts
 
 PAIR = {
     "reviewer": "Be strict. Do not approve until you have the sources.",
@@ -127,7 +127,7 @@ def test_ordinary_prompts_load_neither_the_reader_nor_networkx():
     code = (
         "import sys; from deadlockguard.static.prompts import lint_prompts;"
         "lint_prompts({'a': 'Write.', 'b': 'Edit.'});"
-        "assert not {'networkx', 'deadlockguard.static.prompts.waits'} & set(sys.modules)"
+        "assert not {'networkx', 'deadlockguard._static.prompts.waits'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 

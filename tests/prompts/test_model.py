@@ -5,7 +5,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 
-from deadlockguard.static.prompts import lint_prompts
+from deadlockguard._static.prompts import lint_prompts
 
 # German, which the offline reader cannot follow: a finding can only come from the model.
 TEAM = {"autor": "Schreibe erst nach\nder Freigabe.", "lektor": "Gib erst nach dem Entwurf frei."}

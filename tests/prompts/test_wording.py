@@ -2,7 +2,7 @@
 
 import pytest
 
-from deadlockguard.static.prompts import lint_prompts
+from deadlockguard._static.prompts import lint_prompts
 
 # The editor really does wait, so the writer's wording alone decides whether there is a ring.
 EDITOR = "You write the brief. Do not write it until the writer has written the article."

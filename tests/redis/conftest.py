@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("redis")
 
-from deadlockguard.redis import configure, membership
+from deadlockguard.redis import _membership, configure
 from tests.redis.servers import RedisServer
 from tests.redis.workers import Cluster
 from tests.support import until
@@ -32,7 +32,7 @@ def _cluster(server):
     cluster.configure()
     yield cluster
     cluster.end()
-    worker = membership.current()
+    worker = _membership.current()
     try:
         until(lambda: not worker.waiting)
     finally:

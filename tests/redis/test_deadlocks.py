@@ -7,7 +7,7 @@ from contextvars import copy_context
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.redis import membership, probes
+from deadlockguard.redis import _membership, _probes
 from tests.redis.workers import hold, lock
 from tests.support import is_waiting, spawn, until
 
@@ -305,8 +305,8 @@ def changes_its_mind(line):
 
 
 def test_a_stale_part_of_the_graph_is_no_deadlock(cluster, monkeypatch):
-    sent, send = [], probes.Prober._tell
-    monkeypatch.setattr(probes.Prober, "_tell", lambda *a: (sent.append(a), send(*a)))
+    sent, send = [], _probes.Prober._tell
+    monkeypatch.setattr(_probes.Prober, "_tell", lambda *a: (sent.append(a), send(*a)))
 
     def release_once_suspected():
         until(lambda: len(sent) >= 3)
@@ -328,7 +328,7 @@ def test_a_stale_part_of_the_graph_is_no_deadlock(cluster, monkeypatch):
 
 def test_redis_lets_one_member_be_failed_on_fresh_evidence_only(cluster):
     cluster.start(hold, "db").arrived()
-    call = membership.current().server.call
+    call = _membership.current().server.call
     now, (((ticket, _),),) = call("holders", "db")
 
     def convict(victim, seen=now, held=ticket):

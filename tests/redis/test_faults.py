@@ -8,7 +8,7 @@ import pytest
 
 import deadlockguard as dg
 from benchmarks import shared_faults
-from deadlockguard.redis import configure, membership
+from deadlockguard.redis import _membership, configure
 from tests.redis.workers import hold, lock, take
 from tests.support import is_waiting, spawn, until
 
@@ -140,7 +140,7 @@ def test_a_redis_that_hangs_keeps_no_short_wait_for_long(fragile):
 
 def test_a_request_that_arrives_after_it_was_given_up_takes_nothing(cluster):
     take(None, "db")
-    worker = membership.current()
+    worker = _membership.current()
     share = worker.share("db", 1)
     ticket = worker.ticket(share)
     worker.server.call_all([share.release_of(ticket), share.request(ticket)])
@@ -200,7 +200,7 @@ def test_after_a_restart_nothing_is_granted_until_old_leases_have_run_out(fragil
     other.pause()
     restarted = time.monotonic()
     fragile.server.restart()
-    until(lambda: fragile.keys("worker:*") and not membership.current().trouble)
+    until(lambda: fragile.keys("worker:*") and not _membership.current().trouble)
     with pytest.raises(dg.StallError, match="has restarted"):
         lock("db").acquire(timeout=0.1)
     with pytest.raises(dg.StallError, match="has restarted"):

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.redis import SharedLock, SharedSemaphore, server
+from deadlockguard.redis import SharedLock, SharedSemaphore, _server
 from tests.redis.workers import hold, lock, take
 from tests.support import auntil, is_waiting, run_script, spawn, until
 
@@ -130,7 +130,7 @@ def test_an_inherited_priority_goes_when_the_waiter_does(cluster):
 
 def test_a_waiter_is_woken_and_does_not_poll_hard(cluster, monkeypatch):
     other = cluster.start(hold, "db").arrived()
-    monkeypatch.setattr("deadlockguard.redis.worker._TICK", 3600)
+    monkeypatch.setattr("deadlockguard.redis._worker._TICK", 3600)
     cluster.configure(lease=3600)  # nothing is repeated now, so only a message can wake it
     until(lambda: len(cluster.server.client.pubsub_channels(f"{cluster.prefix}:*")) == 2)
     waiter = spawn(take, None, "db")
@@ -171,7 +171,7 @@ def test_a_cancelled_waiter_takes_nothing_with_it(cluster):
 
 
 def test_async_code_and_the_watchdog_make_no_blocking_request(cluster, monkeypatch):
-    threads, call_all = set(), server.Server.call_all
+    threads, call_all = set(), _server.Server.call_all
 
     def spy(self, operations):
         threads.add(threading.current_thread().name)
@@ -187,7 +187,7 @@ def test_async_code_and_the_watchdog_make_no_blocking_request(cluster, monkeypat
             assert held.valid
             return await asyncio.create_task(waiter())
 
-    monkeypatch.setattr(server.Server, "call_all", spy)
+    monkeypatch.setattr(_server.Server, "call_all", spy)
     assert asyncio.run(main()) == "late"
     assert threads == {"deadlockguard-redis"}
 
@@ -225,7 +225,7 @@ def test_a_timeout_names_the_holder_in_another_worker(cluster):
 
 
 def test_an_inversion_across_workers_is_reported(cluster, monkeypatch):
-    monkeypatch.setattr("deadlockguard.runtime.locks.INVERSION", 0.1)
+    monkeypatch.setattr("deadlockguard._waits.locks.INVERSION", 0.1)
     other = cluster.start(hold, "db").arrived()
     with dg.run() as run:
         waiter = spawn(take, None, "db", 5)

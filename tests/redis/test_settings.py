@@ -4,8 +4,8 @@ import traceback
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.cli import main
-from deadlockguard.redis import configure, membership, settings
+from deadlockguard._cli import main
+from deadlockguard.redis import _membership, _settings, configure
 from tests.redis.servers import RedisServer
 from tests.redis.workers import hold, lock, take
 from tests.support import run_script
@@ -95,7 +95,7 @@ def test_bad_settings_are_named(bad, tmp_path):
 )
 def test_a_malformed_url_is_refused_without_being_quoted(url):
     with pytest.raises(dg.GuardError, match="URL is not valid") as raised:
-        settings.read(url)
+        _settings.read(url)
     assert "s3cret" not in "".join(traceback.format_exception(raised.value))
 
 
@@ -109,7 +109,7 @@ def test_a_malformed_url_is_refused_without_being_quoted(url):
     ],
 )
 def test_an_address_is_shown_without_its_password(url, address):
-    assert settings.read(url).address == address
+    assert _settings.read(url).address == address
 
 
 def test_no_password_is_ever_printed(capsys, caplog):
@@ -122,7 +122,7 @@ def test_no_password_is_ever_printed(capsys, caplog):
             take(None, "db")
         assert main(["watch", wrong]) == 2
     shown = capsys.readouterr(), caplog.text, raised.value.incident.to_dict()
-    assert "s3cret" not in repr((shown, membership.current().settings))
+    assert "s3cret" not in repr((shown, _membership.current().settings))
 
 
 def test_a_first_shared_lock_may_be_made_while_publishing_starts(cluster, tmp_path):
@@ -132,7 +132,7 @@ def test_a_first_shared_lock_may_be_made_while_publishing_starts(cluster, tmp_pa
         first_call = dg.agent_endpoint(lambda: time.sleep(0.3))  # time for the other thread
 
         def call_in_mid_import(event, args):
-            if event == "import" and args[0] == "deadlockguard.redis.leases":
+            if event == "import" and args[0] == "deadlockguard.redis._leases":
                 first_call()
 
         os.environ["DEADLOCKGUARD_REDIS_URL"] = {cluster.server.url!r}

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.cli import main
+from deadlockguard._cli import main
 from tests.redis.workers import Line, hold, lock, take
 from tests.support import run_script, until
 

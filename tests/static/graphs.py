@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypedDict
 
 from langgraph.graph import END, START, StateGraph
 
-from deadlockguard.validation import validate
+from deadlockguard._api.validation import validate
 
 
 class State(TypedDict, total=False):

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from crewai.flow import and_, listen, or_, router, start
 
-from deadlockguard.validation import validate
+from deadlockguard._api.validation import validate
 from tests.static.flows import flow_of, step
 
 FLOWS = 250

@@ -9,8 +9,8 @@ from langgraph.errors import GraphRecursionError
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Command, Send
 
-from deadlockguard.langgraph.topology import read_graph
-from deadlockguard.validation import validate
+from deadlockguard._api.validation import validate
+from deadlockguard.langgraph._topology import read_graph
 from tests.static.graphs import State
 
 GRAPHS = 250

@@ -9,8 +9,8 @@ from crewai import Agent, BaseLLM, Crew, Process, Task, TaskOutput
 from crewai.flow import Flow, and_, human_feedback, listen, or_, persist, router, start
 
 from deadlockguard import guard
-from deadlockguard.crewai.topology import read_flow
-from deadlockguard.validation import validate
+from deadlockguard._api.validation import validate
+from deadlockguard.crewai._topology import read_flow
 from tests.static.flows import flow, flow_of, step
 from tests.static.graphs import found
 

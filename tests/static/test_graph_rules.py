@@ -7,8 +7,8 @@ from langgraph.graph import END, StateGraph
 from langgraph.types import Command, Send
 
 from deadlockguard import guard
-from deadlockguard.langgraph.topology import read_graph
-from deadlockguard.validation import validate
+from deadlockguard._api.validation import validate
+from deadlockguard.langgraph._topology import read_graph
 from tests.static.graphs import State, build, found, unreadable
 
 ROOTS = "market>analysis business>analysis analysis>decision decision>E"

@@ -25,7 +25,7 @@ from langgraph_swarm import create_handoff_tool, create_swarm
 from rich.prompt import Prompt
 
 from deadlockguard import RoundRobin, agent_endpoint
-from deadlockguard.langgraph.topology import read_graph
+from deadlockguard.langgraph._topology import read_graph
 from tests.static.graphs import build, found
 
 FIRST = "a"

@@ -6,10 +6,10 @@ import sys
 import networkx as nx
 import pytest
 
+from deadlockguard._api.validation import enforce, validate
+from deadlockguard._model.frameworks import framework_of
+from deadlockguard._static.cycles import loops
 from deadlockguard.errors import InvalidGraphError
-from deadlockguard.frameworks import framework_of
-from deadlockguard.static.cycles import loops
-from deadlockguard.validation import enforce, validate
 from tests.static.graphs import build, found
 
 RING = {"edges": [("after", "a"), ("a", "b"), ("b", "c"), ("c", "a"), ("c", "before")]}

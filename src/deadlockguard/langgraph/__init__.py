@@ -4,19 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from deadlockguard.langgraph.builder import GuardedStateGraph
-    from deadlockguard.langgraph.middleware import GuardMiddleware
-    from deadlockguard.langgraph.overdue import Overdue, aresume_overdue, resume_overdue
+    from deadlockguard.langgraph._builder import GuardedStateGraph
+    from deadlockguard.langgraph._middleware import GuardMiddleware
+    from deadlockguard.langgraph._overdue import Overdue, aresume_overdue, resume_overdue
 
 __all__ = ["GuardMiddleware", "GuardedStateGraph", "Overdue", "aresume_overdue", "resume_overdue"]
 
 # Validation needs none of these, and only the middleware needs `langchain`.
 _LAZY = {
-    "GuardMiddleware": "middleware",
-    "GuardedStateGraph": "builder",
-    "Overdue": "overdue",
-    "aresume_overdue": "overdue",
-    "resume_overdue": "overdue",
+    "GuardMiddleware": "_middleware",
+    "GuardedStateGraph": "_builder",
+    "Overdue": "_overdue",
+    "aresume_overdue": "_overdue",
+    "resume_overdue": "_overdue",
 }
 
 if not TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""The entry points that users call, and the wiring that joins the features to the core."""

@@ -1,0 +1,33 @@
+"""`guard`: hands a graph, crew or Flow to its framework's adapter."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TypeVar
+
+from typing_extensions import Unpack
+
+from deadlockguard._core.settings import GuardFields, Settings
+from deadlockguard._model.frameworks import framework_of
+from deadlockguard._model.text import kind_of
+
+App = TypeVar("App")
+
+
+def guard(app: App, /, **settings: Unpack[GuardFields]) -> App:
+    """Validate a compiled graph, a Crew, an Agent or a Flow instance, and return it guarded.
+
+    A graph is copied, and the others are guarded in place. The keywords are those of `Policy`,
+    for the whole of it, and `per`, `run_timeout`, `max_steps`, `on_incident`, `acyclic`, `allow`,
+    `degrade` and `semantic`.
+    """
+    checked = Settings(**settings)
+    framework = framework_of(app)
+    if framework is None:
+        raise TypeError(
+            f"guard() cannot guard {kind_of(app)}. It takes a compiled LangGraph "
+            "graph, or a CrewAI Crew, Agent or Flow instance. For a function, use @agent_endpoint."
+        )
+    adapter = importlib.import_module(f"deadlockguard.{framework}._guarding")
+    guarded: App = adapter.guard(app, checked)
+    return guarded

@@ -1,0 +1,47 @@
+"""The `deadlockguard` command.
+
+Each subcommand is a module with `add_arguments(parser)` and `run(args) -> int`. Only the one
+that is asked for is imported, so that no command pays for another's dependencies.
+"""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from deadlockguard._model.text import printable
+
+_COMMANDS = {
+    "demo": "watch a deadlock being named and broken",
+    "check": "find graphs, crews and Flows that can never finish",
+    "scan": "find loops and wait cycles in a recorded conversation",
+    "report": "rank stored incidents by the time that they cost",
+    "watch": "show who waits for whom across workers",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="deadlockguard")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"deadlockguard._cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args, unknown = parser.parse_known_args(words)
+    if unknown:  # a misplaced URL may hold a password, so it is not echoed
+        shown = ["<URL>" if "://" in word else printable(word) for word in unknown]
+        parser.error(f"unrecognized arguments: {' '.join(shown)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every pipe can carry an arrow
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

@@ -1,0 +1,111 @@
+"""`deadlockguard check`: static checks before deploy."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from deadlockguard._api.validation import report_on
+from deadlockguard._cli.check import mermaid, targets
+from deadlockguard._cli.check.formats import FORMATS, Results
+from deadlockguard._cli.check.subject import BadInput, Subject
+from deadlockguard._cli.check.timeouts import missing_timeouts
+from deadlockguard._model.findings import Finding, Report
+from deadlockguard._model.text import printable
+from deadlockguard._static.rules import RULES
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "targets",
+        nargs="*",
+        metavar="TARGET",
+        help="module:attr, file.py:attr, langgraph.json, a CrewAI project or config folder, or a "
+        "JSON edge list (default: the project in the current folder)",
+    )
+    add("--format", choices=FORMATS, default="text")
+    add("--strict", action="store_true", help="fail on warnings too")
+    add("--acyclic", action="store_true", help="make any cycle an error")
+    add("--allow", action="append", default=[], choices=RULES, metavar="RULE", help="let RULE pass")
+    add("--require-timeouts", action="store_true", help="fail on any node or task with no deadline")
+    add(
+        "--draw",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write a Mermaid chart with the faults marked (default: to standard output)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    # In `check --draw app.py:graph` the word is a target, and must never be overwritten.
+    if args.draw not in (None, "-") and targets.looks_like_one(args.draw):
+        args.targets.insert(0, args.draw)
+        args.draw = "-"
+    results = Results(args.strict)
+    checked = []
+    for subject in _subjects(args.targets or ["."], results):
+        findings = report_on(subject.topology, acyclic=args.acyclic, allow=args.allow).findings
+        if args.require_timeouts:
+            with _noting_problems(results):
+                findings += missing_timeouts(subject)
+        report = Report([_placed(finding, subject) for finding in findings])
+        results.reports.append((subject.name, report))
+        checked.append((subject.name, subject.topology, report))
+    if args.draw and checked:
+        with _noting_problems(results):
+            _write(mermaid.draw(checked), args.draw)
+    for line in FORMATS[args.format](results):
+        print(line, file=sys.stderr if args.draw == "-" else sys.stdout)
+    for problem in results.problems:
+        print(f"deadlockguard check: {printable(problem)}", file=sys.stderr)
+    return results.status
+
+
+def _subjects(words: list[str], results: Results) -> list[Subject]:
+    """Read every target that can be read, so that one bad file hides no other's findings."""
+    expanded: list[str] = []
+    for word in words:
+        with _noting_problems(results):
+            expanded += targets.expand(word)
+    subjects: dict[tuple[str, str], Subject] = {}
+    for target in dict.fromkeys(expanded):
+        with _noting_problems(results):
+            for read in targets.read(target):
+                if isinstance(read, BadInput):
+                    results.problems.append(str(read))
+                else:
+                    subjects[read.name, read.place.file] = read
+    return list(subjects.values())
+
+
+@contextmanager
+def _noting_problems(results: Results) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as problem:
+        results.problems.append(str(problem))
+
+
+def _placed(finding: Finding, subject: Subject) -> Finding:
+    """Give every finding a file, relative to the current folder as annotations need it."""
+    file, line = (finding.file, finding.line) if finding.file else subject.place
+    path = Path(os.path.abspath(file))
+    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return replace(finding, file=shown.as_posix(), line=line)
+
+
+def _write(chart: str, file: str) -> None:
+    if file == "-":
+        sys.stdout.write(chart)
+        return
+    try:
+        Path(file).write_text(
+            f"```mermaid\n{chart}```\n" if file.endswith(".md") else chart, "utf-8"
+        )
+    except OSError as error:
+        raise BadInput(f"--draw: cannot write {file}: {error.strerror}.") from error

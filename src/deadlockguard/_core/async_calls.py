@@ -1,0 +1,149 @@
+"""Runs a stretch of async code for an activity, in its caller's task.
+
+A task of its own would cost more than all the rest of the guard, and change what the code sees.
+But awaiting it directly would trap the caller if it ignored cancellation. So we pass each step
+through, and can stop doing so: what will not unwind is then finished in the background.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import suppress
+from types import CoroutineType
+from typing import Any
+
+from deadlockguard._core import clock
+from deadlockguard._core.activity import Activity, active, inside
+from deadlockguard._core.work import Args, Kwargs
+from deadlockguard._cpython import concurrency, stacks
+from deadlockguard.errors import Abandoned, IncidentError
+
+#: Seconds that a cancelled coroutine gets to clean up before its caller goes on without it.
+GRACE = 0.1
+
+_left_behind: set[asyncio.Task[None]] = set()
+
+
+async def run_inline(
+    activity: Activity, function: Callable[..., Awaitable[Any]], args: Args, kwargs: Kwargs
+) -> Any:
+    activity.is_async = True
+    activity.enter()
+    token = active.set(activity)
+    driver = None
+    try:
+        driver = activity.wake = _Driver(activity, function(*args, **kwargs))
+        if activity.fenced:  # it was stopped before it could be woken
+            driver.close()
+            raise Abandoned
+        return await driver
+    except asyncio.CancelledError:
+        if driver is not None and driver.was_our_cancellation():
+            raise Abandoned from None
+        raise
+    finally:
+        if driver is not None:
+            driver.finish()
+        try:  # noqa: SIM105 (`suppress` would be a tenth of the cost of the call)
+            active.reset(token)
+        except ValueError:  # it was left behind, or is being collected, in another context
+            pass
+        activity.leave()
+
+
+class _Driver(Generator[Any, Any, Any]):
+    __slots__ = (
+        "_activity",
+        "_awaited",
+        "_cancelled",
+        "_cancels",
+        "_giving_up",
+        "_task",
+        "cr_await",
+    )
+
+    def __init__(self, activity: Activity, awaitable: Any) -> None:
+        # This is the name by which readers of stacks follow a chain of coroutines.
+        self.cr_await = awaitable if type(awaitable) is CoroutineType else awaitable.__await__()
+        self._activity = activity
+        self._task: Any = activity.runs_on
+        self._awaited: Any = None
+        self._cancels: int = 0 if isinstance(self._task, int) else self._task.cancelling()
+        self._cancelled = self._giving_up = False
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return self._step(self.cr_await.send, None)
+
+    def send(self, value: Any) -> Any:
+        return self._step(self.cr_await.send, value)
+
+    def throw(self, kind: Any, error: Any = None, traceback: Any = None) -> Any:
+        return self._step(self.cr_await.throw, kind if error is None else error)
+
+    def close(self) -> None:
+        self.cr_await.close()
+
+    def _step(self, resume: Callable[[Any], Any], value: Any) -> Any:
+        if self._giving_up:
+            self._leave_behind()
+            raise asyncio.CancelledError
+        activity = self._activity
+        activity.resumed = clock.now()
+        try:
+            awaited = self._awaited = resume(value)
+        finally:
+            activity.resumed = None
+        return awaited
+
+    def __call__(self) -> None:
+        """From any thread: cancel the coroutine."""
+        task = self._task
+        if isinstance(task, asyncio.Task):
+            with suppress(RuntimeError):  # the loop has closed
+                task.get_loop().call_soon_threadsafe(self._cancel)
+
+    def _cancel(self) -> None:
+        if self._task is not None and not self._cancelled:
+            self._cancelled = True
+            self._task.cancel()
+            self._task.get_loop().call_later(GRACE, self._give_up)
+
+    def _give_up(self) -> None:
+        if self._task is not None:
+            self._giving_up = True
+            concurrency.force_awake(self._task)
+
+    def was_our_cancellation(self) -> bool:
+        """False also where another's came as well, or the stop is an outer activity's to answer."""
+        if not self._cancelled or not isinstance(self._activity.verdicts[0], IncidentError):
+            return False
+        return bool(self._task.cancelling() <= self._cancels + 1)
+
+    def finish(self) -> None:
+        if self._cancelled:
+            self._task.uncancel()
+        self._task = None
+
+    def _leave_behind(self) -> None:
+        task = asyncio.get_running_loop().create_task(_finish_alone(self.cr_await, self._awaited))
+        concurrency.hand_over(self.cr_await, task)
+        _left_behind.add(task)
+        task.add_done_callback(_left_behind.discard)
+        inside[self._task] = self._activity
+
+
+async def _finish_alone(steps: Any, awaited: Any) -> None:
+    """Its result is dropped. Cancelling this, as `asyncio.run` does at its end, drops the rest."""
+    with suppress(BaseException):
+        while True:
+            await (asyncio.sleep(0) if awaited is None else asyncio.wait([awaited]))
+            awaited = steps.send(None)
+            if awaited is not None:
+                awaited._asyncio_future_blocking = False  # as a task does with what is yielded
+
+
+stacks.ENTRANCES.add(run_inline.__code__)

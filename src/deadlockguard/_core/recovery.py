@@ -1,0 +1,176 @@
+"""What follows an incident: a fresh attempt, a fallback, or the error.
+
+This decides. Sync calls, async calls and generators each carry the decision out in their own way.
+"""
+
+from __future__ import annotations
+
+import inspect
+import random
+import time
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+from deadlockguard._core import reporting
+from deadlockguard._core.activity import Activity
+from deadlockguard._core.orchestrator import RoundRobin
+from deadlockguard._core.wait_graph import Wait
+from deadlockguard._core.work import Args, Kwargs, Work
+from deadlockguard._model.incident import Action, Incident
+from deadlockguard._model.policy import SKIP, Policy
+from deadlockguard.errors import IncidentError
+
+#: What is caught in order to look for an incident in it.
+FAILURES = (IncidentError, ExceptionGroup)
+
+_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.05, 10.0
+#: A fallback has its activity's own deadline within these bounds, and the longest if it has none.
+_SHORTEST_FALLBACK, _UNLIMITED_FALLBACK = 1.0, 300.0
+
+#: The incidents that ended a leaf that was retried, or its fallback.
+_retried: WeakSet[Incident] = WeakSet()
+_jitter = random.Random()  # our own, so that a seeded program's numbers do not change
+
+
+def decide(
+    activity: Activity, error: Exception, args: Args, kwargs: Kwargs
+) -> BackOff | Fallback | None:
+    """None means that the error is raised."""
+    incidents = _incidents_in(error)
+    if not incidents or activity.committed or (activity.parent and activity.parent.fenced):
+        return None
+    work, incident = activity.work, incidents[0]
+    if _may_retry(activity, incident):
+        for each in incidents:
+            reporting.add_step(each, "retried")
+            reporting.publish(each)
+        return BackOff(activity.attempt)
+    _note_retried(activity, incident)
+    answer = work.policy.fallback
+    if work.ladder is not None:
+        if not work.ladder.escalate(incident) and answer is None:
+            return None
+        if answer is None and not work.routes:
+            answer = SKIP
+    return None if answer is None else Fallback(activity, answer, incidents, args, kwargs)
+
+
+def _may_retry(activity: Activity, incident: Incident) -> bool:
+    work = activity.work
+    if activity.attempt >= work.policy.retries or activity.yielded:
+        return False
+    if incident.kind == "livelock":  # it would go round the same laps, and pay for them again
+        return False
+    # The whole graph's `retries` are used once, by the innermost work, and not at every level.
+    return work.own.sets("retries") or incident not in _retried
+
+
+def _note_retried(activity: Activity, incident: Incident) -> None:
+    if activity.attempt and activity.work.is_leaf:
+        _retried.add(incident)
+
+
+def _incidents_in(error: BaseException) -> list[Incident]:
+    """None at all if an exception of the user's own is among them: that must get through."""
+    if isinstance(error, IncidentError):
+        return [] if error.final else [error.incident]
+    if not isinstance(error, ExceptionGroup):
+        return []
+    found = [_incidents_in(member) for member in error.exceptions]
+    return [incident for each in found for incident in each] if all(found) else []
+
+
+class BackOff(Wait):
+    """The pause before a retry. It is random, so that victims do not come back in step."""
+
+    def __init__(self, attempt: int) -> None:
+        longest = min(_FIRST_BACK_OFF * 2 ** min(attempt, 16), _LONGEST_BACK_OFF)
+        super().__init__("its back-off", _jitter.uniform(longest / 2, longest))
+
+    def review(self, now: float) -> None:
+        if now >= self.expires:
+            self.resolve()
+
+
+class Fallback:
+    """The call that answers for a failed activity. `with` it, the incident learns how that went."""
+
+    def __init__(
+        self, failed: Activity, answer: Any, incidents: list[Incident], args: Args, kwargs: Kwargs
+    ) -> None:
+        self._failed, self._incidents, self._args = failed, incidents, args
+        work, incident = failed.work, incidents[0]
+        self._action: Action = "skipped" if answer is SKIP else "fallback"
+        self.function: Callable[..., Any] = answer
+        self.args: Args = ()
+        self.kwargs: Kwargs = {}
+        if answer is SKIP:
+            self.function = lambda: work.skipped(args, incident)
+        elif isinstance(answer, RoundRobin):
+            self.function = lambda: answer.stand_in(failed, args, incident)
+        else:
+            offered = work.fallback_input(args, kwargs)
+            self.args, self.kwargs = _fit(answer, *offered, incident, work.is_method)
+        policy = work.policy
+        limit = max(
+            policy.timeout or policy.idle_timeout or _UNLIMITED_FALLBACK, _SHORTEST_FALLBACK
+        )
+        if isinstance(answer, RoundRobin):
+            limit = max(limit, answer.timeout * len(answer.workers))
+        own = Policy(timeout=limit, priority=failed.priority, in_place=policy.in_place)
+        self.work = Work(work.name, "fallback", own)
+        self.is_skip = answer is SKIP
+
+    def __enter__(self) -> None:
+        for incident in self._incidents:
+            reporting.add_step(incident, self._action)
+
+    def result(self, answer: Any) -> Any:
+        """Mark the activity's result as a fallback's, and give it the framework's shape."""
+        incident = self._incidents[0]
+        shaped = self._failed.work.shaped(answer, self._args, incident)
+        for run in self._failed.run.lineage():
+            run.fallbacks = run.fallbacks or {}
+            run.fallbacks[self._failed.name] = incident
+        return shaped
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, IncidentError):
+            _note_retried(self._failed, error.incident)
+        for incident in self._incidents:
+            if isinstance(error, Exception):
+                reporting.add_step(incident, "raised")
+            else:
+                incident.steps[-1].at = time.time()  # recovery ends when the fallback does
+            reporting.publish(incident)
+
+
+def _fit(
+    fallback: Callable[..., Any], args: Args, kwargs: Kwargs, incident: Incident, is_method: bool
+) -> tuple[Args, Kwargs]:
+    """As much of the activity's input as the fallback has parameters for."""
+    try:
+        parameters = inspect.signature(fallback).parameters
+    except ValueError:  # a built-in such as `dict`
+        return (), {}
+    kinds = {parameter.kind for parameter in parameters.values()}
+    if inspect.Parameter.VAR_KEYWORD not in kinds:
+        spare = [value for name, value in kwargs.items() if name not in parameters]
+        kwargs = {name: value for name, value in kwargs.items() if name in parameters}
+    else:
+        spare = []
+    if "incident" in parameters and "incident" not in kwargs:
+        kwargs = {**kwargs, "incident": incident}
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        return args, kwargs
+    places = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    open_places = [p for p in places if p.name not in kwargs]
+    takes_self = bool(open_places) and open_places[0].name in ("self", "cls")
+    if is_method and not takes_self and len(open_places) < len(args):
+        args = args[1:]
+    required = sum(p.default is p.empty for p in open_places)
+    values = [*args, *spare[: max(required - len(args), 0)]]
+    given = dict(zip((p.name for p in open_places), values, strict=False))
+    only = [p.name for p in places if p.kind == p.POSITIONAL_ONLY and p.name in given]
+    return tuple(given.pop(name) for name in only), given | kwargs

@@ -1,0 +1,1 @@
+"""Everything that relies on how CPython works, or on private names of its standard library."""

@@ -1,0 +1,1 @@
+"""Plain data and its text: policies, incidents, findings and topologies."""

@@ -1,0 +1,1 @@
+"""Calls to models: seeing them, limiting them and counting what they cost."""

@@ -1,0 +1,138 @@
+"""The rule `endless-loop`: a loop that every choice keeps running."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from deadlockguard._model.findings import Finding, Level, listed, ring
+from deadlockguard._model.topology import Option, Topology, reach
+from deadlockguard._static.cycles import cycle_through, loops, reverse
+
+_Choices = dict[str, list[tuple[Option, ...]]]
+"""For each node, the decisions that follow it. An edge is a decision with one option."""
+
+_WAY_OUT = {
+    "graph": "Make the edge that closes the loop conditional, with a route to END. An edge to END "
+    "beside it cancels nothing.",
+    "flow": "Have a router in the loop return a label that leads out of it.",
+}
+_DELIBERATE = 'If it is a service loop that is meant to run for ever, pass allow=["endless-loop"].'
+
+
+def endless_loops(topology: Topology, live: set[str]) -> Iterator[Finding]:
+    choices = _choices(topology, live)
+    trapped = _trapped(choices)
+    if not trapped:
+        return
+    links = topology.successors()
+    habits = {node: topology.habits(node) for node in live}
+    before = reverse(links)
+    relieved = reach(before, (n for n, habit in habits.items() if habit.pauses or habit.leaves))
+    failing = reach(before, (n for n in live if habits[n].raises or n in topology.handlers))
+    unread = reach(before, (node for node in live if not topology.is_read(node)))
+    raced = reach(links, topology.racing)
+    handed_over = any(habit.leaves for habit in habits.values())
+    for loop in loops({node: links[node] for node in links if node in trapped}):
+        # A loop whose way out merely leads into an endless one is not itself at fault.
+        core = _trapped({node: choices[node] for node in loop if node in choices})
+        if not core or loop[0] in relieved:
+            continue
+        doubt = ""
+        if loop[0] in unread or handed_over:
+            doubt = "code that cannot be read leaves it"
+        elif any(trapped.isdisjoint(option) for option in _unused(topology, loop)):
+            doubt = "a router comes to return a target that it only declares"
+        elif loop[0] in raced:
+            doubt = "it loses the race to an or_() listener, and is cancelled"
+        elif loop[0] in failing:
+            doubt = "an exception ends it"
+        elif topology.resumable:
+            doubt = "it pauses somewhere that cannot be seen"
+        yield _finding(topology, {node: links[node] for node in loop}, doubt)
+
+
+def _unused(topology: Topology, loop: list[str]) -> list[Option]:
+    return [o for node in loop for route in topology.routes.get(node, ()) for o in route.unused]
+
+
+def _finding(topology: Topology, loop: dict[str, list[str]], doubt: str) -> Finding:
+    cycle = cycle_through(next(iter(loop)), loop, loop)
+    on_cycle = set(cycle)
+    others = [node for node in loop if node not in on_cycle and node not in topology.signals]
+    message = (
+        f"{ring(cycle)}{f' (with {listed(others)})' if others else ''} never ends: every choice "
+        f"keeps it running{f', unless {doubt}' if doubt else ''}. {_DELIBERATE}"
+    )
+    level: Level = "warning" if doubt else "error"
+    fix = _WAY_OUT[topology.kind]
+    return topology.finding("endless-loop", level, cycle + others, message, fix, cycle)
+
+
+def _choices(topology: Topology, live: set[str]) -> _Choices:
+    choices: _Choices = {node: [] for node in live}
+    for node, targets in topology.edges.items():
+        if node in live:
+            choices[node].append((tuple(targets),))
+    for node, routes in topology.routes.items():
+        if node in live:
+            choices[node] += [r.options for r in routes if not r.open and all(r.options)]
+    for origin, source, target in _certain_joins(topology):
+        if origin in live:
+            choices[source].append(((target,),))
+    return choices
+
+
+def _certain_joins(topology: Topology) -> Iterator[tuple[str, str, str]]:
+    """Yield the joins whose sources all follow, without fail, from one node and from no other."""
+    if not topology.joins:
+        return
+    ways_in = Counter(target for targets in topology.edges.values() for target in targets)
+    ways_in.update(target for node in topology.routes for target in topology.routed_to(node))
+    ways_in.update(join.target for join in topology.joins)
+    fed = topology.joins_fed()
+    followers = {n for targets in topology.edges.values() for n in targets}
+    followers.update(join.target for join in topology.joins)
+    for origin in topology.nodes:
+        if ways_in[origin] == 1 and origin in followers:
+            continue
+        arrived: dict[int, int] = {}
+        queue = [origin]
+        for node in queue:
+            targets = [*topology.edges.get(node, ())]
+            for index in fed.get(node, ()):
+                arrived[index] = arrived.get(index, 0) + 1
+                sources, target = topology.joins[index]
+                if arrived[index] == len(sources):
+                    targets.append(target)
+                    yield origin, node, target
+            queue += (target for target in targets if ways_in[target] == 1 and target != origin)
+
+
+def _trapped(choices: _Choices) -> set[str]:
+    """Return the largest set of nodes of which each is bound to start another of the set.
+
+    A node stays while one of its decisions holds, a decision holds while all of its options do,
+    and an option holds while one of its nodes stays.
+    """
+    holding = {node: len(decisions) for node, decisions in choices.items()}
+    owners: list[str | None] = []  # by decision; None once it no longer holds
+    decision_of: list[int] = []  # by option
+    staying: list[int] = []  # by option
+    uses: defaultdict[str, list[int]] = defaultdict(list)
+    for node, decisions in choices.items():
+        for options in decisions:
+            for index, option in enumerate(options, len(staying)):
+                for target in option:
+                    uses[target].append(index)
+            staying += map(len, options)
+            decision_of += [len(owners)] * len(options)
+            owners.append(node)
+    gone = [node for node in uses if not holding.get(node)]
+    while gone:
+        for index in uses.get(gone.pop(), ()):
+            staying[index] -= 1
+            if not staying[index] and (owner := owners[decision_of[index]]) is not None:
+                owners[decision_of[index]] = None
+                holding[owner] -= 1
+                if not holding[owner]:
+                    gone.append(owner)
+    return {node for node, count in holding.items() if count}

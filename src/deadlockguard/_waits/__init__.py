@@ -1,0 +1,1 @@
+"""Things to wait for: guarded locks, values, people and plain locks."""

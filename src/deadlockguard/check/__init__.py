@@ -1,1 +1,0 @@
-"""What `deadlockguard check` reads and writes."""

@@ -1,0 +1,40 @@
+"""The deadline of each node, tool and task of a graph, for `check --require-timeouts`."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+
+from langgraph.graph import StateGraph
+
+from deadlockguard._core.settings import Settings
+from deadlockguard.langgraph import _compat, _outline
+from deadlockguard.langgraph._scopes import Scope
+
+
+def deadlines(app: Any) -> dict[str, float | None]:
+    """By path, the seconds that bound each place that has code of its own, or None."""
+    graph, settings = app, getattr(app, "_guard_settings", None) or Settings()
+    if isinstance(app, StateGraph):  # compiling it would change it, and may fail
+        graph = SimpleNamespace(nodes=_compat.nodes_of(app))
+    limits: dict[tuple[str, ...], float | None] = {}
+    found: dict[str, float | None] = {}
+    for place in _outline.places(graph, Scope((settings,))):
+        policy, guards = place.work.policy, place.work.scope.guards
+        native = place.timeout and (place.timeout.run_timeout or place.timeout.idle_timeout)
+        candidates = [
+            policy.timeout,
+            policy.idle_timeout,
+            *(g.policy.timeout for g in guards if not policy.sets("timeout")),
+            *(g.policy.idle_timeout for g in guards if not policy.sets("idle_timeout")),
+            limits.get(place.path[:-1]),
+            *(guard.run_timeout for guard in guards),
+            native.total_seconds() if isinstance(native, timedelta) else native,
+        ]
+        limit = next(filter(None, candidates), None)
+        # What lies inside a place is bound by that one's limit only if its clock keeps running.
+        limits[place.path] = limits.get(place.path[:-1]) if place.work.lends else limit
+        if not place.is_holder:
+            found["/".join(place.path)] = limit
+    return found

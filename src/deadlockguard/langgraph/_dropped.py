@@ -1,0 +1,69 @@
+"""Work that LangGraph drops without an error. Each case is reported, and nothing is stopped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from langgraph.constants import END
+from langgraph.types import Command, Send
+
+from deadlockguard._core import reporting
+from deadlockguard._core.activity import Activity
+from deadlockguard._model.incident import Incident
+from deadlockguard.langgraph import _compat
+from deadlockguard.langgraph._schedule import Schedule
+
+
+def check_commands(schedule: Schedule, node: str, result: Any) -> None:
+    """Report the targets of a node's result that are no nodes."""
+    for part in _several(result):
+        if isinstance(part, Send):
+            check_targets(schedule, node, [part])
+        elif isinstance(part, Command) and part.graph is None:
+            check_targets(schedule, node, _several(part.goto))
+
+
+def check_route(schedule: Schedule, node: str, result: Any, *, mapped: bool) -> None:
+    """The same for a router's result. LangGraph raises on a label that its map lacks."""
+    targets = (target for target in _several(result) if isinstance(target, Send) or not mapped)
+    check_targets(schedule, node, targets)
+
+
+def check_targets(schedule: Schedule, node: str, targets: Iterable[Any]) -> None:
+    for target in targets:
+        name = target.node if isinstance(target, Send) else target
+        if isinstance(name, str) and name != END and name not in schedule.level.nodes:
+            chain = [node, name[:80]]  # a model may have written it
+            fix = "route to a node of this graph, or to END."
+            _report(schedule.root, chain, "which is not a node", fix)
+
+
+def check_joins(schedule: Schedule) -> None:
+    if schedule.runner is None:  # nothing ran
+        return
+    for target, came, missing in _compat.half_filled_joins(schedule.runner):
+        lacking = " and ".join(missing)
+        detail = f"the run ended with {' and '.join(came)} in the join, and without {lacking}"
+        fix = f"if {lacking} need not run, use plain edges and give {target} defer=True."
+        _report(schedule.root, [target, *missing], detail, fix)
+
+
+def swallowed_interrupt(activity: Activity) -> None:
+    detail = "its interrupt() was caught, so nobody was asked"
+    fix = "let GraphInterrupt through, with `except GraphBubbleUp: raise` before other handlers."
+    _report(activity, [activity.name, activity.work.policy.person.name], detail, fix)
+
+
+def lost_interrupt(activity: Activity) -> None:
+    detail = "its interrupt() can never be resumed"
+    fix = "compile the graph with a checkpointer."
+    _report(activity, [activity.name, activity.work.policy.person.name], detail, fix)
+
+
+def _several(value: Any) -> Iterable[Any]:
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+def _report(activity: Activity, chain: list[str], detail: str, fix: str) -> None:
+    reporting.report(Incident("dropped_work", chain, detail=detail, fix=fix), activity)

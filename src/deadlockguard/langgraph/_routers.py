@@ -1,0 +1,125 @@
+"""The runnables that take the place of a router for the length of a run."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import nullcontext
+from contextvars import Context, ContextVar, Token, copy_context
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+from langchain_core.runnables import Runnable
+from langchain_core.runnables.config import var_child_runnable_config
+
+from deadlockguard._api.endpoint import endpoint_of
+from deadlockguard._core.activity import active, here
+from deadlockguard._core.calls import acall, call
+from deadlockguard.langgraph import _compat, _dropped
+from deadlockguard.langgraph._listener import listen
+from deadlockguard.langgraph._tasks import submit
+from deadlockguard.langgraph._tracing import is_heard
+from deadlockguard.langgraph._visits import Config, TaskContext, restore
+from deadlockguard.langgraph._works import NodeWork, RouterWork
+
+#: Reaches the router's function through the runnable that traces it.
+_routing: ContextVar[tuple[TaskContext, Config]] = ContextVar("deadlockguard_router")
+
+
+def guard_router(writer: Any, node: NodeWork) -> Any:
+    """One of a node's writers, with its router guarded if it has one."""
+    branch = _compat.branch_of(writer)
+    return _compat.with_path(writer, GuardedRouter(node, branch)) if branch else writer
+
+
+class GuardedRouter(Runnable[Any, Any]):
+    """A router as an activity. It is traced only if there is a handler to see that."""
+
+    def __init__(self, node: NodeWork, branch: Any) -> None:
+        self.work = RouterWork(node, endpoint_of(_compat.function_of(branch.path)))
+        self._check = partial(_checked, node.name, bool(branch.ends))
+        self._traced = _compat.wrapped(branch.path, self._call, self._acall)
+        self._is_traced_outside = _compat.is_traced(branch.path)
+        self._untraced = _Untraced(self._traced, self._check)
+        #: The router for its node's own activity to call.
+        self.plain = _Untraced(branch.path, self._check)
+
+    def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+        visit, tokens = _enter(config)
+        try:
+            if not is_heard(config):
+                return self._untraced.invoke(input, config)
+            return self._check(visit, self._traced.invoke(input, config))
+        finally:
+            _leave(visit, tokens)
+
+    async def ainvoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+        visit, tokens = _enter(config)
+        try:
+            if not is_heard(config):
+                return await self._untraced.ainvoke(input, config)
+            return self._check(visit, await self._traced.ainvoke(input, config))
+        finally:
+            _leave(visit, tokens)
+
+    def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        movable = get_ident() != _routing.get()[0].schedule.root.thread
+        return call(self.work, partial(self._route, function), args, kwargs, movable=movable)
+
+    async def _acall(self, function: Any, sync: bool, /, *args: Any, **kwargs: Any) -> Any:
+        async with _routing.get()[0].room() if sync else nullcontext():
+            return await acall(self.work, partial(self._route, function), args, kwargs, sync=sync)
+
+    def _route(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        visit, config = _routing.get()
+        listen(config)  # only now, so that the router's own run in a trace costs nothing more
+        if self._is_traced_outside:
+            listen(var_child_runnable_config.get())
+        activity = visit.schedule.running[visit.task_id] = here()
+        activity.lap = visit.lap
+        if not (self.work.has_own_time or activity.attempt):
+            activity.shorten(visit.time_left)
+        return function(*args, **kwargs)
+
+
+class _Untraced(Runnable[Any, Any]):
+    """Gives a router the context and the task of its own that tracing it would."""
+
+    def __init__(self, router: Any, check: Callable[..., Any]) -> None:
+        self._router, self._check = _compat.untraced(router), check
+
+    def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+        visit = config["configurable"][_compat.CALL]
+        return self._check(visit, _context_for(config).run(self._router.invoke, input, config))
+
+    async def ainvoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+        visit, context = config["configurable"][_compat.CALL], _context_for(config)
+        routing = asyncio.create_task(self._router.ainvoke(input, config), context=context)
+        return self._check(visit, await routing)
+
+
+def _checked(node: str, is_mapped: bool, visit: TaskContext, result: Any) -> Any:
+    _dropped.check_route(visit.schedule, node, result, mapped=is_mapped)
+    return result
+
+
+def _context_for(config: Config) -> Context:
+    listen(config)
+    callbacks, context = config["callbacks"].copy(), copy_context()
+    callbacks.tags = callbacks.inheritable_tags.copy()  # the step's number is not passed on
+    context.run(var_child_runnable_config.set, config | {"callbacks": callbacks})
+    return context
+
+
+def _enter(config: Config) -> tuple[TaskContext, list[Token[Any]]]:
+    visit = config["configurable"][_compat.CALL]
+    if type(visit) is not TaskContext:  # the router is on START, which has no code
+        visit = TaskContext(config, submit)
+    return visit, [active.set(visit.schedule.root), _routing.set((visit, config))]
+
+
+def _leave(visit: TaskContext, tokens: list[Token[Any]]) -> None:
+    for token in tokens:
+        restore(token)
+    visit.end()
