@@ -1,0 +1,187 @@
+"""How long the healthy calls of each name take, and the "auto" limits that follow from that.
+
+Guarantees:
+
+- Memory is bounded, both in names and in what is kept for each.
+- Nothing here takes a lock, because `add` is on the path of every call. Two threads that count at
+  the same moment may lose one count, which no limit depends on. Readers work on copies.
+- A stopped call is never counted as a duration. It can only raise the limit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from deadlockguard._model.durations import AUTO
+
+Key = tuple[str, str]  # A kind, such as "node" or "tool", and a name.
+
+ENOUGH_CALLS = 30
+LOWEST_LIMIT = 5.0
+MAX_NAMES = 2048
+# At this many calls all counts are halved, so that old behaviour fades.
+MAX_CALLS = 50_000
+
+# Bucket i holds the durations from 2 ** (i / 8) seconds up to the next bucket. The incident store
+# keeps these numbers, so a change to them is a change to its format.
+_PER_DOUBLING = 8
+_SHORTEST, _LONGEST = 2.0**-14, 2.0**20
+
+# A name may have a slow path that has not been seen yet, such as a cache miss. It is allowed this
+# many times its median, but no more than lets a hang be stopped within a minute.
+_SLOW_PATH_FACTOR = 25
+_SLOW_PATH_SECONDS = 50.0
+
+
+class Sketch:
+    """A histogram of durations, whose percentiles are right to within 5%."""
+
+    def __init__(self, counts: Mapping[int, int]) -> None:
+        self.counts = dict(sorted(counts.items()))
+        self.calls = sum(self.counts.values())
+
+    def plus(self, counts: Mapping[int, int]) -> Sketch:
+        """Return this sketch with more calls in it, halved as often as `MAX_CALLS` asks."""
+        merged = Sketch(Counter(self.counts) + Counter(counts))
+        while merged.calls >= MAX_CALLS:
+            merged = Sketch({bucket: n // 2 for bucket, n in merged.counts.items() if n > 1})
+        return merged
+
+    def quantile(self, share: float) -> float:
+        """Return the duration that this share of the calls did not exceed."""
+        left = share * self.calls
+        for bucket, count in self.counts.items():
+            left -= count
+            if left <= 0:
+                return _middle(bucket)
+        return 0.0
+
+    def limit(self) -> float:
+        """Return a duration that fewer than 1 in 10,000 healthy calls should exceed."""
+        if self.calls < ENOUGH_CALLS:
+            return float(AUTO)
+        median, longest = self.quantile(0.5), self.quantile(1)
+        return max(
+            LOWEST_LIMIT,
+            min(_SLOW_PATH_FACTOR * median, _SLOW_PATH_SECONDS),
+            4 * median,
+            2 * self.quantile(0.999),
+            1.25 * longest,
+            # Two humps that lie far apart look like one very wide one, so the fit is capped.
+            min(self._log_normal_tail(), 20 * longest),
+        )
+
+    def _log_normal_tail(self) -> float:
+        """Fit a log-normal distribution, and return a point far out in its tail."""
+        mean = sum(bucket * n for bucket, n in self.counts.items()) / self.calls
+        squares = sum((bucket - mean) ** 2 * n for bucket, n in self.counts.items())
+        # The second term allows for the error of a fit to few calls.
+        deviations = 4 + 20 / self.calls
+        return _middle(mean + deviations * math.sqrt(squares / (self.calls - 1)))
+
+
+def _middle(bucket: float) -> float:
+    return math.pow(2, (bucket + 0.5) / _PER_DOUBLING)
+
+
+class _History:
+    """What is known of one name."""
+
+    __slots__ = ("after_stop", "calls", "counts", "limit", "stale_at", "unsaved")
+
+    def __init__(self) -> None:
+        self.counts: dict[int, int] = {}
+        self.unsaved: dict[int, int] = {}
+        self.calls = 0
+        self.limit = float(AUTO)
+        self.stale_at = 0  # The limit is worked out again once there are this many calls.
+        self.after_stop = 0.0  # Stops have raised the limit to at least this.
+
+    def sketch(self) -> Sketch:
+        return Sketch(self.counts.copy())
+
+    def replace(self, sketch: Sketch) -> None:
+        self.counts, self.calls, self.stale_at = dict(sketch.counts), sketch.calls, 0
+
+
+class Durations:
+    """The durations of healthy calls in this process, by kind and name."""
+
+    def __init__(self) -> None:
+        self._histories: dict[Key, _History] = {}
+        # This is told of each healthy call, on that call's thread. Telemetry sets it.
+        self.listener: Callable[[str, str, float], None] | None = None
+
+    def add(self, kind: str, name: str, seconds: float) -> None:
+        """Count a call that ended well. Do not call this under the runtime's mutex."""
+        history = self._histories.get((kind, name)) or self._start((kind, name))
+        within = _SHORTEST if seconds < _SHORTEST else _LONGEST if seconds > _LONGEST else seconds
+        bucket = math.floor(math.log2(within) * _PER_DOUBLING)
+        counts, unsaved = history.counts, history.unsaved
+        before = counts.get(bucket, 0)
+        counts[bucket] = before + 1
+        unsaved[bucket] = unsaved.get(bucket, 0) + 1
+        history.calls += 1
+        if not before:
+            history.stale_at = 0
+        if history.calls >= MAX_CALLS:
+            history.replace(history.sketch().plus({}))
+            history.after_stop /= 2
+        if self.listener is not None:
+            self.listener(kind, name, seconds)
+
+    def limit(self, kind: str, name: str) -> float:
+        """Return the "auto" limit of a name, in seconds."""
+        history = self._histories.get((kind, name))
+        if history is None or history.calls < ENOUGH_CALLS:
+            return float(AUTO)
+        if history.calls >= history.stale_at:
+            history.stale_at = history.calls + history.calls // 16 + 1
+            history.limit = max(history.sketch().limit(), history.after_stop)
+        return history.limit
+
+    def stopped(self, kind: str, name: str, limit: float) -> None:
+        """Note that a call was stopped at its "auto" limit, which was `limit`.
+
+        The call may have been healthy, on a slow path that could never be learned if it were
+        always stopped. So the limit doubles, as far as the allowance for a slow path goes.
+        """
+        history = self._histories.get((kind, name))
+        if history is None or history.calls < ENOUGH_CALLS or limit >= AUTO:
+            return
+        most = max(_SLOW_PATH_SECONDS, _SLOW_PATH_FACTOR * history.sketch().quantile(0.5))
+        history.after_stop = max(history.after_stop, min(2 * limit, most))
+        history.stale_at = 0
+
+    def is_usual(self, kind: str, name: str, seconds: float) -> bool:
+        """Tell whether at least three healthy calls of a name, and 1 in 20, took about as long."""
+        history = self._histories.get((kind, name))
+        if history is None:
+            return False
+        counts = history.counts.copy()
+        as_long = sum(n for bucket, n in counts.items() if _middle(bucket + 1) >= seconds)
+        return as_long >= max(3, history.calls / 20)
+
+    def take_unsaved(self) -> dict[Key, dict[int, int]]:
+        """Return the counts that were added since the last time, for a store to keep."""
+        taken = {}
+        for key, history in self._histories.copy().items():
+            if history.unsaved:
+                counts, history.unsaved = history.unsaved, {}
+                taken[key] = counts.copy()
+        return taken
+
+    def load(self, stored: Mapping[Key, Sketch]) -> None:
+        """Adopt a store's sketches, which hold all that `take_unsaved` has handed out."""
+        for key, sketch in stored.items():
+            history = self._histories.get(key) or self._start(key)
+            history.replace(sketch.plus(history.unsaved.copy()))
+
+    def _start(self, key: Key) -> _History:
+        if len(self._histories) >= MAX_NAMES:
+            # Names that are made up for each call must not push out the ones that recur.
+            ranked = sorted(self._histories.copy().items(), key=lambda item: -item[1].calls)
+            self._histories = dict(ranked[: MAX_NAMES // 2])
+        return self._histories.setdefault(key, _History())
