@@ -8,7 +8,7 @@ import pytest
 
 from deadlockguard._api.validation import enforce, validate
 from deadlockguard._model.frameworks import framework_of
-from deadlockguard._static.cycles import loops
+from deadlockguard._model.graphs import loops
 from deadlockguard.errors import InvalidGraphError
 from tests.static.graphs import build, found
 
@@ -87,7 +87,7 @@ def test_framework_of():
 
 def test_validating_edges_imports_no_framework():
     code = (
-        "import sys; from deadlockguard.validation import validate;"
+        "import sys; from deadlockguard._api.validation import validate;"
         "assert not validate({'edges': [(1, 1)]}).passed;"
         "assert not {'langgraph', 'crewai', 'networkx'} & set(sys.modules)"
     )

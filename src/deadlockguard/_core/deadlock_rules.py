@@ -8,6 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from deadlockguard._model.graphs import cycle_through as cycle_through
+from deadlockguard._model.graphs import reach, reverse, strike_out
+
 V = TypeVar("V", bound=Hashable)
 
 #: `(any_of, blockers)`: a vertex goes on when any one of its blockers does, or only when all do.
@@ -67,61 +70,27 @@ def _stuck(start: V, needs: Callable[[V], Need[V]]) -> dict[V, Sequence[V]]:
             for blocker in blockers:
                 waiters[blocker].append(vertex)
             unread.extend(blockers)
-    free = [vertex for vertex, count in missing.items() if count == 0]
-    for vertex in free:
-        for waiter in waiters[vertex]:
-            missing[waiter] -= 1
-            if missing[waiter] == 0:
-                free.append(waiter)
+    free = strike_out(missing, waiters.get)
     return {
-        vertex: [blocker for blocker in blockers if missing[blocker] > 0]
+        vertex: [blocker for blocker in blockers if blocker not in free]
         for vertex, blockers in blockers_of.items()
-        if missing[vertex] > 0
+        if vertex not in free
     }
 
 
 def _knot(start: V, stuck: Mapping[V, Sequence[V]]) -> dict[V, Sequence[V]]:
     """Descend to a part of `stuck` whose members all wait for each other and for nothing else."""
-    waiters: dict[V, list[V]] = defaultdict(list)
-    for vertex, blockers in stuck.items():
-        for blocker in blockers:
-            waiters[blocker].append(vertex)
+    waiters = reverse(stuck)
     while True:
-        ahead, behind = reach(start, stuck.__getitem__), reach(start, waiters.__getitem__)
+        ahead, behind = reach([start], stuck.get), reach([start], waiters.get)
         further = [vertex for vertex in ahead if vertex not in behind]
         if not further:
             return {vertex: stuck[vertex] for vertex in ahead}
         start = further[-1]
 
 
-def reach(start: V, following: Callable[[V], Iterable[V]]) -> dict[V, V]:
-    """Everything that can be reached from `start`, nearest first, each with what led to it."""
-    came_from = {start: start}
-    queue = [start]
-    for vertex in queue:
-        for successor in following(vertex):
-            if successor not in came_from:
-                came_from[successor] = vertex
-                queue.append(successor)
-    return came_from
-
-
 def is_one_cycle(deadlock: Mapping[V, Sequence[V]]) -> bool:
     return len(deadlock) == sum(map(len, deadlock.values()))
-
-
-def cycle_through(member: V, deadlock: Mapping[V, Sequence[V]]) -> list[V]:
-    """The shortest cycle from `member` back to it, with `member` first."""
-    if is_one_cycle(deadlock):
-        cycle = [member]
-        for _ in range(len(deadlock) - 1):
-            cycle.append(deadlock[cycle[-1]][0])
-        return cycle
-    came_from = reach(member, deadlock.__getitem__)
-    cycle = [next(vertex for vertex in came_from if member in deadlock[vertex])]
-    while cycle[-1] != member:
-        cycle.append(came_from[cycle[-1]])
-    return cycle[::-1]
 
 
 class Standing(NamedTuple):
@@ -154,7 +123,7 @@ def inherited_priority(
 
     It is worked out when needed and never stored, so there is no boost to take back.
     """
-    return max(map(priority, reach(waiter, behind)))
+    return max(map(priority, reach([waiter], behind)))
 
 
 def rank(priority: int, waited: float) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from deadlockguard._model.findings import Finding, Level
+from deadlockguard._model.graphs import reach
 
 START = "__start__"
 
@@ -132,7 +133,7 @@ class Topology:
         links = self.successors()
         current = set(nodes)
         if current <= links.keys():
-            later = reach(links, (target for node in current for target in links[node]))
+            later = downstream(links, (target for node in current for target in links[node]))
             if all(map(self.is_read, current | later)):
                 return later - self.signals
         return set(self.nodes) - self.signals
@@ -153,16 +154,9 @@ class Topology:
         return Finding(rule, level, named, message, fix, file, line, [*cycle, *cycle[:1]])
 
 
-def reach(links: dict[str, list[str]], roots: Iterable[str]) -> set[str]:
-    """Return `roots` and all that lies downstream of them."""
-    seen = set(roots)
-    stack = list(seen)
-    while stack:
-        for target in links.get(stack.pop(), ()):
-            if target not in seen:
-                seen.add(target)
-                stack.append(target)
-    return seen
+def downstream(links: dict[str, list[str]], roots: Iterable[str]) -> set[str]:
+    """Return `roots` and all that they lead to."""
+    return set(reach(roots, links.get))
 
 
 def of_dependencies(needs: dict[str, list[str]]) -> Topology:

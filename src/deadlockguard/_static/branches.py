@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from itertools import repeat
 from typing import NamedTuple
 
-from deadlockguard._model.topology import START, Join, Route, Topology, reach
-from deadlockguard._static.cycles import forward_order
+from deadlockguard._model.graphs import forward_order
+from deadlockguard._model.topology import START, Join, Route, Topology, downstream
 
 # How many splits back two branches are compared. The limit keeps the work linear.
 _HORIZON = 64
@@ -61,7 +61,7 @@ def follow_lap(topology: Topology) -> Lap:
     waiting: list[list[_Arrival]] = [[] for _ in topology.joins]
     links = topology.successors()
     entered: dict[str, _Branch] = {}
-    for node in forward_order(links, [START]):
+    for node in forward_order(links, START):
         if node not in arrivals:
             continue
         branch, time = _enter(node, arrivals.pop(node), node in topology.deferred, lap)
@@ -87,7 +87,7 @@ def follow_lap(topology: Topology) -> Lap:
             if node not in entered
             or any(_merge(entered[node], branch)[0] != entered[node] for _, branch, _ in late)
         )
-        unsure = reach(links, crossed)
+        unsure = downstream(links, crossed)
         lap.exclusions = [found for found in lap.exclusions if unsure.isdisjoint(found.sources)]
     return lap
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from deadlockguard._model.findings import Finding, Level, listed
+from deadlockguard._model.graphs import loops
 from deadlockguard._model.topology import Place, Topology, of_dependencies
-from deadlockguard._static.cycles import loops
 
 
 @dataclass(frozen=True)

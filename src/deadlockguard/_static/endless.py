@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from deadlockguard._model.findings import Finding, Level, listed, ring
-from deadlockguard._model.topology import Option, Topology, reach
-from deadlockguard._static.cycles import cycle_through, loops, reverse
+from deadlockguard._model.graphs import cycle_through, loops, reverse, strike_out
+from deadlockguard._model.topology import Option, Topology, downstream
 
 _Choices = dict[str, list[tuple[Option, ...]]]
 """For each node, the decisions that follow it. An edge is a decision with one option."""
@@ -26,10 +26,12 @@ def endless_loops(topology: Topology, live: set[str]) -> Iterator[Finding]:
     links = topology.successors()
     habits = {node: topology.habits(node) for node in live}
     before = reverse(links)
-    relieved = reach(before, (n for n, habit in habits.items() if habit.pauses or habit.leaves))
-    failing = reach(before, (n for n in live if habits[n].raises or n in topology.handlers))
-    unread = reach(before, (node for node in live if not topology.is_read(node)))
-    raced = reach(links, topology.racing)
+    relieved = downstream(
+        before, (n for n, habit in habits.items() if habit.pauses or habit.leaves)
+    )
+    failing = downstream(before, (n for n in live if habits[n].raises or n in topology.handlers))
+    unread = downstream(before, (node for node in live if not topology.is_read(node)))
+    raced = downstream(links, topology.racing)
     handed_over = any(habit.leaves for habit in habits.values())
     for loop in loops({node: links[node] for node in links if node in trapped}):
         # A loop whose way out merely leads into an endless one is not itself at fault.
@@ -55,7 +57,7 @@ def _unused(topology: Topology, loop: list[str]) -> list[Option]:
 
 
 def _finding(topology: Topology, loop: dict[str, list[str]], doubt: str) -> Finding:
-    cycle = cycle_through(next(iter(loop)), loop, loop)
+    cycle = cycle_through(next(iter(loop)), loop)
     on_cycle = set(cycle)
     others = [node for node in loop if node not in on_cycle and node not in topology.signals]
     message = (
@@ -70,7 +72,7 @@ def _finding(topology: Topology, loop: dict[str, list[str]], doubt: str) -> Find
 def _choices(topology: Topology, live: set[str]) -> _Choices:
     choices: _Choices = {node: [] for node in live}
     for node, targets in topology.edges.items():
-        if node in live:
+        if node in live and targets:
             choices[node].append((tuple(targets),))
     for node, routes in topology.routes.items():
         if node in live:
@@ -110,29 +112,23 @@ def _certain_joins(topology: Topology) -> Iterator[tuple[str, str, str]]:
 def _trapped(choices: _Choices) -> set[str]:
     """Return the largest set of nodes of which each is bound to start another of the set.
 
-    A node stays while one of its decisions holds, a decision holds while all of its options do,
-    and an option holds while one of its nodes stays.
+    The others are struck out. A node goes once all of its decisions have gone, a decision goes
+    with any one of its options, and an option goes once all of its nodes have gone.
     """
-    holding = {node: len(decisions) for node, decisions in choices.items()}
-    owners: list[str | None] = []  # by decision; None once it no longer holds
-    decision_of: list[int] = []  # by option
-    staying: list[int] = []  # by option
-    uses: defaultdict[str, list[int]] = defaultdict(list)
+    missing: dict[str | int, int] = {node: len(decisions) for node, decisions in choices.items()}
+    waiters: defaultdict[str | int, list[str | int]] = defaultdict(list)
+
+    def add(count: int, waiter: str | int) -> int:
+        number = len(missing)
+        missing[number], waiters[number] = count, [waiter]
+        return number
+
     for node, decisions in choices.items():
         for options in decisions:
-            for index, option in enumerate(options, len(staying)):
+            decision = add(1, node)
+            for option in options:
+                waiter = decision if len(option) == 1 else add(len(option), decision)
                 for target in option:
-                    uses[target].append(index)
-            staying += map(len, options)
-            decision_of += [len(owners)] * len(options)
-            owners.append(node)
-    gone = [node for node in uses if not holding.get(node)]
-    while gone:
-        for index in uses.get(gone.pop(), ()):
-            staying[index] -= 1
-            if not staying[index] and (owner := owners[decision_of[index]]) is not None:
-                owners[decision_of[index]] = None
-                holding[owner] -= 1
-                if not holding[owner]:
-                    gone.append(owner)
-    return {node for node, count in holding.items() if count}
+                    missing.setdefault(target, 0)
+                    waiters[target].append(waiter)
+    return choices.keys() - strike_out(missing, waiters.get)

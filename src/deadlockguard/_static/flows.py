@@ -9,8 +9,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from deadlockguard._model.findings import Finding, listed, ring
+from deadlockguard._model.graphs import cycle_through, loops
 from deadlockguard._model.topology import START, Habits, Join, Option, Place, Route, Topology
-from deadlockguard._static.cycles import cycle_through, loops
 
 _MOST_GUESSES = 100
 
@@ -237,7 +237,7 @@ class _Builder:
         for loop in loops(links):
             once = next((name for name in loop if _fires_once(plain[name])), None)
             if once and once not in in_routed_loop:
-                cycle = cycle_through(once, links, loop)
+                cycle = cycle_through(once, links, set(loop))
                 message = f"{ring(cycle)} makes one lap only: an or_() listener fires once."
                 fix = f"Close the loop with a @router whose label {once} listens to."
                 yield self.topology.finding("unreachable", "warning", cycle, message, fix, cycle)

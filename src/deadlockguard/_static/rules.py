@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from deadlockguard._model.findings import Finding, ring
+from deadlockguard._model.graphs import distinct_cycles
 from deadlockguard._model.topology import Topology
 from deadlockguard._static.branches import follow_lap
-from deadlockguard._static.cycles import distinct_cycles
 from deadlockguard._static.endless import endless_loops
 from deadlockguard._static.waits import exclusive_joins, live_nodes, never_started
 

@@ -1,12 +1,12 @@
 """Work that never starts: the rules `wait-cycle`, `dead-join` and `unreachable`."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from deadlockguard._model.findings import Finding, Level, listed, ring
-from deadlockguard._model.topology import START, Join, Topology, reach
+from deadlockguard._model.graphs import cycle_through, loops, reverse, strike_out
+from deadlockguard._model.topology import START, Join, Topology, downstream
 from deadlockguard._static.branches import Exclusion, forks
-from deadlockguard._static.cycles import cycle_through, loops, reverse
 
 _UNLESS = ", unless code that cannot be read routes there"
 _BREAK_WAIT = {
@@ -31,22 +31,18 @@ _CONNECT = {
 
 def live_nodes(topology: Topology, without: Collection[Join] = ()) -> set[str]:
     """Return the nodes that some known routes lead to, if the joins `without` never fire."""
-    missing = [len(join.sources) + bool(without and join in without) for join in topology.joins]
+    # A join stands in the search as its position, and waits for all of its sources.
+    missing: dict[str | int, int] = {START: 0, **dict.fromkeys(topology.nodes, 1)}
+    for index, join in enumerate(topology.joins):
+        missing[index] = len(join.sources) + bool(without and join in without)
     fed = topology.joins_fed()
-    live = {START}
-    stack = [START]
-    while stack:
-        node = stack.pop()
-        targets = topology.started_by(node)
-        for index in fed.get(node, ()):
-            missing[index] -= 1
-            if not missing[index]:
-                targets.append(topology.joins[index].target)
-        for target in targets:
-            if target not in live:
-                live.add(target)
-                stack.append(target)
-    return live
+
+    def waiters(vertex: str | int) -> Sequence[str | int]:
+        if isinstance(vertex, int):
+            return [topology.joins[vertex].target]
+        return [*topology.started_by(vertex), *fed.get(vertex, ())]
+
+    return {vertex for vertex in strike_out(missing, waiters) if isinstance(vertex, str)}
 
 
 def never_started(topology: Topology, live: set[str]) -> Iterator[Finding]:
@@ -63,13 +59,13 @@ def never_started(topology: Topology, live: set[str]) -> Iterator[Finding]:
         yield topology.finding("wait-cycle", level, cycle, message, fix, cycle)
     if level == "warning" and any(_goes_anywhere(topology, node) for node in live):
         return
-    explained = reach(links, (cycle[0] for cycle in cycles))
+    explained = downstream(links, (cycle[0] for cycle in cycles))
     starved = [
         join
         for join in topology.joins
         if not live.isdisjoint(join.sources) and not explained >= set(join.sources) - live
     ]
-    blocked = reach(links, (join.target for join in starved if join.target not in live))
+    blocked = downstream(links, (join.target for join in starved if join.target not in live))
     for join in starved:
         if absent := [n for n in join.sources if n not in live and n not in blocked]:
             message = f"{join.target} waits for {listed(absent)}, which nothing starts{hedge}."
@@ -154,10 +150,12 @@ def _never_completed(
 
 
 def _may_repeat(topology: Topology, dead: set[Join]) -> set[str]:
-    """Return the nodes that more than one strand of a run may pass through."""
+    """Return the nodes that more than one branch of a run may pass through."""
     links = _links_without(topology, dead)
     joins = [join for join in topology.joins if join not in dead]
-    forked = reach(links, [*forks(topology), *(node for join in joins for node in join.sources)])
+    forked = downstream(
+        links, [*forks(topology), *(node for join in joins for node in join.sources)]
+    )
     ways_in = Counter(target for node in links for target in topology.started_by(node))
     ways_in.update(join.target for join in joins)
     sent = (
@@ -166,4 +164,4 @@ def _may_repeat(topology: Topology, dead: set[Join]) -> set[str]:
         if any(route.repeats for route in routes)
         for target in topology.routed_to(node)
     )
-    return reach(links, [*sent, *(node for node in forked if ways_in[node] > 1)])
+    return downstream(links, [*sent, *(node for node in forked if ways_in[node] > 1)])

@@ -7,7 +7,7 @@ healthy exchange.
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from deadlockguard._static.cycles import cycle_through, loops
+from deadlockguard._model.graphs import cycle_through, loops, strike_out
 
 
 @dataclass(eq=False)
@@ -27,30 +27,24 @@ class Wait:
 def rings(waits: list[Wait]) -> list[list[Wait]]:
     """Return a short ring from each knot of waits, starting at the first in `waits`."""
     stuck = _never_ending(waits)
-    keys = {wait: str(index) for index, wait in enumerate(waits) if wait in stuck}
-    links = {key: [keys[b] for b in wait.behind if b in stuck] for wait, key in keys.items()}
+    links = {wait: wait.behind for wait in waits if wait in stuck}
     found: dict[frozenset[str], list[Wait]] = {}
     for loop in loops(links):
-        ring = [waits[int(key)] for key in cycle_through(loop[0], links, loop)]
+        ring = cycle_through(loop[0], links, set(loop))
         found.setdefault(frozenset(wait.agent for wait in ring), ring)
     return list(found.values())
 
 
 def _never_ending(waits: list[Wait]) -> set[Wait]:
     """Strike out each wait that can be answered, and then those that were only behind it."""
-    obstacles = {wait: len(wait.behind) for wait in waits}
-    ahead = defaultdict(list)
-    for wait in waits:
+    # A wait ends with its own answer or with an alternative. Its answer stands in the search as
+    # its position, and needs all that it is behind.
+    missing: dict[Wait | int, int] = dict.fromkeys(waits, 1)
+    waiters: defaultdict[Wait | int, list[Wait | int]] = defaultdict(list)
+    for answer, wait in enumerate(waits):
+        missing[answer], waiters[answer] = len(wait.behind), [wait]
+        waiters[wait] += (other for other in wait.alternatives if other in missing)
         for obstacle in wait.behind:
-            ahead[obstacle].append(wait)
-    stuck = set(waits)
-    ending = [wait for wait in waits if not wait.behind]
-    while ending:
-        if (wait := ending.pop()) in stuck:
-            stuck.remove(wait)
-            ending += wait.alternatives
-            for other in ahead[wait]:
-                obstacles[other] -= 1
-                if not obstacles[other]:
-                    ending.append(other)
-    return stuck
+            waiters[obstacle].append(answer)
+    ended = strike_out(missing, waiters.get)
+    return {wait for wait in waits if wait not in ended}
