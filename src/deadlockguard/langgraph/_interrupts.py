@@ -2,7 +2,12 @@
 
 A checkpoint does not say when a question was asked, or that somebody is answering it. So where
 there is a `human_timeout`, we keep notes beside it: pending writes under ids that are no task's,
-which LangGraph ignores. A checkpointer keeps the first write under an id, so a note is also a lock.
+which LangGraph ignores. Checkpoints outlive releases, so the ids and values of notes never change:
+
+- "asked" holds the time of a question and the path of the node that asked it.
+- "answered" says that a person's answer or a default has started.
+- "person" says that a run has brought an answer. It stands where a default overwrote "answered".
+- "reported" says that an overdue question with no default has had its incident.
 """
 
 from __future__ import annotations
@@ -31,7 +36,7 @@ def note_id(subject: str, interrupt_id: str) -> str:
 
 
 def note_questions(schedule: Schedule, activity: Activity, pause: GraphInterrupt) -> None:
-    """An interrupt passes through each activity from its own to a node of the thread's graph."""
+    """Note who asked, as an interrupt leaves each activity on its way to the thread's graph."""
     runner, asked = schedule.runner, pause.args[0] if pause.args else ()
     if runner is None or not asked:
         return
@@ -53,18 +58,19 @@ def note_questions(schedule: Schedule, activity: Activity, pause: GraphInterrupt
 
 
 def was_swallowed(schedule: Schedule, activity: Activity) -> bool:
-    """Whether a subgraph's interrupt came as far as `activity`, which has now returned."""
+    """Tell whether a subgraph's interrupt came as far as `activity`, which has now returned."""
     askers = list(schedule.askers.values())
     return any(asker.run is not activity.run and within(asker, activity) for asker in askers)
 
 
 def notes_of_answers(runner: _compat.Runner, schedule: Schedule) -> list[tuple[Any, ...]]:
-    """A run starts. If it brings a person's answers, no default may be given for them as well."""
+    """Return the notes that keep defaults away from the questions that a new run answers."""
     ids = _compat.being_answered(runner)
     if not ids or _compat.is_nested(runner) or not schedule.level.times_people:
         return []
     saver, at = _compat.checkpoint_of(runner)
-    return [(saver, at, [(NOTE, "person")], note_id("answered", each)) for each in ids]
+    keys = [note_id(subject, each) for each in ids for subject in ("person", "answered")]
+    return [(saver, at, [(NOTE, "person")], key) for key in keys]
 
 
 def save_notes(schedule: Schedule) -> None:
@@ -80,7 +86,7 @@ async def asave_notes(schedule: Schedule) -> None:
 
 
 def in_vain(activity: Activity, config: Config, error: BaseException) -> Any:
-    """UNSET if `error` is no question, or if the run may be parked for it.
+    """Return UNSET if `error` is no question, or if the run may be parked for it.
 
     But if the person needs what cannot be made while it is parked, that is a deadlock, and this
     returns their default or raises.

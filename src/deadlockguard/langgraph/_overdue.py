@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -17,8 +16,11 @@ from deadlockguard._core.activity import current
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import DEFAULT, UNSET, Policy
 from deadlockguard._waits import people
-from deadlockguard.langgraph import _compat, _outline
-from deadlockguard.langgraph._interrupts import NOTE, note_id
+from deadlockguard.langgraph import _outline
+from deadlockguard.langgraph._claims import mark_once, notes_of
+from deadlockguard.langgraph._interrupts import note_id
+from deadlockguard.langgraph._parked import parked_threads
+from deadlockguard.langgraph._saver_io import AsyncIO, SaverIO, SyncIO, finish
 from deadlockguard.langgraph._scopes import Scope
 
 
@@ -46,76 +48,82 @@ def resume_overdue(app: Any, config: Any = None, **options: Any) -> list[Overdue
 
     `config` and `options`, such as `context`, go to `invoke`. A `thread_id` limits the search.
     """
-    sweep = _Sweep(app, config)
-    for checkpoint in app.checkpointer.list(sweep.among):
-        sweep.see(checkpoint)
-    for thread in sweep.parked():
-        saved = app.checkpointer.get_tuple(thread)
-        due = sweep.due(saved, app.get_state(thread, subgraphs=True))
-        for claim in sweep.claims(saved, due):
-            app.checkpointer.put_writes(*claim)
-        won = sweep.won(app.checkpointer.get_tuple(thread), due)
-        with run_blocks.run(app.get_name(), on_incident=sweep.on_incident):
-            if answers := _answers(won):
-                try:
-                    _resumed(won, app.invoke(answers, sweep.config_of(thread), **options))
-                except Exception as error:  # one thread's failure must not hold up the rest
-                    _resumed(won, error=error)
+    sweep = _Sweep(app, config, SyncIO)
+    for thread_id in finish(sweep.threads()):
+        if won := finish(sweep.claim(thread_id)):
+            with sweep.run(thread_id):
+                finish(sweep.resume(thread_id, won, options))
     return sweep.found
 
 
 async def aresume_overdue(app: Any, config: Any = None, **options: Any) -> list[Overdue]:
     """`resume_overdue`, for an async checkpointer or graph."""
-    sweep = _Sweep(app, config)
-    async for checkpoint in app.checkpointer.alist(sweep.among):
-        sweep.see(checkpoint)
-    for thread in sweep.parked():
-        saved = await app.checkpointer.aget_tuple(thread)
-        due = sweep.due(saved, await app.aget_state(thread, subgraphs=True))
-        for claim in sweep.claims(saved, due):
-            await app.checkpointer.aput_writes(*claim)
-        won = sweep.won(await app.checkpointer.aget_tuple(thread), due)
-        async with run_blocks.run(app.get_name(), on_incident=sweep.on_incident):
-            if answers := _answers(won):
-                try:
-                    _resumed(won, await app.ainvoke(answers, sweep.config_of(thread), **options))
-                except Exception as error:
-                    _resumed(won, error=error)
+    sweep = _Sweep(app, config, AsyncIO)
+    for thread_id in await sweep.threads():
+        if won := await sweep.claim(thread_id):
+            async with sweep.run(thread_id):
+                await sweep.resume(thread_id, won, options)
     return sweep.found
 
 
 class _Sweep:
-    """One call's decisions, apart from its sync or async input and output."""
+    """The steps of one call of `resume_overdue` or `aresume_overdue`."""
 
-    def __init__(self, app: Any, config: Any) -> None:
+    def __init__(self, app: Any, config: Any, io: type[SaverIO]) -> None:
         scope: Scope | None = getattr(app, _outline.GUARD, None)
         if scope is None or not isinstance(app.checkpointer, BaseCheckpointSaver):
             raise TypeError(
                 "Overdue interrupts are found in a guarded graph that has a checkpointer: give "
                 "guard(builder.compile(checkpointer=...), human_timeout=...)."
             )
-        self._scope, self._config, self._token = scope, config or {}, uuid.uuid4().hex
+        self._app, self._io = app, io(app.checkpointer)
+        self._scope, self._config = scope, config or {}
         self._places = {place.path: place.work for place in _outline.places(app, scope)}
-        self._latest: dict[str, tuple[str, bool]] = {}
-        thread_id = self._config.get("configurable", {}).get("thread_id")
-        self.among = None if thread_id is None else _thread(thread_id)
-        self.on_incident = scope.settings.on_incident
         self.found: list[Overdue] = []
 
-    def see(self, checkpoint: CheckpointTuple) -> None:
-        at = checkpoint.config["configurable"]
-        latest = self._latest.get(at["thread_id"], ("", False))[0]
-        if not at.get("checkpoint_ns") and at["checkpoint_id"] > latest:
-            asks = any(write[1] == _compat.INTERRUPT for write in checkpoint.pending_writes or ())
-            self._latest[at["thread_id"]] = at["checkpoint_id"], asks
+    async def threads(self) -> list[str]:
+        only = self._config.get("configurable", {}).get("thread_id")
+        return await parked_threads(self._io) if only is None else [str(only)]
 
-    def parked(self) -> list[Any]:
-        return [_thread(thread_id) for thread_id, (_, asks) in self._latest.items() if asks]
-
-    def due(self, saved: CheckpointTuple | None, state: StateSnapshot) -> list[Overdue]:
+    async def claim(self, thread_id: str) -> list[Overdue]:
+        """Return the thread's overdue interrupts that no other call has dealt with, or will."""
+        thread = {"configurable": {"thread_id": thread_id}}
+        saved = await self._io.call(self._io.saver, "get_tuple", thread)
         if saved is None:
             return []
-        due, notes = [], _notes(saved)
+        due = self._due(saved, await self._io.call(self._app, "get_state", thread, subgraphs=True))
+        self.found += due
+        marks = {_mark(item): note_id("person", item.interrupt.id) for item in due}
+        if marks.keys() <= notes_of(saved).keys():
+            return []
+        won = await mark_once(self._io, saved, marks)
+        return [item for item in due if _mark(item) in won]
+
+    def run(self, thread_id: str) -> Any:
+        return run_blocks.run(self._app.get_name(), on_incident=self._scope.settings.on_incident)
+
+    async def resume(self, thread_id: str, won: list[Overdue], options: dict[str, Any]) -> None:
+        _record(won)
+        answered = list(filter(_has_default, won))
+        if not answered:
+            return
+        answers: Command[Any] = Command(
+            resume={item.interrupt.id: item.policy.person.default for item in answered}
+        )
+        config = self._config | {
+            "configurable": self._config.get("configurable", {}) | {"thread_id": thread_id},
+            "metadata": self._config.get("metadata", {}) | {"needs_review": True},
+        }
+        result = error = None
+        try:
+            result = await self._io.call(self._app, "invoke", answers, config, **options)
+        except Exception as raised:  # One thread's failure must not hold up the rest.
+            error = raised
+        for item in answered:
+            item.resumed, item.result, item.error = True, result, error
+
+    def _due(self, saved: CheckpointTuple, state: StateSnapshot) -> list[Overdue]:
+        due, notes = [], notes_of(saved)
         began = datetime.fromisoformat(saved.checkpoint["ts"]).timestamp()
         for path, interrupt in dict(_questions(state, ())).values():
             # Without a note, the time is that of the step in which it was asked.
@@ -125,43 +133,21 @@ class _Sweep:
             if is_open and policy.human_timeout and waited >= policy.human_timeout:
                 thread_id = saved.config["configurable"]["thread_id"]
                 due.append(Overdue(thread_id, "/".join(asker), interrupt, waited, policy))
-        self.found += due
         return due
 
     def _policy(self, path: tuple[str, ...]) -> Policy:
-        """The node's own, then those of the nodes around it, and only then the whole graph's."""
+        """The node's own policy wins, then those of the nodes around it, then the graph's."""
         own, wide = DEFAULT, self._scope.settings.policy
         for end in range(1, len(path) + 1):
             if work := self._places.get(path[:end]):
                 own, wide = work.own.over(own), work.scope.settings.policy.over(wide)
         return own.over(wide)
 
-    def claims(self, saved: Any, due: list[Overdue]) -> list[tuple[Any, ...]]:
-        return [(saved.config, [(NOTE, self._token)], _claim_id(item)) for item in due]
-
-    def won(self, saved: CheckpointTuple | None, due: list[Overdue]) -> list[Overdue]:
-        """Those that no earlier call has dealt with, here or in another process."""
-        notes = _notes(saved) if saved else {}
-        return [item for item in due if notes.get(_claim_id(item)) == self._token]
-
-    def config_of(self, thread: Any) -> Any:
-        configurable = self._config.get("configurable", {}) | thread["configurable"]
-        metadata = self._config.get("metadata", {}) | {"needs_review": True}
-        return {**self._config, "configurable": configurable, "metadata": metadata}
-
-
-def _thread(thread_id: str) -> Any:
-    return {"configurable": {"thread_id": thread_id}}
-
-
-def _notes(saved: CheckpointTuple) -> dict[str, Any]:
-    return {key: value for key, to, value in saved.pending_writes or () if to == NOTE}
-
 
 def _questions(
     state: StateSnapshot, above: tuple[str, ...]
 ) -> Iterator[tuple[str, tuple[tuple[str, ...], Interrupt]]]:
-    """By id, the open interrupts with the nodes that they came through, the asking one last."""
+    """Yield each open interrupt by its id, with the path of the node that asked it."""
     for task in state.tasks:
         path = (*above, task.name)
         if task.name in state.next or task.result is None:
@@ -174,22 +160,14 @@ def _has_default(item: Overdue) -> bool:
     return item.policy.person.default is not UNSET
 
 
-def _claim_id(item: Overdue) -> str:
+def _mark(item: Overdue) -> str:
     return note_id("answered" if _has_default(item) else "reported", item.interrupt.id)
 
 
-def _answers(won: list[Overdue]) -> Command[Any] | None:
-    """Record each one's incident, and return the command that gives the defaults."""
+def _record(won: list[Overdue]) -> None:
     for item in won:
         name = item.node.rpartition("/")[2]
         item.incident = people.unanswered(name, item.policy, item.waited, current())
-        if not _has_default(item):  # it stays parked, and a person may still answer
+        if not _has_default(item):  # The thread stays parked, and a person may still answer.
             item.incident.victim, item.incident.steps = None, []
             reporting.publish(item.incident)
-    defaults = {item.interrupt.id: item.policy.person.default for item in filter(_has_default, won)}
-    return Command(resume=defaults) if defaults else None
-
-
-def _resumed(won: list[Overdue], result: Any = None, error: Exception | None = None) -> None:
-    for item in filter(_has_default, won):
-        item.resumed, item.result, item.error = True, result, error
