@@ -17,8 +17,8 @@ from pathlib import Path
 
 from deadlockguard._loops import embeddings
 from deadlockguard._loops.circling import Circling, Rule
-from deadlockguard._loops.scan import scan
 from deadlockguard._loops.turns import read_turn
+from deadlockguard._scan.scan import scan
 
 FOLDS, SHUFFLES = 4, 10
 GRID = {

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from deadlockguard._core.snapshots import snapshot
     from deadlockguard._core.workers import stuck_threads
     from deadlockguard._history.store import store_incidents
-    from deadlockguard._loops.scan import scan
     from deadlockguard._loops.semantic import Semantic
     from deadlockguard._model.findings import Finding, Report
     from deadlockguard._model.incident import Incident
     from deadlockguard._model.policy import SKIP, Person, Policy
+    from deadlockguard._scan.scan import scan
     from deadlockguard._static.prompts import lint_prompts
     from deadlockguard._waits.locks import Lock, Semaphore
     from deadlockguard._waits.values import await_for, provide, wait_for
@@ -77,7 +77,7 @@ _HOMES = {
     "_api.guarding": "guard",
     "_model.incident": "Incident",
     "_history.store": "store_incidents",
-    "_loops.scan": "scan",
+    "_scan.scan": "scan",
     "_loops.semantic": "Semantic",
     "_core.activity": "heartbeat",
     "_core.run_blocks": "run used_fallback",

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from typing import BinaryIO
 
-from deadlockguard._loops.entries import OutOfTime
-from deadlockguard._loops.scan import READING, scan
-from deadlockguard._loops.stream import read_values
 from deadlockguard._loops.worker import Worker
 from deadlockguard._model.text import printable
+from deadlockguard._scan.entries import OutOfTime
+from deadlockguard._scan.scan import READING, scan
+from deadlockguard._scan.stream import read_values
 from deadlockguard.errors import GuardError
 
 _EXIT_CODES = {"NORMAL": 0, "DEADLOCK_DETECTED": 1, "INCOMPLETE": 3}

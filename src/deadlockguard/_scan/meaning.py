@@ -9,8 +9,8 @@ from typing import TypeVar
 from deadlockguard._loops import embeddings
 from deadlockguard._loops.embeddings import Embed, Model, ModelError
 from deadlockguard._loops.turns import Turn
-from deadlockguard._loops.verdict import Coverage
 from deadlockguard._loops.worker import Worker
+from deadlockguard._scan.verdict import Coverage
 
 T = TypeVar("T")
 

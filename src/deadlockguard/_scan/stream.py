@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from deadlockguard._loops.entries import BadInput, OutOfTime
+from deadlockguard._scan.entries import BadInput, OutOfTime
 
 MAX_ENTRY = 50_000_000  # characters
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from deadlockguard._cli import main
-from deadlockguard._loops import stream
+from deadlockguard._scan import stream
 from tests.loops.talk import dialogue, said
 
 LOOP = dialogue(['Send the "scope", Zoë.'] * 4, ["Send the data."] * 4)

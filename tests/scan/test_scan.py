@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, messag
 
 import deadlockguard as dg
 from deadlockguard._loops import embeddings
-from deadlockguard._loops.entries import BadInput
+from deadlockguard._scan.entries import BadInput
 from tests.loops.talk import ASKS, NAMES, REPLIES, dialogue, prose, said
 
 OBJECTIVE = "Write a market analysis of electric vehicle sales in Europe."
@@ -217,7 +217,7 @@ def test_an_endless_stream_is_incomplete():
 
 def test_a_late_scan_skims_long_turns_to_reach_the_end(monkeypatch):
     def entries():
-        monkeypatch.setattr("deadlockguard._loops.scan.time", Mock(monotonic=lambda: late))
+        monkeypatch.setattr("deadlockguard._scan.scan.time", Mock(monotonic=lambda: late))
         yield from LOOPS["documents"]
 
     late = time.monotonic() + 60

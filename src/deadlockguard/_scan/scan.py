@@ -10,13 +10,13 @@ from itertools import chain, combinations
 from typing import Any
 
 from deadlockguard._loops.circling import Circling, Likeness, Loop
-from deadlockguard._loops.divergence import Divergence
 from deadlockguard._loops.embeddings import Model, ModelError
-from deadlockguard._loops.entries import BadInput, Entry, OutOfTime, read_entry, unwrapped
-from deadlockguard._loops.meaning import Meaning
 from deadlockguard._loops.turns import Turn, jaccard, read_turn
-from deadlockguard._loops.verdict import Coverage, Sign, Verdict
-from deadlockguard._static.cycles import cycle_through, loops
+from deadlockguard._model.graphs import cycle_through, loops
+from deadlockguard._scan.divergence import Divergence
+from deadlockguard._scan.entries import BadInput, Entry, OutOfTime, read_entry, unwrapped
+from deadlockguard._scan.meaning import Meaning
+from deadlockguard._scan.verdict import Coverage, Sign, Verdict
 
 #: The share of the budget after which reading stops. The rest is for the answer.
 READING = 0.9

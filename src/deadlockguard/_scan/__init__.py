@@ -1,0 +1,1 @@
+"""Reads recorded conversations, and says whether their agents are stuck."""
