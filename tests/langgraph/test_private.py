@@ -165,42 +165,6 @@ def test_the_parts_of_a_node():
     ]
 
 
-def test_a_node_can_do_its_own_write(go):
-    def node(state, config):
-        write({"log": ["written"]}, config)
-        return {"log": ["returned"]}
-
-    app = graph("S>a a>b", {"a": node})
-    write = _compat.write_of(_compat.sequence_of(app.nodes["a"]).steps.pop())
-    assert go(app, {})["log"] == ["written", "b"]
-
-
-def test_a_nodes_run_can_be_opened_for_it(go):
-    def start(announce, input, config):
-        seen.append(config["run_name"])
-        return announce(input, config)
-
-    app, seen = graph("S>a"), []
-    _compat.start_with(_compat.sequence_of(app.nodes["a"]), start, start)
-    assert (go(app, {})["log"], seen) == (["a"], ["a"])
-
-
-def test_a_router_can_be_run_without_a_trace():
-    class Deaf(BaseCallbackHandler):
-        def on_chain_start(self, *args, name, **rest):
-            heard.append(name)
-
-    def router(state):
-        return END
-
-    heard, node = [], build("S>a").add_conditional_edges("a", router).compile().nodes["a"]
-    path = _compat.branch_of(node.writers[-1]).path
-    assert [r.invoke({}, {"callbacks": [Deaf()]}) for r in (path, _compat.untraced(path))] == [
-        END
-    ] * 2
-    assert heard == ["router"]
-
-
 def test_a_task_and_a_retry_policy():
     assert _compat.task_function(task(hangs)) == (hangs, None)
     policy = RetryPolicy(retry_on=KeyError)

@@ -19,7 +19,6 @@ from langgraph.types import Command, RetryPolicy, interrupt
 from pydantic import AfterValidator, BaseModel
 
 import deadlockguard as dg
-from deadlockguard._core.activity import current
 from deadlockguard.langgraph._visits import TaskContext
 from tests.langgraph.kit import HELLO, THREAD, WAYS, Model, build, graph, says, seen
 from tests.support import spawn
@@ -271,15 +270,6 @@ def test_what_makes_its_input_stays_on_the_callers_thread(reader):
     builder = build("S>a", builder=StateGraph(schema)).add_conditional_edges("a", lambda s: END)
     dg.guard(builder.compile(), timeout=60).invoke({"log": []})
     assert threads == {threading.current_thread()}
-
-
-def test_it_shares_its_nodes_handover():
-    def noting(result):
-        return lambda state: activities.append(current()) or result
-
-    activities = []
-    dg.guard(routed(noting(None), noting(END)), timeout=60).invoke({})
-    assert activities[0] is activities[1]
 
 
 def test_its_config_has_its_own_steps_number(route):

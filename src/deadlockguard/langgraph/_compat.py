@@ -47,7 +47,6 @@ try:
     from langgraph.pregel._loop import PregelLoop
     from langgraph.pregel._read import DEFAULT_BOUND
     from langgraph.pregel._retry import _should_retry_on
-    from langgraph.pregel._write import ChannelWrite
 
     CALL, SEND, TASK_ID = names.CONFIG_KEY_CALL, names.CONFIG_KEY_SEND, names.CONFIG_KEY_TASK_ID
     RUNTIME, _PAD = names.CONFIG_KEY_RUNTIME, names.CONFIG_KEY_SCRATCHPAD
@@ -82,9 +81,8 @@ RELIED_ON: list[tuple[Any, str, str]] = [
     (_runner, "_acall", "func input retry_policy futures schedule_task submit loop"),
     (PregelScratchpad, "__init__", "interrupt_counter resume"),
     (LazyAtomicCounter, "__call__", "_counter count"),
-    (RunnableSeq, "invoke", "steps _start get_child"),
-    (RunnableSeq, "ainvoke", "steps _astart get_child"),
-    (ChannelWrite, "_write", "input config"),
+    (RunnableSeq, "invoke", "steps get_child"),
+    (RunnableSeq, "ainvoke", "steps get_child"),
     (RunnableCallable, "invoke", "func trace kwargs"),
     (BranchSpec, "run", "reader"),
     (BranchSpec, "_route", "path"),
@@ -177,28 +175,6 @@ def _same(value: Any) -> Any:
 _PASS = RunnableCallable(_same, trace=False, recurse=False)
 
 
-def sequence_of(node: Any) -> Any:
-    """What LangGraph runs for a node: its `steps` are the code and then the writers.
-
-    None if there is no writer, or if the user has a say in how it is traced.
-    """
-    return node.node if type(node.node) is RunnableSeq and node.trace_policy is None else None
-
-
-def write_of(step: Any) -> Callable[[Any, Any], Any] | None:
-    """If a step only writes a result, a function of that result and a config that does so."""
-    return step._write if type(step) is ChannelWrite else None
-
-
-def start_with(sequence: Any, start: Callable[..., Any], astart: Callable[..., Any]) -> None:
-    """Take over how `sequence` opens its run in a trace.
-
-    Both functions get the one that they replace, the input and the config. They give a run manager.
-    """
-    sequence._start = partial(start, sequence._start)
-    sequence._astart = partial(astart, sequence._astart)
-
-
 def gathered(chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:
     """A node's chunks added up into at most one, as its writers would get them."""
     return _PASS.atransform(chunks, {})
@@ -272,24 +248,6 @@ def wrapped(router: Any, around: Callable[..., Any], aaround: Callable[..., Any]
 def is_traced(router: Any) -> bool:
     """Whether `router` calls its function in a run, and with a current config, of its own."""
     return type(router) is RunnableCallable and bool(router.trace)
-
-
-def readers_of(writer: Any, channels: dict[str, Any]) -> list[object]:
-    """The classes and functions that make a router's input: channels, reducers and a mapper."""
-    given = getattr(writer.kwargs.get("reader"), "keywords", {})
-    select = given.get("select", ())
-    read = [channels.get(key) for key in ([select] if isinstance(select, str) else select)]
-    reducers = [getattr(each, name, None) for each in read for name in ("operator", "reducer")]
-    found = [*(type(each) for each in read if each is not None), *reducers, given.get("mapper")]
-    return [each for each in found if each is not None]
-
-
-def untraced(router: Any) -> Any:
-    """`router` without a run of its own, and without the copy of the context that comes with it."""
-    if type(router) is RunnableCallable:
-        router = copy.copy(router)
-        router.trace = False
-    return router
 
 
 # Tools

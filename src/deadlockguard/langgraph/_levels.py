@@ -9,7 +9,7 @@ from deadlockguard._core.activity import Activity
 from deadlockguard._core.orchestrator import RoundRobin
 from deadlockguard._model.topology import Habits
 from deadlockguard._static.cycles import loops
-from deadlockguard.langgraph import _compat, _outline, _sequences
+from deadlockguard.langgraph import _compat, _outline
 from deadlockguard.langgraph._nodes import GuardedNode
 from deadlockguard.langgraph._routers import guard_router
 from deadlockguard.langgraph._schedule import Nodes, Schedule
@@ -84,9 +84,7 @@ class Level:
         guarded = GuardedNode(work, bound)
         _compat.name_like(guarded, node.bound)
         changes["bound"] = _compat.padded(guarded, len(_compat.steps_of(node.bound)))
-        node = node.copy(changes)
-        _sequences.shorten(_compat.sequence_of(node), guarded, self.graph.channels)
-        return node
+        return node.copy(changes)
 
     def _work(self, name: str, bound: Any) -> NodeWork:
         topology = self.topology

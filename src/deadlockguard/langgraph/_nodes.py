@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from threading import get_ident
 from typing import Any
 
 from langchain_core.runnables import Runnable
+from langchain_core.runnables.config import run_in_executor
 
 from deadlockguard._core.activity import active, heartbeat
 from deadlockguard._core.calls import acall, call
@@ -23,9 +24,6 @@ _NO_CHUNK: dict[str, Any] = {}
 
 
 class GuardedNode(Runnable[Any, Any]):
-    #: They write its result to the state, unless later steps do.
-    writes: Sequence[Callable[[Any, Config], Any]] = ()
-
     def __init__(self, work: NodeWork, bound: Runnable[Any, Any]) -> None:
         steps = _compat.steps_of(bound)
         self.work, self.bound = work, bound if len(steps) == 1 else _Steps(steps)
@@ -75,9 +73,8 @@ class GuardedNode(Runnable[Any, Any]):
             visit.end()
 
     async def _on_worker(self, visit: TaskContext, input: Any, config: Config, sync: Any) -> Any:
-        async with visit.room():
-            inputs = visit, input, config, sync.invoke
-            result = await acall(self.work, perform, inputs, {}, sync=True)
+        inputs = visit, input, config, sync.invoke
+        result = await run_in_executor(None, call, self.work, perform, inputs, {})
         if type(result) is dict or not isinstance(result, Runnable):
             return result
         return await acall(self.work, aperform, (visit, input, config, result.ainvoke), {})
@@ -102,8 +99,6 @@ class GuardedNode(Runnable[Any, Any]):
     def hand_on(self, visit: TaskContext, result: Any, config: Config) -> Any:
         if type(result) is not dict:
             _dropped.check_commands(visit.schedule, self.work.name, result)
-        for write in self.writes if result is not _NO_CHUNK else ():
-            write(result, config)
         return result
 
 

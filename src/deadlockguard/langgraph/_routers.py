@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
-from contextlib import nullcontext
-from contextvars import Context, ContextVar, Token, copy_context
+from contextvars import ContextVar, Token
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -19,7 +17,6 @@ from deadlockguard._core.calls import acall, call
 from deadlockguard.langgraph import _compat, _dropped
 from deadlockguard.langgraph._listener import listen
 from deadlockguard.langgraph._tasks import submit
-from deadlockguard.langgraph._tracing import is_heard
 from deadlockguard.langgraph._visits import Config, TaskContext, restore
 from deadlockguard.langgraph._works import NodeWork, RouterWork
 
@@ -41,15 +38,10 @@ class GuardedRouter(Runnable[Any, Any]):
         self._check = partial(_checked, node.name, bool(branch.ends))
         self._traced = _compat.wrapped(branch.path, self._call, self._acall)
         self._is_traced_outside = _compat.is_traced(branch.path)
-        self._untraced = _Untraced(self._traced, self._check)
-        #: The router for its node's own activity to call.
-        self.plain = _Untraced(branch.path, self._check)
 
     def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
         visit, tokens = _enter(config)
         try:
-            if not is_heard(config):
-                return self._untraced.invoke(input, config)
             return self._check(visit, self._traced.invoke(input, config))
         finally:
             _leave(visit, tokens)
@@ -57,8 +49,6 @@ class GuardedRouter(Runnable[Any, Any]):
     async def ainvoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
         visit, tokens = _enter(config)
         try:
-            if not is_heard(config):
-                return await self._untraced.ainvoke(input, config)
             return self._check(visit, await self._traced.ainvoke(input, config))
         finally:
             _leave(visit, tokens)
@@ -68,8 +58,7 @@ class GuardedRouter(Runnable[Any, Any]):
         return call(self.work, partial(self._route, function), args, kwargs, movable=movable)
 
     async def _acall(self, function: Any, sync: bool, /, *args: Any, **kwargs: Any) -> Any:
-        async with _routing.get()[0].room() if sync else nullcontext():
-            return await acall(self.work, partial(self._route, function), args, kwargs, sync=sync)
+        return await acall(self.work, partial(self._route, function), args, kwargs, sync=sync)
 
     def _route(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         visit, config = _routing.get()
@@ -83,33 +72,9 @@ class GuardedRouter(Runnable[Any, Any]):
         return function(*args, **kwargs)
 
 
-class _Untraced(Runnable[Any, Any]):
-    """Gives a router the context and the task of its own that tracing it would."""
-
-    def __init__(self, router: Any, check: Callable[..., Any]) -> None:
-        self._router, self._check = _compat.untraced(router), check
-
-    def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
-        visit = config["configurable"][_compat.CALL]
-        return self._check(visit, _context_for(config).run(self._router.invoke, input, config))
-
-    async def ainvoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
-        visit, context = config["configurable"][_compat.CALL], _context_for(config)
-        routing = asyncio.create_task(self._router.ainvoke(input, config), context=context)
-        return self._check(visit, await routing)
-
-
 def _checked(node: str, is_mapped: bool, visit: TaskContext, result: Any) -> Any:
     _dropped.check_route(visit.schedule, node, result, mapped=is_mapped)
     return result
-
-
-def _context_for(config: Config) -> Context:
-    listen(config)
-    callbacks, context = config["callbacks"].copy(), copy_context()
-    callbacks.tags = callbacks.inheritable_tags.copy()  # the step's number is not passed on
-    context.run(var_child_runnable_config.set, config | {"callbacks": callbacks})
-    return context
 
 
 def _enter(config: Config) -> tuple[TaskContext, list[Token[Any]]]:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from deadlockguard._core.activity import Activity
-from deadlockguard._core.crowd import Crowd
 from deadlockguard._core.wait_graph import Gate, Vertex, is_running, owner
 from deadlockguard.langgraph import _compat
 
@@ -27,7 +26,6 @@ class Schedule:
     runner: _compat.Runner | None = None
     #: The notes that must be saved before a node starts, as arguments of `put_writes`.
     unsaved: Sequence[tuple[Any, ...]] = ()
-    crowd: Crowd | None = None
 
     def __init__(self, level: Level, root: Activity) -> None:
         self.level, self.root = level, root
@@ -93,7 +91,7 @@ class Schedule:
             return None if slot is None else [Gate(name, [slot])]
         if not is_running(activity):  # it is between attempts
             return None
-        if task.name == name or activity.work.kind == "router" or activity.committed:
+        if task.name == name or activity.work.kind == "router":
             return []
         inner = [child.run.plan for child in list(activity.children) if child.work.kind == "run"]
         plan = inner[0] if inner and task.name in self.level.subgraphs else None

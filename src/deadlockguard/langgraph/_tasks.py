@@ -76,8 +76,7 @@ class _Job:
             try:
                 if self.is_async:
                     return await acall(self.work, aperform, inputs, {})
-                async with visit.room():
-                    return await acall(self.work, perform, inputs, {}, sync=True)
+                return await acall(self.work, perform, inputs, {}, sync=True)
             finally:
                 visit.end()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import Token
 from functools import partial
 from typing import Any
@@ -12,7 +11,6 @@ from langchain_core.messages import HumanMessage
 from langgraph.errors import GraphInterrupt, ParentCommand
 
 from deadlockguard._core.activity import Activity, check_fence, heartbeat, here
-from deadlockguard._core.crowd import Crowd
 from deadlockguard._loops import live
 from deadlockguard._model.durations import NEVER
 from deadlockguard._model.policy import UNSET
@@ -71,14 +69,6 @@ class TaskContext:
         incidents = schedule.root.run.incidents
         if incidents and incidents[-1] is not self.incident and schedule.runner:
             _compat.uncache(schedule.runner, self.task_id)  # a fallback may have had a part in it
-
-    def room(self) -> AbstractAsyncContextManager[None]:
-        """Enter this for as long as sync code runs on a worker for an async run."""
-        schedule = self.schedule
-        if schedule.runner is None or _compat.max_concurrency(schedule.runner):
-            return nullcontext()
-        schedule.crowd = schedule.crowd or Crowd()
-        return schedule.crowd
 
     def fell_back(self, name: str) -> None:
         self.schedule.fallen[name], self.time_left = self.step, NEVER
