@@ -19,7 +19,7 @@ from langgraph.types import Command, RetryPolicy, interrupt
 from pydantic import AfterValidator, BaseModel
 
 import deadlockguard as dg
-from deadlockguard.langgraph._visits import TaskContext
+from deadlockguard.langgraph._task_context import TaskContext
 from tests.langgraph.kit import HELLO, THREAD, WAYS, Model, build, graph, says, seen
 from tests.support import spawn
 

@@ -10,7 +10,7 @@ from langgraph.graph import StateGraph
 
 from deadlockguard._core.settings import Settings
 from deadlockguard.langgraph import _compat, _outline
-from deadlockguard.langgraph._scopes import Scope
+from deadlockguard.langgraph._location import Location
 
 
 def deadlines(app: Any) -> dict[str, float | None]:
@@ -20,8 +20,8 @@ def deadlines(app: Any) -> dict[str, float | None]:
         graph = SimpleNamespace(nodes=_compat.nodes_of(app))
     limits: dict[tuple[str, ...], float | None] = {}
     found: dict[str, float | None] = {}
-    for place in _outline.places(graph, Scope((settings,))):
-        policy, guards = place.work.policy, place.work.scope.guards
+    for place in _outline.entries(graph, Location((settings,))):
+        policy, guards = place.work.policy, place.work.location.guards
         native = place.timeout and (place.timeout.run_timeout or place.timeout.idle_timeout)
         candidates = [
             policy.timeout,

@@ -12,41 +12,41 @@ from deadlockguard._core import reporting
 from deadlockguard._core.activity import Activity
 from deadlockguard._model.incident import Incident
 from deadlockguard.langgraph import _compat
-from deadlockguard.langgraph._schedule import Schedule
+from deadlockguard.langgraph._graph_run import GraphRun
 
 
-def check_commands(schedule: Schedule, node: str, result: Any) -> None:
+def check_commands(graph_run: GraphRun, node: str, result: Any) -> None:
     """Report the targets of a node's result that are no nodes."""
     for part in _several(result):
         if isinstance(part, Send):
-            check_targets(schedule, node, [part])
+            check_targets(graph_run, node, [part])
         elif isinstance(part, Command) and part.graph is None:
-            check_targets(schedule, node, _several(part.goto))
+            check_targets(graph_run, node, _several(part.goto))
 
 
-def check_route(schedule: Schedule, node: str, result: Any, *, mapped: bool) -> None:
+def check_route(graph_run: GraphRun, node: str, result: Any, *, mapped: bool) -> None:
     """The same for a router's result. LangGraph raises on a label that its map lacks."""
     targets = (target for target in _several(result) if isinstance(target, Send) or not mapped)
-    check_targets(schedule, node, targets)
+    check_targets(graph_run, node, targets)
 
 
-def check_targets(schedule: Schedule, node: str, targets: Iterable[Any]) -> None:
+def check_targets(graph_run: GraphRun, node: str, targets: Iterable[Any]) -> None:
     for target in targets:
         name = target.node if isinstance(target, Send) else target
-        if isinstance(name, str) and name != END and name not in schedule.level.nodes:
+        if isinstance(name, str) and name != END and name not in graph_run.prepared.nodes:
             chain = [node, name[:80]]  # a model may have written it
             fix = "route to a node of this graph, or to END."
-            _report(schedule.root, chain, "which is not a node", fix)
+            _report(graph_run.root, chain, "which is not a node", fix)
 
 
-def check_joins(schedule: Schedule) -> None:
-    if schedule.runner is None:  # nothing ran
+def check_joins(graph_run: GraphRun) -> None:
+    if graph_run.runner is None:  # nothing ran
         return
-    for target, came, missing in _compat.half_filled_joins(schedule.runner):
+    for target, came, missing in _compat.half_filled_joins(graph_run.runner):
         lacking = " and ".join(missing)
         detail = f"the run ended with {' and '.join(came)} in the join, and without {lacking}"
         fix = f"if {lacking} need not run, use plain edges and give {target} defer=True."
-        _report(schedule.root, [target, *missing], detail, fix)
+        _report(graph_run.root, [target, *missing], detail, fix)
 
 
 def swallowed_interrupt(activity: Activity) -> None:

@@ -20,9 +20,9 @@ from deadlockguard._core.settings import Settings
 from deadlockguard._core.work import Work, run_work
 from deadlockguard._model.text import kind_of
 from deadlockguard.langgraph import _compat, _dropped, _outline
-from deadlockguard.langgraph._levels import level_of
+from deadlockguard.langgraph._location import Location, keys_of, location_of
 from deadlockguard.langgraph._outline import GUARD
-from deadlockguard.langgraph._scopes import Scope, keys_of, scope_around
+from deadlockguard.langgraph._prepared import prepare
 from deadlockguard.langgraph._topology_code import is_graph
 
 
@@ -38,13 +38,13 @@ def guard(app: Any, settings: Settings) -> Any:
     enforce(app, acyclic=settings.acyclic, allow=settings.allow)
     kind: Any = type(app)
     guarded: Any = object.__new__(kind if earlier else _guarded_class(kind))
-    scope = Scope((settings,))
-    vars(guarded).update(vars(app), **{GUARD: scope})
+    location = Location((settings,))
+    vars(guarded).update(vars(app), **{GUARD: location})
     if settings.per:
         settings.check_per(
-            k for place in _outline.places(guarded, scope) for k in keys_of(place.path)
+            k for place in _outline.entries(guarded, location) for k in keys_of(place.path)
         )
-    level_of(guarded, scope)  # so that a policy that does not fit is refused now
+    prepare(guarded, location)  # so that a policy that does not fit is refused now
     return guarded
 
 
@@ -86,15 +86,15 @@ def _work(graph: Any) -> Work:
 @contextmanager
 def _opened(graph: Any, plain: type) -> Iterator[Any]:
     root = here()
-    scope: Scope = getattr(graph, GUARD)
-    if outer := scope_around(root):
-        scope = outer.under(scope.settings)
-    once, schedule = level_of(graph, scope).open(graph, root, plain)
+    location: Location = getattr(graph, GUARD)
+    if outer := location_of(root):
+        location = outer.under(location.settings)
+    once, graph_run = prepare(graph, location).open(graph, root, plain)
     try:
         yield once
-        _dropped.check_joins(schedule)
+        _dropped.check_joins(graph_run)
     finally:
-        schedule.close()
+        graph_run.close()
 
 
 def _invoke(graph: Any, plain: type, /, *args: Any, **kwargs: Any) -> Any:

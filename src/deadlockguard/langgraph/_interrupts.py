@@ -22,11 +22,11 @@ from deadlockguard._core.activity import Activity, within
 from deadlockguard._model.policy import UNSET
 from deadlockguard._waits import people
 from deadlockguard.langgraph import _compat, _dropped
-from deadlockguard.langgraph._schedule import Schedule
-from deadlockguard.langgraph._scopes import scope_around
+from deadlockguard.langgraph._graph_run import GraphRun
+from deadlockguard.langgraph._location import location_of
 
 if TYPE_CHECKING:
-    from deadlockguard.langgraph._visits import Config
+    from deadlockguard.langgraph._task_context import Config
 
 NOTE = "__deadlockguard__"
 
@@ -35,13 +35,13 @@ def note_id(subject: str, interrupt_id: str) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{NOTE}{subject}{interrupt_id}"))
 
 
-def note_questions(schedule: Schedule, activity: Activity, pause: GraphInterrupt) -> None:
+def note_questions(graph_run: GraphRun, activity: Activity, pause: GraphInterrupt) -> None:
     """Note who asked, as an interrupt leaves each activity on its way to the thread's graph."""
-    runner, asked = schedule.runner, pause.args[0] if pause.args else ()
+    runner, asked = graph_run.runner, pause.args[0] if pause.args else ()
     if runner is None or not asked:
         return
     for run in activity.run.lineage():
-        if isinstance(run.plan, Schedule):
+        if isinstance(run.plan, GraphRun):
             for interrupt in asked:
                 run.plan.askers.setdefault(interrupt.id, activity)
             if not (run.plan.runner and _compat.is_nested(run.plan.runner)):
@@ -50,39 +50,41 @@ def note_questions(schedule: Schedule, activity: Activity, pause: GraphInterrupt
         return
     if _compat.checkpoint_of(runner)[0] is None:
         _dropped.lost_interrupt(activity)
-    elif schedule.level.times_people:
+    elif graph_run.prepared.times_people:
         for interrupt in asked:
-            scope = scope_around(schedule.askers.get(interrupt.id)) or schedule.level.scope
-            path = scope.path[len(schedule.level.scope.path) :]
+            location = (
+                location_of(graph_run.askers.get(interrupt.id)) or graph_run.prepared.location
+            )
+            path = location.path[len(graph_run.prepared.location.path) :]
             _compat.write_once(runner, note_id("asked", interrupt.id), (NOTE, [time.time(), *path]))
 
 
-def was_swallowed(schedule: Schedule, activity: Activity) -> bool:
+def was_swallowed(graph_run: GraphRun, activity: Activity) -> bool:
     """Tell whether a subgraph's interrupt came as far as `activity`, which has now returned."""
-    askers = list(schedule.askers.values())
+    askers = list(graph_run.askers.values())
     return any(asker.run is not activity.run and within(asker, activity) for asker in askers)
 
 
-def notes_of_answers(runner: _compat.Runner, schedule: Schedule) -> list[tuple[Any, ...]]:
+def notes_of_answers(runner: _compat.Runner, graph_run: GraphRun) -> list[tuple[Any, ...]]:
     """Return the notes that keep defaults away from the questions that a new run answers."""
     ids = _compat.being_answered(runner)
-    if not ids or _compat.is_nested(runner) or not schedule.level.times_people:
+    if not ids or _compat.is_nested(runner) or not graph_run.prepared.times_people:
         return []
     saver, at = _compat.checkpoint_of(runner)
     keys = [note_id(subject, each) for each in ids for subject in ("person", "answered")]
     return [(saver, at, [(NOTE, "person")], key) for key in keys]
 
 
-def save_notes(schedule: Schedule) -> None:
-    for saver, *note in schedule.unsaved:
+def save_notes(graph_run: GraphRun) -> None:
+    for saver, *note in graph_run.unsaved:
         saver.put_writes(*note)
-    schedule.unsaved = ()
+    graph_run.unsaved = ()
 
 
-async def asave_notes(schedule: Schedule) -> None:
-    for saver, *note in schedule.unsaved:
+async def asave_notes(graph_run: GraphRun) -> None:
+    for saver, *note in graph_run.unsaved:
         await saver.aput_writes(*note)
-    schedule.unsaved = ()
+    graph_run.unsaved = ()
 
 
 def in_vain(activity: Activity, config: Config, error: BaseException) -> Any:
@@ -107,7 +109,7 @@ def _has_needs(activity: Activity, config: Config, error: BaseException) -> bool
     is_own_question = isinstance(error, GraphInterrupt) and asked > answered
     needs = people.policy_here().person.needs if is_own_question else ()
     for run in activity.run.lineage() if needs else ():
-        runner = run.plan.runner if isinstance(run.plan, Schedule) else None
+        runner = run.plan.runner if isinstance(run.plan, GraphRun) else None
         for need in needs:
             if runner and _compat.has_run(runner, need):
                 run.ended.setdefault(need, 0)

@@ -17,11 +17,11 @@ from deadlockguard._core.work import Args, Kwargs, Work, run_work
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import DEFAULT, SKIP, reject_unknown
 from deadlockguard.langgraph import _compat
+from deadlockguard.langgraph._graph_run import Nodes
 from deadlockguard.langgraph._listener import listen
-from deadlockguard.langgraph._schedule import Nodes
+from deadlockguard.langgraph._task_context import TaskContext
 from deadlockguard.langgraph._tools import Escape, tool_node_in
-from deadlockguard.langgraph._visits import TaskContext
-from deadlockguard.langgraph._works import tool_input, tool_message
+from deadlockguard.langgraph._work import tool_input, tool_message
 
 MODEL = "model"
 #: Middleware sees single calls. These concern a whole run, or the graph.
@@ -76,7 +76,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         submit = get_config()["configurable"][_compat.CALL]
         runner = _compat.runner_of(submit.call if type(submit) is TaskContext else submit)
         nodes = _compat.nodes_and_step(runner)[0]
-        nodes = nodes.schedule.level.graph.nodes if type(nodes) is Nodes else nodes
+        nodes = nodes.graph_run.prepared.graph.nodes if type(nodes) is Nodes else nodes
         holders = filter(None, (tool_node_in(node.bound) for node in nodes.values()))
         names = [name for holder in holders for name in holder.tools_by_name]
         self._settings.check_per(

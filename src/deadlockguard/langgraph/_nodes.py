@@ -15,9 +15,9 @@ from deadlockguard._core.activity import active, heartbeat
 from deadlockguard._core.calls import acall, call
 from deadlockguard.langgraph import _compat, _dropped, _interrupts
 from deadlockguard.langgraph._listener import listen
+from deadlockguard.langgraph._task_context import Config, TaskContext, aperform, perform, restore
 from deadlockguard.langgraph._tasks import submit
-from deadlockguard.langgraph._visits import Config, TaskContext, aperform, perform, restore
-from deadlockguard.langgraph._works import NodeWork
+from deadlockguard.langgraph._work import NodeWork
 
 #: The result of a node that streamed no chunk. Its edges are then not followed.
 _NO_CHUNK: dict[str, Any] = {}
@@ -39,45 +39,45 @@ class GuardedNode(Runnable[Any, Any]):
         self, input: Any, config: Config, inside: Callable[..., Any], after: Callable[..., Any]
     ) -> Any:
         """Call `inside` as the node's activity, then `after` with its or a fallback's result."""
-        visit = TaskContext(config, submit)
+        task = TaskContext(config, submit)
         listen(config)
-        if visit.schedule.unsaved:
-            _interrupts.save_notes(visit.schedule)
-        root = visit.schedule.root
+        if task.graph_run.unsaved:
+            _interrupts.save_notes(task.graph_run)
+        root = task.graph_run.root
         token = active.set(root)
         try:
-            inputs = visit, input, config, self.bound.invoke
+            inputs = task, input, config, self.bound.invoke
             result = call(self.work, inside, inputs, {}, movable=get_ident() != root.thread)
-            return after(visit, result, config)
+            return after(task, result, config)
         finally:
             active.reset(token)
-            visit.end()
+            task.end()
 
     async def ainvoke(
         self, input: Any, config: Config = None, *, streamed: bool = False, **kwargs: Any
     ) -> Any:
-        visit = TaskContext(config, submit)
+        task = TaskContext(config, submit)
         listen(config)
-        if visit.schedule.unsaved:
-            await _interrupts.asave_notes(visit.schedule)
-        token = active.set(visit.schedule.root)
+        if task.graph_run.unsaved:
+            await _interrupts.asave_notes(task.graph_run)
+        token = active.set(task.graph_run.root)
         try:
             function = self._gather if streamed else self.bound.ainvoke
             if self._sync is None or streamed:
-                result = await acall(self.work, aperform, (visit, input, config, function), {})
+                result = await acall(self.work, aperform, (task, input, config, function), {})
             else:
-                result = await self._on_worker(visit, input, config, self._sync)
-            return self.hand_on(visit, result, config)
+                result = await self._on_worker(task, input, config, self._sync)
+            return self.hand_on(task, result, config)
         finally:
             restore(token)
-            visit.end()
+            task.end()
 
-    async def _on_worker(self, visit: TaskContext, input: Any, config: Config, sync: Any) -> Any:
-        inputs = visit, input, config, sync.invoke
+    async def _on_worker(self, task: TaskContext, input: Any, config: Config, sync: Any) -> Any:
+        inputs = task, input, config, sync.invoke
         result = await run_in_executor(None, call, self.work, perform, inputs, {})
         if type(result) is dict or not isinstance(result, Runnable):
             return result
-        return await acall(self.work, aperform, (visit, input, config, result.ainvoke), {})
+        return await acall(self.work, aperform, (task, input, config, result.ainvoke), {})
 
     async def astream(self, input: Any, config: Config = None, **kwargs: Any) -> AsyncIterator[Any]:
         """A node's writers add up its chunks before they act, so nothing is lost by it here."""
@@ -96,9 +96,9 @@ class GuardedNode(Runnable[Any, Any]):
                 heartbeat()
                 yield chunk
 
-    def hand_on(self, visit: TaskContext, result: Any, config: Config) -> Any:
+    def hand_on(self, task: TaskContext, result: Any, config: Config) -> Any:
         if type(result) is not dict:
-            _dropped.check_commands(visit.schedule, self.work.name, result)
+            _dropped.check_commands(task.graph_run, self.work.name, result)
         return result
 
 

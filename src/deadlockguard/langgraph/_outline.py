@@ -15,43 +15,43 @@ from deadlockguard._cpython.stacks import origin
 from deadlockguard._model.policy import DEFAULT, Policy
 from deadlockguard._static.code import named_by, unwrapped
 from deadlockguard.langgraph import _compat
-from deadlockguard.langgraph._scopes import Scope
+from deadlockguard.langgraph._location import Location
 from deadlockguard.langgraph._tools import tool_defaults, tool_node_in
 from deadlockguard.langgraph._topology_code import functions_of, is_graph, result_maker
-from deadlockguard.langgraph._works import Part
+from deadlockguard.langgraph._work import GraphWork
 
-#: The attribute in which a guarded graph keeps its outermost scope.
+#: The attribute in which a guarded graph keeps its outermost location.
 GUARD = "_deadlockguard"
 #: The search for what a function uses looks at this many parts of one object, and in all.
 _WIDEST, _MOST = 100, 1000
 
 
-class Place(NamedTuple):
+class Entry(NamedTuple):
     path: tuple[str, ...]
-    work: Part
+    work: GraphWork
     #: Whether it is only a graph or a set of tools, with no code of its own.
     is_holder: bool = False
     #: LangGraph's own `timeout=`.
     timeout: Any = None
 
 
-def places(graph: Any, scope: Scope) -> Iterator[Place]:
+def entries(graph: Any, location: Location) -> Iterator[Entry]:
     """Each comes before those inside it. Paths start at `graph`."""
-    return _in_graph(graph, scope, (), frozenset())
+    return _in_graph(graph, location, (), frozenset())
 
 
 def _in_graph(
-    graph: Any, scope: Scope, path: tuple[str, ...], above: frozenset[int]
-) -> Iterator[Place]:
+    graph: Any, location: Location, path: tuple[str, ...], above: frozenset[int]
+) -> Iterator[Entry]:
     if own := getattr(graph, GUARD, None):
-        scope = scope.under(own.settings)
+        location = location.under(own.settings)
     for name, node in graph.nodes.items():
         if not _compat.has_code(node):
             continue
-        here, inside = (*path, name), scope.inside(name)
-        work = Part("node", inside, _compat.function_of(node.bound))
+        here, inside = (*path, name), location.inside(name)
+        work = GraphWork("node", inside, _compat.function_of(node.bound))
         maker, tools = result_maker(node.bound), tool_node_in(node.bound)
-        yield Place(here, work, is_graph(node.bound) or tools is not None, node.timeout)
+        yield Entry(here, work, is_graph(node.bound) or tools is not None, node.timeout)
         for tool in tools.tools_by_name.values() if tools else ():
             function = _compat.function_of(tool)
             yield from _in_call("tool", tool.name, function, inside, here, above, work.own)
@@ -63,27 +63,27 @@ def _in_call(
     kind: str,
     name: str,
     function: object,
-    scope: Scope,
+    location: Location,
     path: tuple[str, ...],
     above: frozenset[int],
     holder: Policy = DEFAULT,
     timeout: Any = None,
-) -> Iterator[Place]:
-    here, inside = (*path, name), scope.inside(name)
-    yield Place(here, Part(kind, inside, function, tool_defaults(holder)), timeout=timeout)
+) -> Iterator[Entry]:
+    here, inside = (*path, name), location.inside(name)
+    yield Entry(here, GraphWork(kind, inside, function, tool_defaults(holder)), timeout=timeout)
     if id(function) not in above:
         yield from _in_used(_used_by([function]), inside, here, above | {id(function)})
 
 
 def _in_used(
-    used: list[object], scope: Scope, path: tuple[str, ...], above: frozenset[int]
-) -> Iterator[Place]:
+    used: list[object], location: Location, path: tuple[str, ...], above: frozenset[int]
+) -> Iterator[Entry]:
     for thing in {id(thing): thing for thing in used}.values():
         if is_graph(thing) and id(thing) not in above:
-            yield from _in_graph(thing, scope, path, above | {id(thing)})
+            yield from _in_graph(thing, location, path, above | {id(thing)})
         elif (task := _compat.task_function(thing)) and id(task[0]) not in above:
             name = getattr(task[0], "__name__", type(task[0]).__name__)
-            yield from _in_call("task", name, task[0], scope, path, above, timeout=task[1])
+            yield from _in_call("task", name, task[0], location, path, above, timeout=task[1])
 
 
 def _used_by(functions: list[object]) -> list[object]:

@@ -19,9 +19,9 @@ from deadlockguard._waits import people
 from deadlockguard.langgraph import _outline
 from deadlockguard.langgraph._claims import mark_once, notes_of
 from deadlockguard.langgraph._interrupts import note_id
+from deadlockguard.langgraph._location import Location
 from deadlockguard.langgraph._parked import parked_threads
 from deadlockguard.langgraph._saver_io import AsyncIO, SaverIO, SyncIO, finish
-from deadlockguard.langgraph._scopes import Scope
 
 
 @dataclass
@@ -70,15 +70,15 @@ class _Sweep:
     """The steps of one call of `resume_overdue` or `aresume_overdue`."""
 
     def __init__(self, app: Any, config: Any, io: type[SaverIO]) -> None:
-        scope: Scope | None = getattr(app, _outline.GUARD, None)
-        if scope is None or not isinstance(app.checkpointer, BaseCheckpointSaver):
+        location: Location | None = getattr(app, _outline.GUARD, None)
+        if location is None or not isinstance(app.checkpointer, BaseCheckpointSaver):
             raise TypeError(
                 "Overdue interrupts are found in a guarded graph that has a checkpointer: give "
                 "guard(builder.compile(checkpointer=...), human_timeout=...)."
             )
         self._app, self._io = app, io(app.checkpointer)
-        self._scope, self._config = scope, config or {}
-        self._places = {place.path: place.work for place in _outline.places(app, scope)}
+        self._location, self._config = location, config or {}
+        self._places = {place.path: place.work for place in _outline.entries(app, location)}
         self.found: list[Overdue] = []
 
     async def threads(self) -> list[str]:
@@ -100,7 +100,7 @@ class _Sweep:
         return [item for item in due if _mark(item) in won]
 
     def run(self, thread_id: str) -> Any:
-        return run_blocks.run(self._app.get_name(), on_incident=self._scope.settings.on_incident)
+        return run_blocks.run(self._app.get_name(), on_incident=self._location.settings.on_incident)
 
     async def resume(self, thread_id: str, won: list[Overdue], options: dict[str, Any]) -> None:
         _record(won)
@@ -137,10 +137,10 @@ class _Sweep:
 
     def _policy(self, path: tuple[str, ...]) -> Policy:
         """The node's own policy wins, then those of the nodes around it, then the graph's."""
-        own, wide = DEFAULT, self._scope.settings.policy
+        own, wide = DEFAULT, self._location.settings.policy
         for end in range(1, len(path) + 1):
             if work := self._places.get(path[:end]):
-                own, wide = work.own.over(own), work.scope.settings.policy.over(wide)
+                own, wide = work.own.over(own), work.location.settings.policy.over(wide)
         return own.over(wide)
 
 

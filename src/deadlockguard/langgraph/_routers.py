@@ -16,9 +16,9 @@ from deadlockguard._core.activity import active, here
 from deadlockguard._core.calls import acall, call
 from deadlockguard.langgraph import _compat, _dropped
 from deadlockguard.langgraph._listener import listen
+from deadlockguard.langgraph._task_context import Config, TaskContext, restore
 from deadlockguard.langgraph._tasks import submit
-from deadlockguard.langgraph._visits import Config, TaskContext, restore
-from deadlockguard.langgraph._works import NodeWork, RouterWork
+from deadlockguard.langgraph._work import NodeWork, RouterWork
 
 #: Reaches the router's function through the runnable that traces it.
 _routing: ContextVar[tuple[TaskContext, Config]] = ContextVar("deadlockguard_router")
@@ -40,51 +40,51 @@ class GuardedRouter(Runnable[Any, Any]):
         self._is_traced_outside = _compat.is_traced(branch.path)
 
     def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
-        visit, tokens = _enter(config)
+        task, tokens = _enter(config)
         try:
-            return self._check(visit, self._traced.invoke(input, config))
+            return self._check(task, self._traced.invoke(input, config))
         finally:
-            _leave(visit, tokens)
+            _leave(task, tokens)
 
     async def ainvoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
-        visit, tokens = _enter(config)
+        task, tokens = _enter(config)
         try:
-            return self._check(visit, await self._traced.ainvoke(input, config))
+            return self._check(task, await self._traced.ainvoke(input, config))
         finally:
-            _leave(visit, tokens)
+            _leave(task, tokens)
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        movable = get_ident() != _routing.get()[0].schedule.root.thread
+        movable = get_ident() != _routing.get()[0].graph_run.root.thread
         return call(self.work, partial(self._route, function), args, kwargs, movable=movable)
 
     async def _acall(self, function: Any, sync: bool, /, *args: Any, **kwargs: Any) -> Any:
         return await acall(self.work, partial(self._route, function), args, kwargs, sync=sync)
 
     def _route(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        visit, config = _routing.get()
+        task, config = _routing.get()
         listen(config)  # only now, so that the router's own run in a trace costs nothing more
         if self._is_traced_outside:
             listen(var_child_runnable_config.get())
-        activity = visit.schedule.running[visit.task_id] = here()
-        activity.lap = visit.lap
+        activity = task.graph_run.running[task.task_id] = here()
+        activity.lap = task.lap
         if not (self.work.has_own_time or activity.attempt):
-            activity.shorten(visit.time_left)
+            activity.shorten(task.time_left)
         return function(*args, **kwargs)
 
 
-def _checked(node: str, is_mapped: bool, visit: TaskContext, result: Any) -> Any:
-    _dropped.check_route(visit.schedule, node, result, mapped=is_mapped)
+def _checked(node: str, is_mapped: bool, task: TaskContext, result: Any) -> Any:
+    _dropped.check_route(task.graph_run, node, result, mapped=is_mapped)
     return result
 
 
 def _enter(config: Config) -> tuple[TaskContext, list[Token[Any]]]:
-    visit = config["configurable"][_compat.CALL]
-    if type(visit) is not TaskContext:  # the router is on START, which has no code
-        visit = TaskContext(config, submit)
-    return visit, [active.set(visit.schedule.root), _routing.set((visit, config))]
+    task = config["configurable"][_compat.CALL]
+    if type(task) is not TaskContext:  # the router is on START, which has no code
+        task = TaskContext(config, submit)
+    return task, [active.set(task.graph_run.root), _routing.set((task, config))]
 
 
-def _leave(visit: TaskContext, tokens: list[Token[Any]]) -> None:
+def _leave(task: TaskContext, tokens: list[Token[Any]]) -> None:
     for token in tokens:
         restore(token)
-    visit.end()
+    task.end()

@@ -19,47 +19,47 @@ from deadlockguard._core.work import Work
 from deadlockguard._cpython.thread_or_task import current_thread_or_task
 from deadlockguard.errors import Abandoned
 from deadlockguard.langgraph import _compat, _dropped
-from deadlockguard.langgraph._schedule import Nodes, Schedule
-from deadlockguard.langgraph._scopes import scope_around
-from deadlockguard.langgraph._works import SubgraphWork
+from deadlockguard.langgraph._graph_run import GraphRun, Nodes
+from deadlockguard.langgraph._location import location_of
+from deadlockguard.langgraph._work import SubgraphWork
 
-_adopted: dict[UUID, Schedule] = {}
+_adopted: dict[UUID, GraphRun] = {}
 
 
 def adopt(run_id: UUID, graph: Any, stream: FrameType) -> None:
-    from deadlockguard.langgraph._levels import level_of  # whose nodes are what leads here
+    from deadlockguard.langgraph._prepared import prepare  # whose nodes are what leads here
 
     caller = active.get()
-    scope = scope_around(caller)
-    if caller is None or scope is None or type(graph.nodes) is Nodes:
+    location = location_of(caller)
+    if caller is None or location is None or type(graph.nodes) is Nodes:
         return
-    level = level_of(graph, scope)
+    prepared = prepare(graph, location)
     work = Work(graph.get_name(), "run", joins=True)
     # Code that streams a graph also runs between the chunks. It is not waiting for the graph all
     # that time, and its own clock stops only while one of the graph's nodes runs.
     if _compat.is_invoked(stream) or isinstance(caller.work, SubgraphWork):
-        work.opens = scope.settings
+        work.opens = location.settings
     root = Activity(work)
-    root.run.settings, root.run.lent = scope.settings, caller.run.lent
+    root.run.settings, root.run.lent = location.settings, caller.run.lent
     if work.opens:
         root.__enter__().enter()
     else:
         root.join()
         root.fenced, root.caller = caller.fenced, current_thread_or_task()
         root.thread = get_ident()
-    once, _adopted[run_id] = level.open(graph, root)
+    once, _adopted[run_id] = prepared.open(graph, root)
     weakref.finalize(once, release, run_id)  # if a later handler raises, no end is announced
     _compat.run_instead(stream, once)
 
 
 def release(run_id: UUID, *, finished: bool = False) -> None:
-    schedule = _adopted.pop(run_id, None)
-    if schedule is None:
+    graph_run = _adopted.pop(run_id, None)
+    if graph_run is None:
         return
     if finished:
-        _dropped.check_joins(schedule)
-    schedule.close()
-    root = schedule.root
+        _dropped.check_joins(graph_run)
+    graph_run.close()
+    root = graph_run.root
     root.leave()
     with suppress(Abandoned):
         root.__exit__(None, None, None)

@@ -21,9 +21,9 @@ from deadlockguard._core.waiting import ablock, block
 from deadlockguard.errors import Abandoned, IncidentError
 from deadlockguard.langgraph import _compat
 from deadlockguard.langgraph._listener import listen
-from deadlockguard.langgraph._scopes import scope_around
-from deadlockguard.langgraph._visits import TaskContext, aperform, perform
-from deadlockguard.langgraph._works import TaskWork
+from deadlockguard.langgraph._location import location_of
+from deadlockguard.langgraph._task_context import TaskContext, aperform, perform
+from deadlockguard.langgraph._work import TaskWork
 
 
 def sparing(policies: Sequence[RetryPolicy] | None) -> Sequence[RetryPolicy] | None:
@@ -43,7 +43,7 @@ def submit(caller: TaskContext, function: Callable[..., Any], input: Any, **opti
     if caller.waited:
         caller.turn, caller.waited = caller.turn + 1, False
     job = _Job(caller, function, input)
-    caller.schedule.called.add(job.work.name)
+    caller.graph_run.called.add(job.work.name)
     options["retry_policy"] = sparing(options.get("retry_policy"))
     future = caller.call(job.guarded(), input, **options)
     if isinstance(future, asyncio.Future):
@@ -59,26 +59,26 @@ class _Job:
         self.caller, self.function, self.input, self.turn = caller, function, input, caller.turn
         named = function if hasattr(function, "__name__") else getattr(function, "func", function)
         name = getattr(named, "__name__", type(function).__name__)
-        scope = scope_around(active.get()) or caller.schedule.level.scope
-        self.work = TaskWork("task", scope.inside(name, routes=scope.routes), function)
+        location = location_of(active.get()) or caller.graph_run.prepared.location
+        self.work = TaskWork("task", location.inside(name, routes=location.routes), function)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
     def guarded(self) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            visit, inputs = self._start(args, kwargs)
+            task, inputs = self._start(args, kwargs)
             try:
                 return call(self.work, perform, inputs, {}, movable=True)
             finally:
-                visit.end()
+                task.end()
 
         async def arun(*args: Any, **kwargs: Any) -> Any:
-            visit, inputs = self._start(args, kwargs)
+            task, inputs = self._start(args, kwargs)
             try:
                 if self.is_async:
                     return await acall(self.work, aperform, inputs, {})
                 return await acall(self.work, perform, inputs, {}, sync=True)
             finally:
-                visit.end()
+                task.end()
 
         awaited = self.is_async or _compat.is_async(_compat.runner_of(self.caller.call))
         guarded = functools.wraps(self.function)(arun if awaited else run)
@@ -89,10 +89,10 @@ class _Job:
 
     def _start(self, args: Any, kwargs: Any) -> tuple[TaskContext, tuple[Any, ...]]:
         config = get_config()
-        visit = TaskContext(config, submit)
+        task = TaskContext(config, submit)
         listen(config)
-        self.task_id = visit.task_id
-        return visit, (visit, (args, kwargs), config, self._call, self.turn)
+        self.task_id = task.task_id
+        return task, (task, (args, kwargs), config, self._call, self.turn)
 
     def _call(self, input: Any, config: object) -> Any:
         return self.function(*input[0], **input[1])
@@ -152,11 +152,11 @@ class _JobWait(Wait):
                 self.resolve()
 
     def needs(self, view: View) -> Need[Vertex]:
-        job, schedule = self.job, self.job.caller.schedule
+        job, graph_run = self.job, self.job.caller.graph_run
         if job.task_id is None:
-            slot = schedule.slot(job.input)
+            slot = graph_run.slot(job.input)
             return FREE if slot is None else (False, [slot])
-        activity = schedule.running.get(job.task_id)
+        activity = graph_run.running.get(job.task_id)
         if activity is None or not is_running(activity):
             return FREE
         self.label = ""  # the chain names the task itself

@@ -15,9 +15,9 @@ from deadlockguard._loops import live
 from deadlockguard._model.policy import DEFAULT, Policy
 from deadlockguard.errors import IncidentError
 from deadlockguard.langgraph import _compat
-from deadlockguard.langgraph._scopes import Scope
-from deadlockguard.langgraph._visits import Config, TaskContext, report_failure
-from deadlockguard.langgraph._works import ToolWork
+from deadlockguard.langgraph._location import Location
+from deadlockguard.langgraph._task_context import Config, TaskContext, report_failure
+from deadlockguard.langgraph._work import ToolWork
 
 
 class Escape(BaseException):
@@ -41,11 +41,11 @@ def tool_node_in(runnable: Any) -> ToolNode | None:
     return runnable if ToolNode in type(runnable).__mro__ else None
 
 
-def guard_tools(runnable: Any, scope: Scope) -> Runnable[Any, Any]:
+def guard_tools(runnable: Any, location: Location) -> Runnable[Any, Any]:
     if field := _inner_field(runnable):
-        inner = guard_tools(getattr(runnable, field), scope)
+        inner = guard_tools(getattr(runnable, field), location)
         return runnable.model_copy(update={field: inner})  # type: ignore[no-any-return]
-    return _compat.with_hooks(runnable, _Hooks(runnable, scope))
+    return _compat.with_hooks(runnable, _Hooks(runnable, location))
 
 
 def tool_defaults(node: Policy) -> Policy:
@@ -55,13 +55,13 @@ def tool_defaults(node: Policy) -> Policy:
 
 
 class _Hooks:
-    def __init__(self, node: ToolNode, scope: Scope) -> None:
-        self._scope, self._defaults = scope, tool_defaults(scope.own())
+    def __init__(self, node: ToolNode, location: Location) -> None:
+        self._location, self._defaults = location, tool_defaults(location.own())
         self._works = {id(tool): (tool, self._work(tool)) for tool in node.tools_by_name.values()}
 
     def _work(self, tool: Any) -> ToolWork:
         function = _compat.function_of(tool)
-        return ToolWork("tool", self._scope.inside(tool.name), function, self._defaults)
+        return ToolWork("tool", self._location.inside(tool.name), function, self._defaults)
 
     def run(self, run_one: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -110,21 +110,21 @@ class _GuardedTool:
             raise Escape(error) from None
 
 
-def _use(visit: TaskContext, tool_call: Any, config: Config, request: Any) -> Any:
+def _use(task: TaskContext, tool_call: Any, config: Config, request: Any) -> Any:
     activity = _begin(request)
     try:
-        return _finish(visit, activity, request.tool.invoke(tool_call, config))
+        return _finish(task, activity, request.tool.invoke(tool_call, config))
     except BaseException as error:
-        report_failure(visit, activity, error)
+        report_failure(task, activity, error)
         raise
 
 
-async def _ause(visit: TaskContext, tool_call: Any, config: Config, request: Any) -> Any:
+async def _ause(task: TaskContext, tool_call: Any, config: Config, request: Any) -> Any:
     activity = _begin(request)
     try:
-        return _finish(visit, activity, await request.tool.ainvoke(tool_call, config))
+        return _finish(task, activity, await request.tool.ainvoke(tool_call, config))
     except BaseException as error:
-        report_failure(visit, activity, error)
+        report_failure(task, activity, error)
         raise
 
 
@@ -134,7 +134,7 @@ def _begin(request: Any) -> Activity:
     return activity
 
 
-def _finish(visit: TaskContext, activity: Activity, result: Any) -> Any:
+def _finish(task: TaskContext, activity: Activity, result: Any) -> Any:
     live.finished(activity, result)
-    visit.answered(activity)
+    task.answered(activity)
     return result

@@ -18,10 +18,10 @@ from deadlockguard._model.policy import DEFAULT, Policy
 from deadlockguard._model.wording import for_model
 from deadlockguard.errors import GuardError
 from deadlockguard.langgraph import _compat
-from deadlockguard.langgraph._scopes import Scope
+from deadlockguard.langgraph._location import Location
 
 
-class Part(Work):
+class GraphWork(Work):
     """Work at a place in a graph. `defaults` go between its own policy and the graph's.
 
     It is called with a `TaskContext`, its input and its config.
@@ -30,27 +30,29 @@ class Part(Work):
     shares_context = False
 
     def __init__(
-        self, kind: str, scope: Scope, function: object, defaults: Policy = DEFAULT
+        self, kind: str, location: Location, function: object, defaults: Policy = DEFAULT
     ) -> None:
-        self.scope = scope
+        self.location = location
         endpoint = endpoint_of(function)
-        own = scope.own(endpoint)
+        own = location.own(endpoint)
         own = own if defaults is DEFAULT else own.over(defaults)
-        name = scope.path[-1]
-        super().__init__(name, kind, own, scope.settings, routes=scope.routes, endpoint=endpoint)
+        name = location.path[-1]
+        super().__init__(
+            name, kind, own, location.settings, routes=location.routes, endpoint=endpoint
+        )
 
     def shaped(self, result: Any, args: Args, incident: Incident) -> Any:
         args[0].fell_back(self.name)
         return result
 
 
-class TaskWork(Part):
+class TaskWork(GraphWork):
     def fallback_input(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         positional, keywords = args[1]
         return positional, keywords
 
 
-class NodeWork(Part):
+class NodeWork(GraphWork):
     #: Whether the run ends here unless the node returns a `Command`.
     must_command = False
     tools: ToolNode | None = None
@@ -97,15 +99,15 @@ class RouterWork(Work):
     def __init__(self, node: NodeWork, endpoint: Work | None) -> None:
         own = node.own.without("fallback", "retries")
         own = own if endpoint is None else endpoint.own.over(own)
-        self.scope = node.scope
+        self.location = node.location
         self.has_own_time = endpoint is not None and endpoint.own.sets("timeout")
         super().__init__(
-            node.name, "router", own, self.scope.settings, routes=True, endpoint=endpoint
+            node.name, "router", own, self.location.settings, routes=True, endpoint=endpoint
         )
         self.ladder = None  # its node has had its turn
 
 
-class ToolWork(Part):
+class ToolWork(GraphWork):
     """Its input is the tool call, and it is also given the request."""
 
     def fallback_input(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

@@ -10,16 +10,16 @@ from deadlockguard._core.wait_graph import Gate, Vertex, is_running, owner
 from deadlockguard.langgraph import _compat
 
 if TYPE_CHECKING:
-    from deadlockguard.langgraph._levels import Level
+    from deadlockguard.langgraph._prepared import PreparedGraph
 
 
 class Nodes(dict[str, Any]):
-    """The guarded nodes of one run. A task finds its schedule through them."""
+    """The guarded nodes of one run. A task finds its graph_run through them."""
 
-    schedule: Schedule
+    graph_run: GraphRun
 
 
-class Schedule:
+class GraphRun:
     """The core's `Plan` for a graph. It reads LangGraph's own state, and only when it is asked."""
 
     #: LangGraph's runner of the current step, from the first task to the end.
@@ -27,8 +27,8 @@ class Schedule:
     #: The notes that must be saved before a node starts, as arguments of `put_writes`.
     unsaved: Sequence[tuple[Any, ...]] = ()
 
-    def __init__(self, level: Level, root: Activity) -> None:
-        self.level, self.root = level, root
+    def __init__(self, prepared: PreparedGraph, root: Activity) -> None:
+        self.prepared, self.root = prepared, root
         #: By task id, the latest activity of each task in progress.
         self.running: dict[str, Activity] = {}
         #: The tasks that are parked at an interrupt, and the names of the `@task`s seen.
@@ -39,7 +39,7 @@ class Schedule:
         #: By name, the step in which a fallback last gave the result.
         self.fallen: dict[str, int] = {}
         #: The step in which each node ran, for as long as none has come round.
-        self._steps: dict[str, int] | None = {} if level.is_acyclic else None
+        self._steps: dict[str, int] | None = {} if prepared.is_acyclic else None
         root.run.plan = self
 
     def close(self) -> None:
@@ -53,14 +53,14 @@ class Schedule:
         return self._steps is not None
 
     def knows(self, name: str) -> bool:
-        return name in self.called or name in self.level.holders
+        return name in self.called or name in self.prepared.holders
 
     def before(self, name: str) -> list[Vertex] | None:
         runner = self.runner
         if runner is None:
             return [] if self.root.over else None
         tasks = _compat.tasks(runner)
-        holders = self.level.holders.get(name, set())
+        holders = self.prepared.holders.get(name, set())
         ways: list[Vertex] = []
         for task in tasks:
             if task.name == name or task.name in holders:
@@ -74,7 +74,7 @@ class Schedule:
             if not callers or (pending and self.slot() is None):
                 return None
             ways += [owner(caller) for caller in callers if is_running(caller)]
-        if holders & self.level.handlers:  # a handler starts within the step that failed
+        if holders & self.prepared.handlers:  # a handler starts within the step that failed
             return None
         if holders & self._later(tasks):
             if not (barrier := self._barrier(name)).blockers:
@@ -94,7 +94,7 @@ class Schedule:
         if task.name == name or activity.work.kind == "router":
             return []
         inner = [child.run.plan for child in list(activity.children) if child.work.kind == "run"]
-        plan = inner[0] if inner and task.name in self.level.subgraphs else None
+        plan = inner[0] if inner and task.name in self.prepared.subgraphs else None
         return plan.before(name) if plan is not None and plan.knows(name) else None
 
     def _is_pending(self, task: Any) -> bool:
@@ -102,11 +102,11 @@ class Schedule:
 
     def _later(self, tasks: list[Any]) -> set[str]:
         """The nodes that may start after this step, or when it is resumed."""
-        topology = self.level.topology
+        topology = self.prepared.topology
         if not topology.nodes:  # it has no builder to read
-            return set(self.level.nodes)
+            return set(self.prepared.nodes)
         waiting = topology.deferred | {task.name for task in tasks if task.id in self.parked}
-        names = {task.name for task in tasks if task.name in self.level.nodes}
+        names = {task.name for task in tasks if task.name in self.prepared.nodes}
         return waiting | topology.may_run_after(names | waiting)
 
     def _activities(self) -> list[Activity]:

@@ -15,27 +15,27 @@ _DEEPEST = 12
 
 
 @dataclass(frozen=True)
-class Scope:
+class Location:
     """`guards` are the settings of the guarded graphs around it, innermost first.
 
     `routes`: what runs here makes a result that decides a route.
-    `levels`: the guarded nodes of each graph met so far, shared by the whole outermost graph.
+    `prepared`: the guarded nodes of each graph met so far, shared by the whole outermost graph.
     """
 
     guards: tuple[Settings, ...]
     path: tuple[str, ...] = ()
     routes: bool = False
-    levels: dict[Any, Any] = field(default_factory=dict, compare=False)
+    prepared: dict[Any, Any] = field(default_factory=dict, compare=False)
 
     @property
     def settings(self) -> Settings:
         return self.guards[0]
 
-    def inside(self, name: str, *, routes: bool = False) -> Scope:
-        return Scope(self.guards, (*self.path, name)[-_DEEPEST:], routes, self.levels)
+    def inside(self, name: str, *, routes: bool = False) -> Location:
+        return Location(self.guards, (*self.path, name)[-_DEEPEST:], routes, self.prepared)
 
-    def under(self, settings: Settings) -> Scope:
-        """The scope of a graph with a guard of its own that runs here."""
+    def under(self, settings: Settings) -> Location:
+        """The location of a graph with a guard of its own that runs here."""
         others = (guard for guard in self.guards if guard is not settings)
         return replace(self, guards=(settings, *others))
 
@@ -47,7 +47,7 @@ class Scope:
                 policy = guard.own(*keys_of(self.path), decorator=policy)
         return policy
 
-    def __deepcopy__(self, memo: object) -> Scope:
+    def __deepcopy__(self, memo: object) -> Location:
         return self
 
 
@@ -56,10 +56,10 @@ def keys_of(path: tuple[str, ...]) -> list[str]:
     return ["/".join(path[start:]) for start in reversed(range(len(path)))]
 
 
-def scope_around(activity: Activity | None) -> Scope | None:
-    """The scope of the innermost node, task or tool that `activity` is, or was called from."""
+def location_of(activity: Activity | None) -> Location | None:
+    """The location of the innermost node, task or tool that `activity` is, or was called from."""
     for caller in activity.lineage() if activity else ():
-        scope: Scope | None = getattr(caller.work, "scope", None)
-        if scope is not None:
-            return scope
+        location: Location | None = getattr(caller.work, "location", None)
+        if location is not None:
+            return location
     return None

@@ -15,7 +15,7 @@ from deadlockguard._loops import live
 from deadlockguard._model.durations import NEVER
 from deadlockguard._model.policy import UNSET
 from deadlockguard.langgraph import _compat, _dropped, _interrupts
-from deadlockguard.langgraph._schedule import Schedule
+from deadlockguard.langgraph._graph_run import GraphRun
 
 Config = Any
 _set = object.__setattr__
@@ -28,7 +28,7 @@ class TaskContext:
     """
 
     __slots__ = (
-        *("call", "submit", "schedule", "step", "task_id"),
+        *("call", "submit", "graph_run", "step", "task_id"),
         *("incident", "turn", "waited", "time_left", "lap"),
     )
 
@@ -40,12 +40,12 @@ class TaskContext:
         self.submit = submit
         runner = _compat.runner_of(self.call)
         nodes, self.step = _compat.nodes_and_step(runner)
-        schedule: Schedule = nodes.schedule
-        if schedule.runner is None:
-            schedule.unsaved = _interrupts.notes_of_answers(runner, schedule)
-        schedule.runner = runner
-        self.schedule, self.task_id = schedule, conf[_compat.TASK_ID]
-        incidents = schedule.root.run.incidents
+        graph_run: GraphRun = nodes.graph_run
+        if graph_run.runner is None:
+            graph_run.unsaved = _interrupts.notes_of_answers(runner, graph_run)
+        graph_run.runner = runner
+        self.graph_run, self.task_id = graph_run, conf[_compat.TASK_ID]
+        incidents = graph_run.root.run.incidents
         self.incident = incidents[-1] if incidents else None
         #: The `@task`s that it submits with no wait between them share a turn.
         self.turn, self.waited = 0, False
@@ -64,19 +64,19 @@ class TaskContext:
 
     def end(self) -> None:
         """The task's code and its recovery are over."""
-        schedule = self.schedule
-        schedule.running.pop(self.task_id, None)
-        incidents = schedule.root.run.incidents
-        if incidents and incidents[-1] is not self.incident and schedule.runner:
-            _compat.uncache(schedule.runner, self.task_id)  # a fallback may have had a part in it
+        graph_run = self.graph_run
+        graph_run.running.pop(self.task_id, None)
+        incidents = graph_run.root.run.incidents
+        if incidents and incidents[-1] is not self.incident and graph_run.runner:
+            _compat.uncache(graph_run.runner, self.task_id)  # a fallback may have had a part in it
 
     def fell_back(self, name: str) -> None:
-        self.schedule.fallen[name], self.time_left = self.step, NEVER
+        self.graph_run.fallen[name], self.time_left = self.step, NEVER
 
     def answered(self, activity: Activity) -> None:
         """A real result in a later step takes the place of a fallback's."""
-        if self.schedule.fallen.get(activity.name, self.step) != self.step:
-            self.schedule.fallen.pop(activity.name, None)
+        if self.graph_run.fallen.get(activity.name, self.step) != self.step:
+            self.graph_run.fallen.pop(activity.name, None)
             activity.run.forget_fallback(activity.name)
 
 
@@ -98,63 +98,61 @@ def _as_progress(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 
 def perform(
-    visit: TaskContext,
+    task: TaskContext,
     input: Any,
     config: Config,
     function: Callable[..., Any],
     turn: int | None = None,
 ) -> Any:
     """The inside of a node's activity, or given its `turn`, of a task's."""
-    activity, input = _begin(visit, input, config, turn)
+    activity, input = _begin(task, input, config, turn)
     while True:
         try:
             result = function(input, config)
         except BaseException as error:
             answer = _interrupts.in_vain(activity, config, error)
-            if not _starts_again(visit, activity, config, error, answer):
+            if not _starts_again(task, activity, config, error, answer):
                 raise
         else:
-            return _finish(visit, activity, config, result)
+            return _finish(task, activity, config, result)
 
 
 async def aperform(
-    visit: TaskContext,
+    task: TaskContext,
     input: Any,
     config: Config,
     function: Callable[..., Awaitable[Any]],
     turn: int | None = None,
 ) -> Any:
-    activity, input = _begin(visit, input, config, turn)
+    activity, input = _begin(task, input, config, turn)
     while True:
         try:
             result = await function(input, config)
         except BaseException as error:
             answer = await _interrupts.ain_vain(activity, config, error)
-            if not _starts_again(visit, activity, config, error, answer):
+            if not _starts_again(task, activity, config, error, answer):
                 raise
         else:
-            return _finish(visit, activity, config, result)
+            return _finish(task, activity, config, result)
 
 
-def _begin(
-    visit: TaskContext, input: Any, config: Config, turn: int | None
-) -> tuple[Activity, Any]:
-    activity, level = here(), visit.schedule.level
-    visit.schedule.running[visit.task_id] = activity
+def _begin(task: TaskContext, input: Any, config: Config, turn: int | None) -> tuple[Activity, Any]:
+    activity, prepared = here(), task.graph_run.prepared
+    task.graph_run.running[task.task_id] = activity
     if activity.attempt:
         _compat.ask_again(config["configurable"])
     if turn is not None:
         live.started(activity, arguments=input, turn=turn)
         return activity, input
-    name, step = activity.name, visit.step
-    branch, once = level.branches.get(name), visit.schedule.runs_once(name, step)
+    name, step = activity.name, task.step
+    branch, once = prepared.branches.get(name), task.graph_run.runs_once(name, step)
     # The tools of a ToolNode report their own arguments, without the ids of the calls.
-    runs_tools = name in level.tool_nodes
+    runs_tools = name in prepared.tool_nodes
     if config["metadata"]["langgraph_path"][0] == _compat.PUSH and not runs_tools:
         live.started(activity, arguments=input, turn=step, branch=branch, once=once)
     else:
         live.started(activity, state=input, turn=step, branch=branch, once=once)
-    return activity, _corrected(activity, input) if level.semantic and not runs_tools else input
+    return activity, _corrected(activity, input) if prepared.semantic and not runs_tools else input
 
 
 def _corrected(activity: Activity, state: Any) -> Any:
@@ -165,40 +163,40 @@ def _corrected(activity: Activity, state: Any) -> Any:
     return {**state, "messages": [*state["messages"], HumanMessage(text)]} if text else state
 
 
-def _finish(visit: TaskContext, activity: Activity, config: Config, result: Any) -> Any:
+def _finish(task: TaskContext, activity: Activity, config: Config, result: Any) -> Any:
     check_fence()
     asked, answered = _compat.questions(config["configurable"])
     if asked > answered or (
-        visit.schedule.askers and _interrupts.was_swallowed(visit.schedule, activity)
+        task.graph_run.askers and _interrupts.was_swallowed(task.graph_run, activity)
     ):
         _dropped.swallowed_interrupt(activity)
     elif asked:
         live.person_answered(activity)
     live.finished(activity, result)
-    if visit.schedule.fallen:
-        visit.answered(activity)
-    visit.time_left, visit.lap = activity.time_left(), activity.lap
+    if task.graph_run.fallen:
+        task.answered(activity)
+    task.time_left, task.lap = activity.time_left(), activity.lap
     return result
 
 
 def _starts_again(
-    visit: TaskContext, activity: Activity, config: Config, error: BaseException, answer: Any
+    task: TaskContext, activity: Activity, config: Config, error: BaseException, answer: Any
 ) -> bool:
     """The code has raised. With an `answer` to its question it runs again, as on any resume."""
     conf = config["configurable"]
     if answer is not UNSET:
         _compat.ask_again(conf, answer)
         return True
-    report_failure(visit, activity, error)
+    report_failure(task, activity, error)
     if isinstance(error, GraphInterrupt) and not activity.fenced:
-        visit.schedule.parked.add(visit.task_id)
+        task.graph_run.parked.add(task.task_id)
     elif isinstance(error, ParentCommand) and error.args[0].graph == conf["checkpoint_ns"]:
-        _dropped.check_route(visit.schedule, activity.name, error.args[0].goto, mapped=False)
+        _dropped.check_route(task.graph_run, activity.name, error.args[0].goto, mapped=False)
     return False
 
 
-def report_failure(visit: TaskContext, activity: Activity, error: BaseException) -> None:
+def report_failure(task: TaskContext, activity: Activity, error: BaseException) -> None:
     """A node, task or tool ends with an exception, perhaps LangGraph's way to pause or jump."""
     live.finished(activity, error.args[0] if isinstance(error, ParentCommand) else error)
     if isinstance(error, GraphInterrupt) and not activity.fenced:
-        _interrupts.note_questions(visit.schedule, activity, error)
+        _interrupts.note_questions(task.graph_run, activity, error)
