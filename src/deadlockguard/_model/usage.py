@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+Price = Callable[[], float | None]
+
+_MOST_UNPRICED = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,3 +48,52 @@ class Usage:
 
 def dollars(amount: float) -> str:
     return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.4f}"
+
+
+class Charge:
+    """The tokens of one model call. Its price is looked up only when somebody asks for it."""
+
+    __slots__ = ("_cost", "_price", "estimated", "input_tokens", "output_tokens")
+
+    def __init__(
+        self, input_tokens: int, output_tokens: int, estimated: bool, price: Price
+    ) -> None:
+        self.input_tokens, self.output_tokens = input_tokens, output_tokens
+        self.estimated = estimated
+        self._price: Price | None = price
+        self._cost: float | None = None
+
+    def usage(self, calls: int = 1) -> Usage:
+        if (price := self._price) is not None:
+            self._cost, self._price = price(), None
+        return Usage(calls, self.input_tokens, self.output_tokens, self._cost, self.estimated)
+
+
+class Ledger:
+    """The running total of a run or an activity.
+
+    A call counts when it starts and its tokens count when it ends. Loading the price list takes
+    over half a second, so charges wait unpriced until `usage` is read or many have gathered.
+    The caller holds the runtime's mutex to change `calls` or to `add`, and never for the rest.
+    """
+
+    def __init__(self) -> None:
+        self.calls = self.tokens = 0
+        self._unpriced: deque[Charge] = deque()
+        self._priced = Usage()
+        self._pricing = threading.RLock()
+
+    def add(self, charge: Charge) -> None:
+        self.tokens += charge.input_tokens + charge.output_tokens
+        self._unpriced.append(charge)
+
+    def compact(self) -> None:
+        """Keep the memory of a long run bounded."""
+        if len(self._unpriced) > _MOST_UNPRICED:
+            self.usage()
+
+    def usage(self) -> Usage:
+        with self._pricing:
+            while self._unpriced:
+                self._priced += self._unpriced.popleft().usage(calls=0)
+            return replace(self._priced, calls=self.calls)
