@@ -10,9 +10,9 @@ from tests.incidents.samples import fill, finish, stall, start, stored
 
 PRELUDE = """
 import atexit, multiprocessing, os, sys, threading
-from deadlockguard.incidents import writer
-from deadlockguard.incidents.record import Incident
-from deadlockguard.incidents.store import save
+from deadlockguard._history import writer
+from deadlockguard._model.incident import Incident
+from deadlockguard._history.store import save
 
 def happen(name="agent"):
     save(Incident("stall", [name]))
@@ -88,7 +88,7 @@ def test_a_kill_in_mid_write_loses_only_that_write(path):
     fill(path, [stall("before")])
     # The batch outgrows SQLite's cache, so the file is already changed when the kill comes.
     code = """
-        from deadlockguard.incidents import database
+        from deadlockguard._history import database
         import contextlib
         transaction = database._transaction
 

@@ -12,7 +12,7 @@ from tests.support import until
 AGENTS = """
 import asyncio, resource, threading
 import deadlockguard as dg
-from deadlockguard.incidents import writer
+from deadlockguard._history import writer
 
 db, api = dg.Lock("db"), dg.Lock("api")
 

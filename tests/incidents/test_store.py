@@ -88,8 +88,8 @@ def test_bad_settings_are_refused(name, size, cause):
 
 def newer(path):
     fill(path, [stall()])
-    execute(path, "PRAGMA user_version = 2")
-    return "format 2.*Upgrade"
+    execute(path, "PRAGMA user_version = 3")
+    return "format 3.*Upgrade"
 
 
 def foreign(path):

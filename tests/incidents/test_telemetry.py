@@ -80,7 +80,7 @@ def test_incidents_are_counted_once_a_provider_is_set_and_nothing_is_imported_be
     code = """
         import contextlib, sys, threading
         import deadlockguard as dg
-        from deadlockguard.incidents import delivery
+        from deadlockguard._core import delivery
 
         def hang(**policy):
             with contextlib.suppress(dg.StallError):

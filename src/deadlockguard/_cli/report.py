@@ -1,7 +1,6 @@
-"""`deadlockguard report`: rank stored incidents by the time that they cost."""
+"""`deadlockguard report`: rank stored incidents by the time that they cost, or suggest limits."""
 
 import argparse
-import gc
 import json
 import os
 import re
@@ -10,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from deadlockguard._history import page, summary_text
+from deadlockguard._history import database, page, suggestions, summary_text
 from deadlockguard._history.store import VARIABLE
 from deadlockguard._history.summary import summarize
 from deadlockguard._model.text import printable
@@ -36,6 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write one self-contained page (default: report.html)",
     )
+    output.add_argument(
+        "--suggest",
+        action="store_true",
+        help="print limits for pyproject.toml, from the durations of healthy calls",
+    )
     parser.add_argument(
         "--since", type=_since, default=0.0, metavar="AGE", help="only the last 90m, 24h, 7d..."
     )
@@ -43,22 +47,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--top",
         type=_positive,
         metavar="N",
-        help=f"causes and resources to show (default: {_TOP['text']} as text, "
+        help=f"causes, resources and durations to show (default: {_TOP['text']} as text, "
         f"{_TOP['html']} on the page, all in JSON)",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    # Nothing here makes cycles, and searching a large store for them slows the report by half.
-    gc.disable()
     try:
         output = _report(args)
     except (GuardError, OSError) as error:
         return _refuse(str(error))
     except (sqlite3.Error, json.JSONDecodeError) as error:
         return _refuse(f"{args.store} cannot be read: {error}.")
-    finally:
-        gc.enable()
     print(output)
     return 0
 
@@ -73,8 +73,10 @@ def _report(args: argparse.Namespace) -> str:
     if not store.is_file():
         raise GuardError(
             f"There is no store at {store}. Run your program with {VARIABLE}={store}, "
-            "and the file is made at its first incident."
+            "and the file is made at its first guarded call."
         )
+    if args.suggest:
+        return suggestions.render(database.read_durations(str(store), args.since))
     top = args.top or _TOP.get("html" if args.html else args.format)
     summary = summarize(str(store), since=args.since, top=top)
     if args.html:

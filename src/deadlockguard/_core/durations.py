@@ -59,9 +59,10 @@ class Sketch:
         return 0.0
 
     def limit(self) -> float:
-        """Return a duration that fewer than 1 in 10,000 healthy calls should exceed."""
-        if self.calls < ENOUGH_CALLS:
-            return float(AUTO)
+        """Return a duration that fewer than 1 in 10,000 healthy calls should exceed.
+
+        With fewer than `ENOUGH_CALLS` it is only a guess.
+        """
         median, longest = self.quantile(0.5), self.quantile(1)
         return max(
             LOWEST_LIMIT,
@@ -79,7 +80,7 @@ class Sketch:
         squares = sum((bucket - mean) ** 2 * n for bucket, n in self.counts.items())
         # The second term allows for the error of a fit to few calls.
         deviations = 4 + 20 / self.calls
-        return _middle(mean + deviations * math.sqrt(squares / (self.calls - 1)))
+        return _middle(mean + deviations * math.sqrt(squares / max(self.calls - 1, 1)))
 
 
 def _middle(bucket: float) -> float:

@@ -34,6 +34,7 @@ def render(summary: Summary, store_name: str) -> str:
 <body>
 <header><h1>deadlockguard report</h1><p>{about}</p></header>
 {_body(summary) if summary.rows else "<section>No incidents.</section>"}
+{_durations(summary)}
 </body>
 </html>
 """
@@ -58,21 +59,28 @@ def _body(summary: Summary) -> str:
     return "\n".join(parts)
 
 
+def _durations(summary: Summary) -> str:
+    if not summary.durations:
+        return ""
+    table, note = _table(text.durations_table(summary)), _note(text.durations_left_out(summary))
+    return f"<h2>Durations</h2><section>{table}</section>{note}"
+
+
 def _totals(summary: Summary) -> str:
     total = summary.total
     detect, recover = total.time_to_detect, total.time_to_recover
     facts = {
-        "Time lost": text.duration(total.time_lost),
+        "Time lost": figures.duration(total.time_lost),
         "Incidents": f"{total.count:,}",
         "Causes": f"{summary.cause_count:,}",
-        "Median time to detect": text.duration(detect.median) if detect else "–",
-        "Median time to recover": text.duration(recover.median) if recover else "–",
+        "Median time to detect": figures.duration(detect.median) if detect else "–",
+        "Median time to recover": figures.duration(recover.median) if recover else "–",
     }
     return _facts("totals", facts)
 
 
 def _timeline(summary: Summary) -> str:
-    """Incidents over time, as columns stacked by kind."""
+    """Draw the incidents over time, as columns stacked by kind."""
     first, last = summary.total.first or 0, summary.total.last or 0
     step = (last - first) / _COLUMNS or 1
     columns = [Counter[str]() for _ in range(_COLUMNS)]
@@ -83,7 +91,7 @@ def _timeline(summary: Summary) -> str:
         f'<div title="{text.moment(first + index * step)}">{_stack(summary, column, peak)}</div>'
         for index, column in enumerate(columns)
     )
-    scale = f"Tallest column: {text.counted(peak, 'incident')} in {text.duration(step)}"
+    scale = f"Tallest column: {text.counted(peak, 'incident')} in {figures.duration(step)}"
     axis = [text.moment(first), scale, text.moment(last)]
     return (
         f'<div class="timeline" role="img" aria-label="Incidents over time">{drawn}</div>'
@@ -117,15 +125,16 @@ def _cause(summary: Summary, rank: int, cause: Cause) -> str:
         "To detect (median / worst)": text.spread(tally.time_to_detect),
         "To recover": text.spread(tally.time_to_recover),
         "Last seen": f"{text.moment(latest.at)} UTC",
+        **text.particulars(latest),
     }
     if latest.detail:
         facts["Detail"] = latest.detail
     state = " open" if rank <= _OPEN_CAUSES else ""
     fix = f'<p class="fix"><b>Fix:</b> {escape(latest.fix)}</p>' if latest.fix else ""
     return f"""<details class="cause" data-kind="{escape(latest.kind)}"{state}>
-<summary><span class="kind">{escape(text.words(latest.kind))}</span>
+<summary><span class="kind">{escape(figures.words(latest.kind))}</span>
 <h3>{escape(text.short_chain(latest))}</h3>
-<span class="cost"><b>{escape(text.duration(tally.time_lost))}</b> \
+<span class="cost"><b>{escape(figures.duration(tally.time_lost))}</b> \
 {escape(text.percent(share))} · {text.counted(tally.count, "incident")}</span></summary>
 <div class="share"><i style="width:{share:.1%}"></i></div>
 <div class="figures">

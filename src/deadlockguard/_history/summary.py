@@ -1,4 +1,4 @@
-"""Stored incidents, grouped by cause and ranked by the time that they cost."""
+"""Stored incidents, grouped by cause and ranked by the time that they cost, and stored durations."""
 
 import json
 import math
@@ -10,14 +10,16 @@ from operator import attrgetter
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
+from deadlockguard._core.durations import ENOUGH_CALLS, Sketch
 from deadlockguard._history import database
 from deadlockguard._history.database import Row
+from deadlockguard._model.durations import AUTO
 from deadlockguard._model.incident import Incident
 
 Key = TypeVar("Key")
 
 _NUMBER_OR_ID = re.compile(r"[0-9a-f]{8}[0-9a-f-]*|\d+")
-_NO_RECOVERY = ("reported", "stopped")
+_NO_RECOVERY = ("reported", "stopped", "observed")
 
 
 class Spread(NamedTuple):
@@ -32,9 +34,9 @@ class Tally:
     count: int
     time_lost: float
     time_to_detect: Spread | None
-    #: Over the incidents that recovery acted on.
+    #: This covers only the incidents that recovery acted on.
     time_to_recover: Spread | None
-    #: How many ended in each action, commonest first.
+    #: This counts the incidents by their last action, the commonest first.
     actions: dict[str, int]
     first: float | None
     last: float | None
@@ -45,9 +47,25 @@ class Cause(NamedTuple):
     latest: Incident
 
 
+class Percentiles(NamedTuple):
+    """How long the healthy calls of one name took, in seconds."""
+
+    kind: str
+    name: str
+    calls: int
+    p50: float
+    p90: float
+    p99: float
+    longest: float
+    auto_limit: float
+
+
 @dataclass(frozen=True)
 class Summary:
-    """Kinds, causes and resources come costliest first. The last two may be cut short."""
+    """Kinds, causes and resources come costliest first, and durations slowest first.
+
+    All but the kinds may be cut short.
+    """
 
     rows: list[Row]
     total: Tally
@@ -56,6 +74,8 @@ class Summary:
     cause_count: int
     resources: dict[str, Tally]
     resource_count: int
+    durations: list[Percentiles]
+    duration_count: int
 
     def share_of_incidents(self, tally: Tally) -> float:
         return tally.count / self.total.count
@@ -67,9 +87,11 @@ class Summary:
         return _figures(self.total) | {
             "cause_count": self.cause_count,
             "resource_count": self.resource_count,
+            "durations": [each._asdict() for each in self.durations],
             "kinds": [{"kind": kind} | self._part(tally) for kind, tally in self.kinds.items()],
             "causes": [
                 {"kind": latest.kind, "chain": latest.chain, "fix": latest.fix}
+                | {"graph": latest.labels.get("graph")}
                 | self._part(tally)
                 | {"latest": latest.to_dict()}
                 for tally, latest in self.causes
@@ -91,6 +113,8 @@ def summarize(path: str, *, since: float = 0.0, top: int | None = None) -> Summa
     causes = [(by_cause[cause], tally) for cause, tally in _rank(by_cause, top).items()]
     ids = [max(group, key=attrgetter("at")).id for group, _ in causes]
     latest = database.read_incidents(path, ids)
+    sketches = database.read_durations(path, since)
+    durations = [_percentiles(*key, sketch) for key, sketch in sorted(sketches.items())]
     return Summary(
         rows,
         _tally(rows),
@@ -99,26 +123,34 @@ def summarize(path: str, *, since: float = 0.0, top: int | None = None) -> Summa
         len(by_cause),
         _rank(by_resource, top),
         len(by_resource),
+        sorted(durations, key=lambda each: -each.p99)[:top],
+        len(durations),
     )
 
 
+def _percentiles(kind: str, name: str, sketch: Sketch) -> Percentiles:
+    p50, p90, p99, longest = map(sketch.quantile, (0.5, 0.9, 0.99, 1))
+    limit = sketch.limit() if sketch.calls >= ENOUGH_CALLS else float(AUTO)
+    return Percentiles(kind, name, sketch.calls, p50, p90, p99, longest, limit)
+
+
 def _group(rows: list[Row]) -> tuple[dict[str, list[Row]], ...]:
-    """The rows by kind, by cause and by resource."""
+    """Return the rows by kind, by cause and by resource."""
     alike = defaultdict(list)
     for row in rows:
-        alike[row.kind, row.chain, row.resources].append(row)
+        alike[row.kind, row.graph, row.chain, row.resources].append(row)
     by_kind, by_cause, by_resource = (defaultdict[Any, list[Row]](list) for _ in range(3))
-    for (kind, chain, listed), group in alike.items():
+    for (kind, graph, chain, listed), group in alike.items():
         resources = dict.fromkeys(json.loads(listed))
         by_kind[kind] += group
-        by_cause[kind, *_pattern(json.loads(chain), resources)] += group
+        by_cause[(kind, graph, *_pattern(json.loads(chain), resources))] += group
         for resource in resources:
             by_resource[resource] += group
     return by_kind, by_cause, by_resource
 
 
 def _pattern(chain: list[str], resources: dict[str, None]) -> list[str]:
-    """The chain without what differs by chance: where a ring was entered, and `order:17`'s 17."""
+    """Leave out what differs by chance: where a ring was entered, and the 17 of `order:17`."""
     names = [_NUMBER_OR_ID.sub("#", name) if name in resources else name for name in chain]
     if len(chain) < 2 or chain[0] != chain[-1]:
         return names
@@ -132,7 +164,7 @@ def _rank(groups: dict[Key, list[Row]], top: int | None) -> dict[Key, Tally]:
 
 
 def _time_lost(rows: Iterable[Row]) -> float:
-    # Exact, so that a part that is the whole has a share of 1 in whatever order it is added up.
+    # The sum is exact, so that a part that is the whole has a share of 1 in any order.
     return math.fsum(row.time_to_detect + row.time_to_recover for row in rows)
 
 

@@ -3,7 +3,7 @@
 from datetime import datetime, timezone
 
 from deadlockguard._history.summary import Cause, Spread, Summary, Tally
-from deadlockguard._model import wording
+from deadlockguard._model.figures import duration, words
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.text import printable
 
@@ -13,11 +13,16 @@ _LONGEST_CHAIN = 9
 
 
 def render(summary: Summary) -> str:
+    sections = _incident_sections(summary) if summary.total.count else ["No incidents."]
+    if summary.durations:
+        sections += [_aligned(durations_table(summary)), durations_left_out(summary)]
+    return "\n\n".join(filter(None, sections))
+
+
+def _incident_sections(summary: Summary) -> list[str]:
     total = summary.total
-    if not total.count:
-        return "No incidents."
     causes = [_cause(summary, rank, cause) for rank, cause in enumerate(summary.causes, 1)]
-    sections = [
+    return [
         f"{counted(total.count, 'incident')} with {counted(summary.cause_count, 'cause')} cost "
         f"{duration(total.time_lost)}, {period(total)}.",
         *causes,
@@ -26,15 +31,6 @@ def render(summary: Summary) -> str:
         _aligned(resources_table(summary)) if summary.resources else "",
         left_out(summary.resource_count - len(summary.resources), "resource"),
     ]
-    return "\n\n".join(filter(None, sections))
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 2 * 3600:
-        return f"{seconds / 3600:,.1f} h"
-    if 0 < seconds < 0.001:
-        return "<1 ms"
-    return f"{seconds / 60:.1f} min" if seconds >= 120 else wording.seconds(seconds)
 
 
 def moment(at: float) -> str:
@@ -50,9 +46,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def left_out(count: int, noun: str) -> str:
-    more = counted(count, f"cheaper {noun}")
+def left_out(count: int, noun: str, lesser: str = "cheaper") -> str:
+    more = counted(count, f"{lesser} {noun}")
     return f"Not shown: {more}. Raise --top to see more." if count else ""
+
+
+def durations_left_out(summary: Summary) -> str:
+    return left_out(summary.duration_count - len(summary.durations), "name", "faster")
 
 
 def percent(share: float) -> str:
@@ -65,11 +65,6 @@ def spread(durations: Spread | None) -> str:
     return f"{duration(durations.median)} / {duration(durations.worst)}" if durations else "–"
 
 
-def words(name: str) -> str:
-    """A kind or an action, as prose."""
-    return printable(name.replace("_", " "))
-
-
 def outcomes(tally: Tally) -> str:
     return ", ".join(f"{words(action)} ×{count:,}" for action, count in tally.actions.items())
 
@@ -78,7 +73,16 @@ def short_chain(incident: Incident) -> str:
     names = incident.chain
     if len(names) > _LONGEST_CHAIN:
         names = [*names[:4], f"… {len(names) - 6:,} more …", *names[-2:]]
-    return printable(" → ".join(names))
+    graph = incident.labels.get("graph")
+    where = f" (in {graph})" if graph and graph not in incident.chain else ""
+    return printable(" → ".join(names) + where)
+
+
+def particulars(incident: Incident) -> dict[str, str]:
+    """Return, by heading, what is known only of some incidents."""
+    labels = ", ".join(f"{key}={value}" for key, value in incident.labels.items() if key != "graph")
+    facts = {"Labels": labels, "If it were enforced": words(incident.would_have or "")}
+    return {heading: fact for heading, fact in facts.items() if fact}
 
 
 def kinds_table(summary: Summary) -> Table:
@@ -92,6 +96,14 @@ def kinds_table(summary: Summary) -> Table:
 def resources_table(summary: Summary) -> Table:
     head = ["Contended resource", "Incidents", "Time lost"]
     return [head] + [[printable(name), *_cost(summary, t)] for name, t in summary.resources.items()]
+
+
+def durations_table(summary: Summary) -> Table:
+    head = ["Healthy calls of", "Kind", "Calls", "p50", "p90", "p99", "Longest", "Auto limit"]
+    return [head] + [
+        [printable(name), words(kind), f"{calls:,}", *map(duration, times)]
+        for kind, name, calls, *times in summary.durations
+    ]
 
 
 def _cost(summary: Summary, tally: Tally) -> list[str]:
@@ -111,6 +123,7 @@ def _cause(summary: Summary, rank: int, cause: Cause) -> str:
         f"in {counted(tally.count, 'incident')}: {outcomes(tally)}",
         f"To detect {spread(tally.time_to_detect)}{recovery} (median / worst)",
         f"Last seen {moment(latest.at)} UTC" + (f": {latest.detail}" if latest.detail else ""),
+        *(f"{heading}: {fact}" for heading, fact in particulars(latest).items()),
         *(f"At {site}" for site in list(sites)[:3]),
         f"Fix: {latest.fix}" if latest.fix else "",
     ]

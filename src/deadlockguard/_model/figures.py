@@ -2,13 +2,27 @@
 
 from itertools import pairwise
 
-from deadlockguard._history.summary_text import duration, words
+from deadlockguard._model import wording
 from deadlockguard._model.incident import Incident, Party
 from deadlockguard._model.svg import CHARACTER, draw_chain, escape, shorten, svg
+from deadlockguard._model.text import printable
 
 _MOST_PARTIES = 6
 _ROW, _TRACK = 22, 300
 _WAITING, _TROUBLE, _RECOVERY = "#d9a62e", "#d6453d", "#2f9e6e"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 2 * 3600:
+        return f"{seconds / 3600:,.1f} h"
+    if 0 < seconds < 0.001:
+        return "<1 ms"
+    return f"{seconds / 60:.1f} min" if seconds >= 120 else wording.seconds(seconds)
+
+
+def words(name: str) -> str:
+    """Return a kind or an action as prose."""
+    return printable(name.replace("_", " "))
 
 
 def notebook_html(incident: Incident) -> str:
@@ -25,7 +39,7 @@ def report_text(incident: Incident) -> str:
 
 
 def wait_graph(incident: Incident) -> str:
-    """The chain, and below it the waits that are off the chain, as at a semaphore."""
+    """Draw the chain, and below it the waits that are off the chain, as at a semaphore."""
     on_chain = set(pairwise(incident.chain))
     resources = {*incident.resources, *(held for p in incident.parties for held in p.holds)}
     branches = dict.fromkeys(
@@ -40,7 +54,7 @@ def wait_graph(incident: Incident) -> str:
 
 
 def timeline(incident: Incident) -> str:
-    """The longest waits, detection and each step of recovery, as bars on one time axis."""
+    """Draw the longest waits, detection and each step of recovery, as bars on one time axis."""
     waiting = sorted((p for p in incident.parties if p.waited), key=lambda p: -(p.waited or 0))
     bars = [_wait(party) for party in waiting[:_MOST_PARTIES]]
     bars.append(("until detected", -incident.time_to_detect, 0.0, _TROUBLE))
