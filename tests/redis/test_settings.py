@@ -150,7 +150,7 @@ def test_the_client_is_imported_when_code_is_guarded_and_not_on_its_time(tmp_pat
         import os, sys, threading
         os.environ["DEADLOCKGUARD_REDIS_URL"] = f"unix://{{os.getcwd()}}/none.sock"
         import deadlockguard as dg
-        from deadlockguard.runtime.settings import Settings
+        from deadlockguard._core.settings import Settings
 
         {guarding}
         print("redis" in sys.modules, threading.active_count())

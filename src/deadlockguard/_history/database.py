@@ -117,7 +117,9 @@ DELETE FROM incidents WHERE rowid IN (
 
 def write(path: str, incidents: Sequence[Incident], max_bytes: int) -> None:
     """Add or replace incidents in one transaction, and drop the oldest to stay in `max_bytes`."""
-    rows = [(_record(each), json.dumps(each.labels.get("graph"), default=str)) for each in incidents]
+    rows = [
+        (_record(each), json.dumps(each.labels.get("graph"), default=str)) for each in incidents
+    ]
     batch = json.dumps(rows, default=str)
     with _writing(path) as db:
         db.execute(_PUT_INCIDENTS, [batch])

@@ -1,14 +1,11 @@
-"""Talks to Redis. Every operation is a function of server.lua.
-
-It uses redis-py's connections without its client, whose pool and retries cost more than a round
-trip, and whose defaults would wait far longer than a lock should.
-"""
+"""Talks to Redis through redis-py's client. Every operation is a function of server.lua."""
 
 from __future__ import annotations
 
 import hashlib
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any
 from weakref import WeakSet
@@ -18,18 +15,20 @@ from deadlockguard.errors import GuardError
 from deadlockguard.redis._settings import Settings
 
 # isort: split
-import redis  # after the settings, which say what to do if it is missing
+import redis  # This follows the settings, which say what to do if it is missing.
 
-#: Seconds for which a server that has just started grants nothing.
+#: A server that has just started grants nothing for this many seconds.
 SETTLE = 1.0
-#: Seconds that a caller spends on a request which the worker's thread can make in its place.
-HASTE = 0.25
+#: A caller spends this many seconds on a request that the background thread can make in its place.
+QUICK_TIMEOUT = 0.25
 _SOCKET_TIMEOUT = 2.0
+# A caller must never wait for a connection, or be refused one, behind others that Redis holds up.
+_MAX_CONNECTIONS = 2**31
 
 _SCRIPT = files(__package__).joinpath("server.lua").read_bytes()
 _SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
-#: The name of a function of the script, and its arguments.
+#: An operation is the name of a function of the script, followed by its arguments.
 Operation = Sequence[str | float]
 
 
@@ -38,135 +37,137 @@ class Unreachable(GuardError):
 
 
 class Server:
-    """Any thread may call it. Each call has a connection to itself."""
+    """One Redis server. Any thread may call it."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.lease_ms = round(settings.lease * 1000)
-        self._all: WeakSet[Any] = WeakSet()
-        self._idle = [self._connection()]
-        self._hasty: list[Any] = []
-        self.is_encrypted = isinstance(self._idle[0], redis.SSLConnection)
-        #: Changes when the server restarts.
+        #: This changes when the server restarts.
         self.run = ""
         self._offsets: deque[float] = deque(maxlen=20)
+        self._connections: WeakSet[Any] = WeakSet()
+        self._patient = self._client()
+        self._quick = self._client(
+            socket_timeout=QUICK_TIMEOUT, socket_connect_timeout=QUICK_TIMEOUT
+        )
 
     def call(self, *operation: str | float) -> Any:
         return self.call_all([operation])[0]
 
-    def call_all(self, operations: Sequence[Operation], hasty: bool = False) -> list[Any]:
-        """Send operations in one round trip. All of them can be repeated without harm."""
+    def call_all(self, operations: Sequence[Operation], quick: bool = False) -> list[Any]:
+        """Send operations in one round trip. Each of them can be repeated without harm."""
         if not operations:
             return []
-        idle = self._hasty if hasty else self._idle
-        try:
-            connection = idle.pop()
-        except IndexError:
-            connection = self._connection(hasty)
-        try:
+        client = self._quick if quick else self._patient
+        with self._as_unreachable():
             try:
-                return self._exchange(connection, operations)
+                return self._send(client, operations)
             except (redis.RedisError, OSError) as error:
-                if hasty and isinstance(error, redis.TimeoutError):
+                if quick and isinstance(error, redis.TimeoutError):
                     raise
-                return self._exchange(connection, operations)  # it may only have been stale
-        except (redis.RedisError, OSError) as error:
-            raise self._unreachable(error) from None
-        finally:
-            idle.append(connection)
-
-    def connect(self) -> Any:
-        """A connection for the caller to keep."""
-        connection = self._connection()
-        try:
-            self._greet(connection)
-        except (redis.RedisError, OSError) as error:
-            connection.disconnect()
-            raise self._unreachable(error) from None
-        return connection
-
-    def pack(self, connection: Any, operations: Sequence[Operation]) -> Any:
-        prefix = self.settings.prefix
-        return connection.pack_commands(
-            [("EVALSHA", _SHA, 0, *_encoded(prefix, *operation)) for operation in operations]
-        )
+                if isinstance(error, redis.ResponseError):  # The script or its state was flushed.
+                    self._greeted(*client.execute_command(*self._hello()))
+                return self._send(client, operations)
 
     def listen(self, worker: str) -> Iterator[str]:
-        """The messages to a worker, and an empty one in each quiet second."""
-        connection = self._connection()
-        try:
-            connection.send_command("SUBSCRIBE", f"{self.settings.prefix}:to:{worker}")
+        """Yield the messages to a worker, and an empty one in each quiet second."""
+        with self._as_unreachable(), self._patient.pubsub() as channel:
+            channel.subscribe(f"{self.settings.prefix}:to:{worker}")
             while True:
-                kind, *_, message = connection.read_response()
-                yield message if kind == "message" else ""
-                if not connection.can_read(1):  # or a connection that was cut would seem quiet
-                    connection.send_command("PING", check_health=False)
-        except (redis.RedisError, OSError) as error:
-            raise self._unreachable(error) from None
-        finally:
-            connection.disconnect()
+                message = channel.get_message(timeout=1)
+                if message is None:  # A connection that was cut would otherwise seem quiet.
+                    channel.ping()
+                    message = channel.get_message(timeout=_SOCKET_TIMEOUT)
+                if message is None:
+                    raise redis.TimeoutError("No answer to a ping")
+                yield message["data"] if message["type"] == "message" else ""
 
     def note_time(self, microseconds: int) -> None:
         self._offsets.append(microseconds / 1e6 - clock.now())
 
     @property
     def offset(self) -> float:
-        """What to add to this process's clock to get the server's. The fastest reply is truest."""
+        """Add this to the process's clock to get the server's. The fastest reply is the truest."""
         return max(self._offsets.copy(), default=0.0)
 
     def close(self) -> None:
-        for connection in self._idle + self._hasty:
-            connection.disconnect()
+        for client in (self._patient, self._quick):
+            client.connection_pool.disconnect(inuse_connections=False)
 
     def close_in_child(self) -> None:
-        """Or the parent's connections would outlive it, and make it seem frozen when it is dead."""
-        for connection in list(self._all):
+        """Close a forked child's copies of the sockets, which a pool only forgets.
+
+        They would outlive the parent, and make it seem frozen when it is dead.
+        """
+        for connection in list(self._connections):
             connection.disconnect()
 
-    def _connection(self, hasty: bool = False) -> Any:
+    def _client(self, **timeouts: float) -> Any:
         given = dict(self.settings.connection)
-        kind = given.pop("connection_class", redis.Connection)
-        for of_a_pool in ("max_connections", "timeout"):
-            given.pop(of_a_pool, None)
-        wanted = {"socket_timeout": _SOCKET_TIMEOUT, "socket_connect_timeout": _SOCKET_TIMEOUT}
-        if kind is not redis.UnixDomainSocketConnection:
-            wanted["socket_keepalive"] = True
-        needed = {"protocol": 2, "decode_responses": True, "encoding": "utf-8"}
-        if hasty:
-            needed |= {"socket_timeout": HASTE, "socket_connect_timeout": HASTE}
+        given.pop("timeout", None)  # This option of a URL is for a blocking pool.
+        defaults = {"socket_timeout": _SOCKET_TIMEOUT, "socket_connect_timeout": _SOCKET_TIMEOUT}
+        if "path" not in given:
+            defaults["socket_keepalive"] = True
+        needed = {
+            "protocol": 2,
+            "decode_responses": True,
+            "encoding": "utf-8",
+            "encoding_errors": "surrogatepass",
+            "max_connections": _MAX_CONNECTIONS,
+            "redis_connect_func": self._on_connect,
+        }
         try:
-            connection = kind(**wanted | given | needed, encoding_errors="surrogatepass")
+            pool = redis.ConnectionPool(**defaults | given | needed | timeouts)
+            pool.connection_class(**pool.connection_kwargs)  # This checks, and does not connect.
         except TypeError as error:
             raise GuardError(f"The Redis URL has an unknown option: {error}.") from None
-        connection.greeted = False
-        self._all.add(connection)
-        return connection
+        return redis.Redis(connection_pool=pool)
 
-    def _exchange(self, connection: Any, operations: Sequence[Operation]) -> list[Any]:
+    def _send(self, client: Any, operations: Sequence[Operation]) -> list[Any]:
+        commands = [("EVALSHA", _SHA, 0, *_encoded(self.settings.prefix, *o)) for o in operations]
+        if len(commands) == 1:
+            return [client.execute_command(*commands[0])]
+        pipeline = client.pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        # An error that the pipeline raised itself would quote the whole command.
+        replies: list[Any] = pipeline.execute(raise_on_error=False)
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise reply
+        return replies
+
+    def _on_connect(self, connection: Any) -> None:
+        """Greet the server on each new connection, so that a restart is seen before any grant."""
+        self._connections.add(connection)
         try:
-            if not connection.greeted:
-                self._greet(connection)
-            connection.send_packed_command(self.pack(connection, operations), check_health=False)
-            return [connection.read_response() for _ in operations]
-        except BaseException:  # replies may be left unread
-            connection.greeted = False
+            connection.on_connect()
+            connection.send_command(*self._hello())
+            self._greeted(*connection.read_response())
+        except BaseException:
             connection.disconnect()
             raise
 
-    def _greet(self, connection: Any) -> None:
-        hello = "hello", self.run, round(SETTLE * 1000), self.lease_ms
-        connection.send_command("EVAL", _SCRIPT, 0, self.settings.prefix, *hello)
-        run, microseconds = connection.read_response()
+    def _hello(self) -> tuple[Any, ...]:
+        operation = "hello", self.run, round(SETTLE * 1000), self.lease_ms
+        return "EVAL", _SCRIPT, 0, self.settings.prefix, *operation
+
+    def _greeted(self, run: str, microseconds: int) -> None:
         if run != self.run:
             self._offsets.clear()
-        self.run, connection.greeted = run, True
+        self.run = run
         self.note_time(microseconds)
 
-    def _unreachable(self, error: Exception) -> Unreachable:
-        cause = str(error).rstrip(".")
-        if password := self.settings.connection.get("password"):
-            cause = cause.replace(password, "***")
-        return Unreachable(f"Redis at {self.settings.address} cannot be used ({cause})")
+    @contextmanager
+    def _as_unreachable(self) -> Iterator[None]:
+        try:
+            yield
+        except (redis.RedisError, OSError) as error:
+            cause = str(error).rstrip(".")
+            if password := self.settings.connection.get("password"):
+                cause = cause.replace(password, "***")
+            message = f"Redis at {self.settings.address} cannot be used ({cause})"
+            raise Unreachable(message) from None
 
 
 def _encoded(*words: str | float) -> list[bytes]:

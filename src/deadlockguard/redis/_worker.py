@@ -26,15 +26,14 @@ from weakref import WeakValueDictionary
 from deadlockguard._api import sharing
 from deadlockguard._core import clock, delivery, watchdog
 from deadlockguard._core.runtime import mutex
-from deadlockguard._cpython.thread_or_task import settle_soon
+from deadlockguard._cpython.thread_or_task import settle, settle_soon
 from deadlockguard._model.durations import NEVER
 from deadlockguard._model.incident import Incident
 from deadlockguard.redis import _presence, _probes
 from deadlockguard.redis._leases import Lease
-from deadlockguard.redis._server import HASTE, Operation, Server, Unreachable
+from deadlockguard.redis._server import QUICK_TIMEOUT, Operation, Server, Unreachable
 from deadlockguard.redis._settings import Settings
 from deadlockguard.redis._shares import Share, SharedWait
-from deadlockguard.redis._shortcut import Shortcut
 
 #: Seconds between renewals, and between the repeats that make up for a lost message.
 _TICK = 0.2
@@ -67,7 +66,6 @@ class Worker:
         self._unreleased: deque[Operation] = deque(maxlen=_MOST_UNSENT)
         self._messages: deque[str] = deque(maxlen=_MOST_UNSENT)
         self._pulse = _presence.Pulse(self)
-        self._shortcut = Shortcut(self.server)
         self._prober = _probes.Prober(self)
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -113,27 +111,27 @@ class Worker:
         self._asking.add(share)
         self._ring()
 
-    def request(self, operation: Operation, hasty: bool = True) -> Any:
+    def request(self, operation: Operation, quick: bool = True) -> Any:
         """The reply to a request from the caller's own thread, or None if there is none in time."""
         with suppress(Unreachable):
-            return None if self.trouble else self.server.call_all([operation], hasty)[0]
+            return None if self.trouble else self.server.call_all([operation], quick)[0]
         return None
 
-    async def arequest(self, operation: Operation, hasty: bool = True) -> Any:
+    async def arequest(self, operation: Operation, quick: bool = True) -> Any:
         """The same for async code."""
         if self.trouble:
             return None
-        with suppress(TimeoutError):
-            async with asyncio.timeout(HASTE if hasty else None):
-                reply = await self._shortcut.request(operation) if hasty else None
-                return await self._errand(operation) if reply is None else reply
-        return None
-
-    def _errand(self, operation: Operation) -> asyncio.Future[Any]:
-        future = asyncio.get_running_loop().create_future()
-        self._errands.append((operation, partial(settle_soon, future)))
+        loop = asyncio.get_running_loop()
+        reply: asyncio.Future[Any] = loop.create_future()
+        self._errands.append((operation, partial(settle_soon, reply)))
         self._ring()
-        return future
+        if not quick:
+            return await reply
+        timer = loop.call_later(QUICK_TIMEOUT, settle, reply)
+        try:
+            return await reply
+        finally:
+            timer.cancel()
 
     def release_later(self, share: Share, ticket: str) -> None:
         """Have a ticket released, whether or not it was granted, and however long Redis is away."""
@@ -231,7 +229,6 @@ class Worker:
         while self._unreleased:
             self.server.call(*self._unreleased[0])
             self._unreleased.popleft()
-        self._shortcut.tend()
         self.trouble = None
         with mutex:
             self._asking.update(self.waiting)
