@@ -98,7 +98,9 @@ SELECT ?, json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract
 FROM json_each(?)
 """
 _DROP_OLDEST_DURATIONS = """
-DELETE FROM durations WHERE rowid IN (SELECT rowid FROM durations ORDER BY at DESC LIMIT -1 OFFSET ?)
+DELETE FROM durations WHERE rowid IN (
+    SELECT rowid FROM durations ORDER BY at DESC LIMIT -1 OFFSET ?
+)
 """
 _IDENTITY = """
 SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)

@@ -1,4 +1,4 @@
-"""Stored incidents, grouped by cause and ranked by the time that they cost, and stored durations."""
+"""Sums up a store: its incidents by cause and cost, and its durations as percentiles."""
 
 import json
 import math

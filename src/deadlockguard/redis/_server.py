@@ -108,7 +108,7 @@ class Server:
         defaults = {"socket_timeout": _SOCKET_TIMEOUT, "socket_connect_timeout": _SOCKET_TIMEOUT}
         if "path" not in given:
             defaults["socket_keepalive"] = True
-        needed = {
+        needed: dict[str, Any] = {
             "protocol": 2,
             "decode_responses": True,
             "encoding": "utf-8",
@@ -116,8 +116,9 @@ class Server:
             "max_connections": _MAX_CONNECTIONS,
             "redis_connect_func": self._on_connect,
         }
+        options: dict[str, Any] = {**defaults, **given, **needed, **timeouts}
         try:
-            pool = redis.ConnectionPool(**defaults | given | needed | timeouts)
+            pool = redis.ConnectionPool(**options)
             pool.connection_class(**pool.connection_kwargs)  # This checks, and does not connect.
         except TypeError as error:
             raise GuardError(f"The Redis URL has an unknown option: {error}.") from None
