@@ -1,0 +1,83 @@
+"""Reads the result of a tool call: whether it failed, is empty or is pending, and what it says.
+
+Everything here works on text, because a recording has nothing else and a model sees nothing else.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+Outcome = Literal["failure", "empty", "pending", "success"]
+
+_OPENING = 400  # A result says how it went within this many characters.
+_BRIEF = 600  # A result that only gives a status has at most this many characters.
+_ACKNOWLEDGEMENT = 200  # In a result this short, the id of a request may be the answer itself.
+_LOGGED = 10  # A result that tells of this many failures is a log or a report of them.
+
+# JSON is often nested in JSON, so any number of backslashes may stand before a quote.
+_IS = r"""[\\"']*\s*[:=]\s*[\\"']*"""
+_NO_FAILURE = re.compile(
+    rf"(?:errors?|fail\w*|exceptions?|invalid){_IS}(?:(?:null|none|false|0)\b|\[\]|\{{\}}|[,}}])"
+    r"|\b(?:no|0|zero|without) (?:\w+ )?(?:errors?|fail\w+|exceptions?|invalid)"
+)
+_FAILURE = re.compile(
+    r"error\b|exception\b|\b(?:traceback|fail(?:ed|ure)|fatal|invalid|denied|forbidden|refused"
+    r"|unauthori[sz]ed|unavailable|unable to|timed out|rate.limit|too many requests|cannot|can't"
+    r"|could ?n[o']t|not (?:found|allowed|permitted|supported|a valid)|no such|does ?n[o']t exist)"
+    r"|^usage:"
+    rf"|\b(?:success|ok){_IS}false|\b(?:exit|return)[ _]?(?:code|status)\W{{1,4}}[1-9]"
+)
+_FINDS = r"(?:results?|match(?:es)?|hits|items|documents|docs|rows|records|entries|files|data)"
+_EMPTY = re.compile(
+    rf"^\W*\[\s*\]\W*$|\b{_FINDS}{_IS}\[\s*\]|\b(?:no|0) (?:\w+ ){{0,3}}{_FINDS}\b"
+    r"|\bno (?:\w+ ){1,3}found|\bnothing (?:was )?found|\bfound nothing"
+)
+_PENDING = re.compile(
+    r"\b(?:pending|queued|in.(?:progress|queue)|running|processing|waiting|provisioning|building"
+    r"|deploying|starting|not.(?:yet|ready|done|finished|completed?)|still \w+ing|check back)\b"
+    rf"|\byet\W*$|\b(?:done|ready|finished|completed?){_IS}false"
+)
+_NOISE = re.compile(
+    r"\b0x[0-9a-f]{6,}"
+    r"|\b\d[\d.]* ?(?:[mµnu]?s|secs?|(?:milli)?seconds?)\b"
+    r"|(?:time|took|elapsed|duration|latency|score|similarity|relevance|distance)(?:_\w{1,7})?"
+    rf"(?:{_IS}| )-?\d+(?:\.\d+)?(?:e-?\d+)?(?![\d:-])"
+)
+_TRACING_ID = re.compile(rf"(?:request|trace|span|correlation)[ _-]?id{_IS}[\w-]+")
+_ITEM_ENDS = re.compile(r"\\+n|[\n,;{}\[\]]")
+_RANK = re.compile(r"^\s*\d+[.)] ", re.MULTILINE)
+_has_word = re.compile(r"[^\W\d]").search
+_tokens = re.compile(r"\w+").findall
+_ID = re.compile(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b[0-9a-f]{8,}\b")
+
+
+def outcome_of(text: str, arguments: Iterable[str]) -> Outcome:
+    """Classify a result that is in lower case, without the arguments that it echoes."""
+    for argument in arguments:
+        if len(argument) > 3:
+            text = text.replace(argument.lower(), "")
+    is_brief = len(text) <= _BRIEF
+    if _FAILURE.search(_NO_FAILURE.sub("", text[:_OPENING])):
+        is_log = len(_FAILURE.findall(text, 0, 10 * _OPENING)) >= _LOGGED
+        return "success" if is_log else "failure"
+    if is_brief and _PENDING.search(text):
+        return "pending"
+    return "empty" if is_brief and _EMPTY.search(text) else "success"
+
+
+def content_of(text: str) -> int:
+    """Hash what a successful result says, without timings, scores, addresses or its order."""
+    text = _RANK.sub("", _NOISE.sub("", text))
+    if len(text) > _ACKNOWLEDGEMENT:
+        text = _TRACING_ID.sub("", text)
+    items = [item.strip() for item in _ITEM_ENDS.split(text)]
+    # The order of bare numbers and signs is their meaning, as on a board or in a vector.
+    in_order = tuple(item for item in items if not _has_word(item))
+    return hash((sum(hash(item) for item in items if _has_word(item)), in_order))
+
+
+def words_of(text: str) -> set[str]:
+    """The words of a text in lower case, without its numbers and ids."""
+    return {token for token in set(_tokens(_ID.sub("", text))) if token.replace("_", "").isalpha()}
