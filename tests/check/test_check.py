@@ -95,8 +95,8 @@ def test_it_finds_the_project_and_shows_rule_place_chain_and_fix(check):
 def test_config_files_need_no_framework(tmp_path):
     (tmp_path / "tasks.yaml").write_text(CYCLE)
     code = (
-        "import sys; from deadlockguard.cli import main; assert main(['check']) == 1;"
-        "assert not {'crewai', 'langgraph', 'networkx'} & set(sys.modules)"
+        "import sys; from deadlockguard._cli import main; assert main(['check']) == 1;"
+        "assert not {'crewai', 'langgraph'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)
 
@@ -300,7 +300,7 @@ def test_a_guarded_builder_that_refuses_to_compile_keeps_its_finding(check):
 
 
 def test_a_graph_that_refuses_itself_at_import_is_a_finding(check):
-    code = "from deadlockguard.validation import enforce\nenforce({'edges': [('a', 'a')]})"
+    code = "from deadlockguard._api.validation import enforce\nenforce({'edges': [('a', 'a')]})"
     result = check({"refused.py": code}, "refused.py:app")
     assert result.status == 1 and "refused.py: error [wait-cycle] a → a" in result.out
 

@@ -125,7 +125,7 @@ def test_any_text_gives_a_report_that_quotes_only_the_prompts(texts):
 
 def test_ordinary_prompts_load_neither_the_reader_nor_networkx():
     code = (
-        "import sys; from deadlockguard.static.prompts import lint_prompts;"
+        "import sys; from deadlockguard._static.prompts import lint_prompts;"
         "lint_prompts({'a': 'Write.', 'b': 'Edit.'});"
         "assert not {'networkx', 'deadlockguard._static.prompts.waits'} & set(sys.modules)"
     )

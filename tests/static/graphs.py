@@ -5,8 +5,6 @@ from typing import Annotated, Any, TypedDict
 
 from langgraph.graph import END, START, StateGraph
 
-from deadlockguard._api.validation import validate
-
 
 class State(TypedDict, total=False):
     log: Annotated[list, operator.add]
@@ -38,10 +36,3 @@ def build(edges, nodes=None, routers=None, **options):
         arguments = router if isinstance(router, tuple) else (router,)
         builder.add_conditional_edges(START if source == "S" else source, *arguments)
     return builder
-
-
-def found(app, **options):
-    """Return the findings as text, like "error dead-join: c a b"."""
-    findings = validate(app, **options).findings
-    assert all(finding.message and finding.fix for finding in findings)
-    return [f"{f.level} {f.rule}: {' '.join(f.nodes)}" for f in findings]

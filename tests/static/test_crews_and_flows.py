@@ -11,8 +11,8 @@ from crewai.flow import Flow, and_, human_feedback, listen, or_, persist, router
 from deadlockguard import guard
 from deadlockguard._api.validation import validate
 from deadlockguard.crewai._topology import read_flow
+from tests.static.findings import found
 from tests.static.flows import flow, flow_of, step
-from tests.static.graphs import found
 
 
 class Silent(BaseLLM):

@@ -9,7 +9,8 @@ from langgraph.types import Command, Send
 from deadlockguard import guard
 from deadlockguard._api.validation import validate
 from deadlockguard.langgraph._topology import read_graph
-from tests.static.graphs import State, build, found, unreadable
+from tests.static.findings import found
+from tests.static.graphs import State, build, unreadable
 
 ROOTS = "market>analysis business>analysis analysis>decision decision>E"
 DEFER = {"defer": True}

@@ -26,7 +26,8 @@ from rich.prompt import Prompt
 
 from deadlockguard import RoundRobin, agent_endpoint
 from deadlockguard.langgraph._topology import read_graph
-from tests.static.graphs import build, found
+from tests.static.findings import found
+from tests.static.graphs import build
 
 FIRST = "a"
 SWITCHED = "a"
@@ -34,9 +35,10 @@ lowercase = "a"
 PLAN = ["a"]
 
 
-class Step(enum.StrEnum):
+class Step(str, enum.Enum):
     A = "a"
     B = "b"
+    __str__, __format__ = str.__str__, str.__format__  # as in a StrEnum
 
 
 def switch():

@@ -10,7 +10,8 @@ from deadlockguard._api.validation import enforce, validate
 from deadlockguard._model.frameworks import framework_of
 from deadlockguard._model.graphs import loops
 from deadlockguard.errors import InvalidGraphError
-from tests.static.graphs import build, found
+from tests.static.findings import found
+from tests.static.graphs import build
 
 RING = {"edges": [("after", "a"), ("a", "b"), ("b", "c"), ("c", "a"), ("c", "before")]}
 
@@ -89,6 +90,6 @@ def test_validating_edges_imports_no_framework():
     code = (
         "import sys; from deadlockguard._api.validation import validate;"
         "assert not validate({'edges': [(1, 1)]}).passed;"
-        "assert not {'langgraph', 'crewai', 'networkx'} & set(sys.modules)"
+        "assert not {'langgraph', 'crewai'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -48,6 +48,8 @@ def _log_once(text: str) -> None:
 
 
 def read_topology(app: Any) -> Topology:
+    if isinstance(app, Topology):  # An adapter that needs it too has read it already.
+        return app
     framework = framework_of(app)
     networkx = sys.modules.get("networkx")
     if framework == "langgraph":

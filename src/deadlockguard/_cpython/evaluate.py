@@ -1,20 +1,24 @@
 """Finds the object that an expression names, without running any of the user's code.
 
-A call is followed through its source. What comes of that is a guess, which `scene` checks.
+A call is followed through its source. The result is then a guess, which the caller must check.
+This finds the one object that a live frame means. `_static.returns` answers another question: every
+value that a function could return, with no frame to look at.
 """
 
 from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import inspect
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
-from deadlockguard._cpython import lock_source, stacks
+from deadlockguard._cpython import lock_source, source, stacks, time_limits
 
 UNKNOWN: Any = object()
 
@@ -50,7 +54,11 @@ class _Instance:
 
 
 def evaluate(node: ast.expr, scope: Scope) -> Any:
-    """The object, or UNKNOWN. For a call of a `@contextmanager`, the scope of its generator."""
+    """Return the object, or UNKNOWN.
+
+    A call of a `@contextmanager` gives the scope of its generator, and a call that makes a time
+    limit gives a `TimeLimit`.
+    """
     match node:
         case ast.Constant(value):
             return value
@@ -82,7 +90,7 @@ def _variable(name: str, scope: Scope) -> Any:
 
 
 def _only_one(values: Iterable[ast.expr], scope: Scope) -> Any:
-    """The object on which all of these agree, as far as they can be read."""
+    """Return the object on which all of these agree, as far as they can be read."""
     if scope.depth >= _DEEPEST:
         return UNKNOWN
     deeper = replace(scope, depth=scope.depth + 1)
@@ -91,10 +99,10 @@ def _only_one(values: Iterable[ast.expr], scope: Scope) -> Any:
 
 
 def _mangled(name: str, scope: Scope) -> str:
-    scopes = scope.code.co_qualname.split(".")
-    if name.startswith("__") and not name.endswith("__") and len(scopes) > 1:
-        return f"_{scopes[-2].lstrip('_')}{name}"
-    return name
+    if not name.startswith("__") or name.endswith("__"):
+        return name
+    function = source.definition(scope.code)
+    return f"_{function.class_name.lstrip('_')}{name}" if function and function.class_name else name
 
 
 def attribute(parent: Any, name: str, depth: int = 0) -> Any:
@@ -108,7 +116,7 @@ def attribute(parent: Any, name: str, depth: int = 0) -> Any:
         found = parent.init.locals.get(name, inspect.getattr_static(kind, name, UNKNOWN))
     else:
         found = inspect.getattr_static(parent, name, UNKNOWN)
-    if found is UNKNOWN and name != "__pydantic_private__":  # where a tool class keeps its lock
+    if found is UNKNOWN and name != "__pydantic_private__":  # A tool keeps its lock there.
         return _item(attribute(parent, "__pydantic_private__"), name)
     if type(found) is MemberDescriptorType:
         try:
@@ -141,6 +149,11 @@ def _call(node: ast.Call, scope: Scope) -> Any:
     args = [evaluate(argument, scope) for argument in node.args]
     kwargs = {given.arg: evaluate(given.value, scope) for given in node.keywords if given.arg}
     function = evaluate(node.func, scope)
+    if type(function) is partial:
+        args, kwargs = [*function.args, *args], function.keywords | kwargs
+        function = function.func
+    if limit := time_limits.made_by(function, args, kwargs):
+        return limit
     if function is dict.get or function is dict.setdefault:
         owner = evaluate(node.func.value, scope) if isinstance(node.func, ast.Attribute) else None
         return _item(owner, args[0]) if args else UNKNOWN
@@ -159,7 +172,7 @@ def _call(node: ast.Call, scope: Scope) -> Any:
 
 
 def imagine(function: Any, args: Sequence[Any], kwargs: dict[str, Any], depth: int) -> Scope | None:
-    """The scope that a call of a plain function or method would start with."""
+    """Return the scope that a call of a plain function or method would start with."""
     if type(function) is MethodType:
         return imagine(function.__func__, [function.__self__, *args], kwargs, depth)
     if type(function) is not FunctionType or depth >= _DEEPEST:
@@ -171,7 +184,7 @@ def imagine(function: Any, args: Sequence[Any], kwargs: dict[str, Any], depth: i
     given = dict(zip(reversed(places), reversed(function.__defaults__ or ()), strict=False))
     given |= (function.__kwdefaults__ or {}) | dict(zip(places, args, strict=False)) | kwargs
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # it is empty
+        with contextlib.suppress(ValueError):  # The cell is empty.
             given[name] = cell.cell_contents
     return Scope(code, given, function.__globals__, depth + 1)
 
@@ -181,19 +194,31 @@ def _result(call: Scope | None) -> Any:
 
 
 def label(node: ast.expr, lock: object, frames: list[FrameType]) -> str:
-    """The name by which the user knows a lock that the last of `frames` calls `node`."""
-    written = ast.unparse(node)
+    """Return the name by which the user knows a lock that the last of `frames` calls `node`."""
+    written = _without_literals(node)
     for frame in reversed(frames):
         # A parameter is a different lock in each call, so a name from further out says more.
-        shared = {name: frame.f_locals.get(name) for name in frame.f_code.co_freevars}
+        own = frame.f_locals
+        shared = {name: own.get(name) for name in frame.f_code.co_freevars}
         known = [name for name, value in (frame.f_globals | shared).items() if value is lock]
         if known:
             return written if written in known else known[0]
-    if isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant):
+    if isinstance(node, ast.Subscript):
         # The key is the user's data, so only its place in the container is told.
         parent = evaluate(node.value, Scope.of(frames[-1]))
         items = list(dict.values(parent)) if issubclass(type(parent), dict) else parent
         if type(items) in (list, tuple):
             place = next((i for i, item in enumerate(items) if item is lock), "?")
-            return f"{ast.unparse(node.value)}[#{place}]"
+            return f"{_without_literals(node.value)}[#{place}]"
     return written
+
+
+def _without_literals(node: ast.expr) -> str:
+    """A literal may be a password or an address, and a label goes into incidents."""
+
+    class Blanker(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> ast.AST:
+            is_literal = isinstance(node, ast.Constant) or type(node).__name__.endswith("Str")
+            return ast.Constant(...) if is_literal else self.generic_visit(node)
+
+    return ast.unparse(Blanker().visit(copy.deepcopy(node)))

@@ -76,6 +76,8 @@ def reverse(links: Mapping[V, Sequence[V]]) -> dict[V, list[V]]:
 
 def loops(links: Mapping[V, Sequence[V]]) -> list[list[V]]:
     """Return each group of keys that can all reach each other, in the order of the keys."""
+    if not any(links.values()):
+        return []
     import networkx
 
     vertices, graph = _numbered(links)

@@ -45,15 +45,15 @@ class Exclusion(NamedTuple):
 
 
 @dataclass
-class Lap:
+class Branching:
     exclusions: list[Exclusion] = field(default_factory=list)
     uneven: dict[str, list[str]] = field(default_factory=dict)
     """Nodes that parallel branches reach at different steps, each with an early and a late one."""
 
 
-def follow_lap(topology: Topology) -> Lap:
+def follow_lap(topology: Topology) -> Branching:
     """Walk the graph once from its start, without going round any loop."""
-    lap = Lap()
+    lap = Branching()
     fed = topology.joins_fed()
     if not fed and not any(forks(topology)):
         return lap
@@ -135,7 +135,9 @@ def _merge(first: _Branch, second: _Branch) -> tuple[_Branch, bool]:
     return None, False
 
 
-def _enter(node: str, arrivals: list[_Arrival], deferred: bool, lap: Lap) -> tuple[_Branch, _Time]:
+def _enter(
+    node: str, arrivals: list[_Arrival], deferred: bool, lap: Branching
+) -> tuple[_Branch, _Time]:
     first, branch, time = arrivals[0]
     for source, other, other_time in arrivals[1:]:
         branch, parallel = _merge(branch, other)
@@ -147,7 +149,7 @@ def _enter(node: str, arrivals: list[_Arrival], deferred: bool, lap: Lap) -> tup
     return branch, (time[0] + 1, 0) if deferred else (time[0], time[1] + 1)
 
 
-def _fire(join: Join, arrivals: list[_Arrival], lap: Lap) -> _Arrival:
+def _fire(join: Join, arrivals: list[_Arrival], lap: Branching) -> _Arrival:
     last, branch, time = arrivals[0]
     for source, other, other_time in arrivals[1:]:
         branch, _ = _merge(branch, other)

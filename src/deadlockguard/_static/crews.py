@@ -23,7 +23,7 @@ class CrewTask:
 
 
 @dataclass(frozen=True)
-class CrewPlan:
+class CrewLayout:
     tasks: list[CrewTask]
     agents: dict[str, str] = field(default_factory=dict)
     """Each agent's role, goal and backstory."""
@@ -33,7 +33,7 @@ class CrewPlan:
     agent_places: dict[str, Place] = field(default_factory=dict)
 
 
-def crew_topology(crew: CrewPlan) -> Topology:
+def crew_topology(crew: CrewLayout) -> Topology:
     places = {task.name: task.place for task in crew.tasks}
     explicit = {task.name: [n for n in task.context or () if n in places] for task in crew.tasks}
     topology = of_dependencies(explicit | _implicit_contexts(crew) if crew.settled else explicit)
@@ -45,7 +45,7 @@ def crew_topology(crew: CrewPlan) -> Topology:
     return topology
 
 
-def _implicit_contexts(crew: CrewPlan) -> dict[str, list[str]]:
+def _implicit_contexts(crew: CrewLayout) -> dict[str, list[str]]:
     """A sync task reads all before it. Those since the last such task stand for the rest."""
     needs = {}
     recent: list[str] = []
@@ -56,7 +56,7 @@ def _implicit_contexts(crew: CrewPlan) -> dict[str, list[str]]:
     return needs
 
 
-def _async_groups(crew: CrewPlan) -> list[list[CrewTask]]:
+def _async_groups(crew: CrewLayout) -> list[list[CrewTask]]:
     """Return the sets of tasks that run at once. A sync or conditional task waits for them."""
     groups: list[list[CrewTask]] = [[]]
     for task in crew.tasks:
@@ -67,7 +67,9 @@ def _async_groups(crew: CrewPlan) -> list[list[CrewTask]]:
     return groups
 
 
-def _missing_contexts(crew: CrewPlan, topology: Topology, in_cycle: set[str]) -> Iterator[Finding]:
+def _missing_contexts(
+    crew: CrewLayout, topology: Topology, in_cycle: set[str]
+) -> Iterator[Finding]:
     position = {task.name: index for index, task in enumerate(crew.tasks)}
     group = {task.name: i for i, tasks in enumerate(_async_groups(crew)) for task in tasks}
     level: Level = "error" if crew.settled else "warning"
@@ -93,7 +95,7 @@ def _missing_contexts(crew: CrewPlan, topology: Topology, in_cycle: set[str]) ->
             yield topology.finding("missing-context", level, [task.name, read], message, fix)
 
 
-def _collisions(crew: CrewPlan, topology: Topology) -> Iterator[Finding]:
+def _collisions(crew: CrewLayout, topology: Topology) -> Iterator[Finding]:
     fix = "Give each its own agent, or turn off async_execution."
     if crew.hierarchical:
         fix = "Turn off async_execution: in a hierarchical crew the manager runs every task."
@@ -108,7 +110,7 @@ def _collisions(crew: CrewPlan, topology: Topology) -> Iterator[Finding]:
                 yield topology.finding("agent-collision", "warning", names, message, fix)
 
 
-def _prompt_cycles(crew: CrewPlan) -> Iterator[Finding]:
+def _prompt_cycles(crew: CrewLayout) -> Iterator[Finding]:
     texts = {agent: [text] for agent, text in crew.agents.items()}
     for task in crew.tasks:
         if task.agent in texts:

@@ -31,14 +31,19 @@ class FlowMethod:
     declared: tuple[str, ...] = ()
     asks_person: bool = False
     place: Place | None = None
+    may_start: bool = False
+    """The kickoff may run it, although its `start` has a condition."""
 
     @property
     def labels(self) -> list[str]:
         return [label for label in dict.fromkeys(self.returns + self.declared) if label]
 
 
-def flow_topology(methods: list[FlowMethod], resumable: bool = False) -> Topology:
-    return _Builder(methods, resumable).topology
+def flow_topology(
+    methods: list[FlowMethod], resumable: bool = False, or_fires_once: bool = True
+) -> Topology:
+    """In early releases of CrewAI 1, an or_() listener runs for each of its triggers."""
+    return _FlowBuilder(methods, resumable, or_fires_once).topology
 
 
 def _split(condition: Mapping[str, list[Any]]) -> tuple[bool, list[Condition]]:
@@ -54,16 +59,9 @@ def _events(condition: bool | Condition | None) -> Iterator[str]:
             yield from _events(part)
 
 
-def _fires_once(method: FlowMethod) -> bool:
-    """An or_() listener that has run is armed again only by a router's label."""
-    if method.is_router or not isinstance(method.listen, Mapping):
-        return False
-    needs_all, parts = _split(method.listen)
-    return not needs_all and len(parts) > 1
-
-
-class _Builder:
-    def __init__(self, methods: list[FlowMethod], resumable: bool) -> None:
+class _FlowBuilder:
+    def __init__(self, methods: list[FlowMethod], resumable: bool, or_fires_once: bool) -> None:
+        self._or_fires_once = or_fires_once
         self._methods = {method.name: method for method in methods}
         self._listeners: dict[str, list[FlowMethod]] = {}
         for method in methods:
@@ -98,7 +96,10 @@ class _Builder:
             place=lambda node: self._methods[node].place if node in self._methods else None,
         )
         starts = [method.name for method in methods if method.start is True]
+        perhaps = [m.name for m in methods if m.may_start and m.name not in starts]
         self.topology.edges[START] = starts or [method.name for method in methods if method.start]
+        for name in perhaps if starts else ():
+            self._link(START, name, sure=False)
         for method in methods:
             if method.listen is not None:
                 self._connect(method.listen, method.name, self._sure_events(method))
@@ -108,10 +109,17 @@ class _Builder:
             self._add_router(router)
         self.topology.findings += self._lost_triggers()
 
+    def _fires_once(self, method: FlowMethod) -> bool:
+        """An or_() listener that has run is armed again only by a router's label."""
+        if method.is_router or not isinstance(method.listen, Mapping) or not self._or_fires_once:
+            return False
+        needs_all, parts = _split(method.listen)
+        return not needs_all and len(parts) > 1
+
     def _racers(self, listener: FlowMethod) -> set[str]:
         """Return the methods that start together and feed this or_() listener alone."""
         started: dict[str, set[str]] = {}
-        for name in _events(listener.listen) if _fires_once(listener) else ():
+        for name in _events(listener.listen) if self._fires_once(listener) else ():
             rival = self._methods.get(name)
             heard_by = sum(not (m.is_router or m.start) for m in self._listeners[name])
             if rival and not rival.is_router and heard_by == 1:
@@ -138,7 +146,7 @@ class _Builder:
     def _sure_events(self, method: FlowMethod) -> set[str]:
         """Return the events that start `method` every time, and not just the first."""
         events = set(_events(method.listen))
-        if _fires_once(method):
+        if self._fires_once(method):
             return {event for event in events if event not in self._methods}
         return {e for e in events if not (method.is_router and e in self._overshadowed)}
 
@@ -235,7 +243,7 @@ class _Builder:
             for node in loop
         }
         for loop in loops(links):
-            once = next((name for name in loop if _fires_once(plain[name])), None)
+            once = next((name for name in loop if self._fires_once(plain[name])), None)
             if once and once not in in_routed_loop:
                 cycle = cycle_through(once, links, set(loop))
                 message = f"{ring(cycle)} makes one lap only: an or_() listener fires once."

@@ -14,7 +14,7 @@ from functools import partial
 from types import FunctionType, MethodType, ModuleType
 
 from deadlockguard._static.code import MISSING, look_up, unwrapped
-from deadlockguard._static.source import Outline, outline
+from deadlockguard._static.return_syntax import ReturnSyntax, return_syntax
 
 # Bounds on the calls followed, and on the expressions looked at, for one function.
 _MOST_CALLS_DEEP = 5
@@ -74,7 +74,7 @@ def returned_by(
 @dataclass(slots=True)
 class _Frame:
     function: FunctionType
-    outline: Outline
+    syntax: ReturnSyntax
     arguments: dict[str, list[Value]]
     resolving: set[str]
 
@@ -123,14 +123,14 @@ class _Reader:
         args: list[list[Value]],
         keywords: dict[str, list[Value]] | None,
     ) -> list[Value]:
-        shape = outline(function.__code__) if self._depth < _MOST_CALLS_DEEP else None
-        if shape is None:
+        syntax = return_syntax(function.__code__) if self._depth < _MOST_CALLS_DEEP else None
+        if syntax is None:
             return _ANYTHING
-        frame = _Frame(function, shape, _bind(function, args, keywords), set())
+        frame = _Frame(function, syntax, _bind(function, args, keywords), set())
         self._depth += 1
-        values = [value for result in shape.returns for value in self._read(result, frame)]
+        values = [value for result in syntax.returns for value in self._read(result, frame)]
         self._depth -= 1
-        return _doubted(values) if shape.configured else values
+        return _doubted(values) if syntax.configured else values
 
     def _read(self, node: ast.expr | None, frame: _Frame) -> list[Value]:
         self._steps += 1
@@ -183,10 +183,10 @@ class _Reader:
         return [value for callee in known for value in self.call(callee, args, keywords)]
 
     def _name(self, name: str, frame: _Frame) -> list[Value]:
-        shape, code = frame.outline, frame.function.__code__
-        if name in shape.rebound or name in frame.resolving:
+        syntax, code = frame.syntax, frame.function.__code__
+        if name in syntax.rebound or name in frame.resolving:
             return _ANYTHING
-        if name not in shape.assigned and name not in frame.arguments:
+        if name not in syntax.assigned and name not in frame.arguments:
             value = look_up(frame.function, name)
             if name in code.co_freevars:  # A factory may fill in more than this graph uses.
                 return [
@@ -194,14 +194,14 @@ class _Reader:
                 ]
             return [_settled(value, name.isupper())]
         frame.resolving.add(name)
-        assigned = shape.assigned.get(name, [])
+        assigned = syntax.assigned.get(name, [])
         values = [value for source in assigned for value in self._read(source, frame)]
         frame.resolving.remove(name)
         values += frame.arguments.get(name, [])
-        if shape.uses[name] == 1 and len(assigned) + (name in frame.arguments) == 1:
+        if syntax.uses[name] == 1 and len(assigned) + (name in frame.arguments) == 1:
             return values
         # Another use may test the value and turn aside, or add to a list.
-        if shape.uses[name] > 1:
+        if syntax.uses[name] > 1:
             grown = Items([_ANYTHING], fixed=False)
             values = [grown if isinstance(value, Items) else value for value in values]
         return _doubted(values)

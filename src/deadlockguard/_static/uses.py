@@ -1,27 +1,27 @@
 """Gathers what a piece of code mentions, along with the helpers and objects that it reaches.
 
-This finds the `interrupt()` three calls down. It may find too much, which only softens a finding.
+This is the one walker over the user's objects. It finds the `interrupt()` three calls down, and the
+subgraph that a method reaches through `self`. It runs none of the user's code, and follows only the
+attributes that some code on the way has named. It may find too much, which only softens a finding.
 """
 
-import dis
-import sysconfig
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import islice, pairwise
-from types import CodeType, FunctionType, MethodType, ModuleType
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from deadlockguard._static.code import named_by, names_in, unwrapped
+from deadlockguard._cpython import bytecode, stacks
+from deadlockguard._static.code import named_by, unwrapped
 
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MOST_OBJECTS = 1000
 _STOPPING = {"exit", "quit", "_exit", "request_drain"}
 _READING = {"input", "getpass", "stdin"}
 # These words mean a person only beside such a library: a model is prompted and asked too.
 _ASKING = {"prompt", "prompt_async", "confirm", "ask", "ask_async"}
 _TERMINAL_LIBRARIES = {"click", "typer", "rich", "prompt_toolkit", "questionary", "inquirer"}
-_RAISE = dis.opmap["RAISE_VARARGS"]
 
 Parts = Callable[[object], Iterable[object]]
 """Opens a framework's containers. It returns nothing for any other object."""
@@ -29,10 +29,12 @@ Parts = Callable[[object], Iterable[object]]
 
 class Uses(NamedTuple):
     names: set[str]
-    """Global names and attributes, and the real names of functions and classes."""
+    """These are global names and attributes, and the real names of functions and classes."""
     raises: bool
     """It raises, or stops the run some other way."""
     reads_terminal: bool
+    objects: list[object]
+    """Everything that was met, with the roots first."""
 
 
 def uses(roots: Iterable[object], parts: Parts = lambda _: (), owner: type | None = None) -> Uses:
@@ -40,16 +42,20 @@ def uses(roots: Iterable[object], parts: Parts = lambda _: (), owner: type | Non
     walk = _Walk(parts)
     walk.add(roots, given=True)
     walk.add([owner], given=False)
-    while walk.queue:
-        while walk.queue:
-            walk.visit(*walk.queue.pop(0))
-        # The code just read may name further attributes of the objects met before it.
-        for fields, given in walk.namespaces:
-            walk.add([fields[name] for name in walk.names if name in fields], given)
+    walk.run()
     names = walk.names
     libraries = walk.libraries | {name.partition(".")[0] for name in names}
     asks = bool(names & _ASKING and libraries & _TERMINAL_LIBRARIES)
-    return Uses(names, walk.raises or bool(names & _STOPPING), asks or bool(names & _READING))
+    raises = walk.raises or bool(names & _STOPPING)
+    return Uses(names, raises, asks or bool(names & _READING), [*walk.seen.values()])
+
+
+def mentions(name: str, roots: Iterable[object], parts: Parts) -> bool:
+    """Tell whether `name` is among the names of `uses`, and stop as soon as it is found."""
+    walk = _Walk(parts)
+    walk.add(roots, given=True)
+    walk.run(until=name)
+    return name in walk.names
 
 
 class _Walk:
@@ -59,20 +65,40 @@ class _Walk:
         self.names = {"__call__", "__wrapped__"}
         self.raises = False
         self.libraries: set[str] = set()
-        self.queue: list[tuple[object, bool]] = []
-        self.namespaces: list[tuple[Mapping[str, object], bool]] = []
+        self._queue: deque[tuple[object, bool]] = deque()
+        self._namespaces: list[tuple[Mapping[str, object], bool]] = []
         self._parts = parts
-        self._seen: dict[int, object] = {}
+        self.seen: dict[int, object] = {}
         self._packages: set[str] = set()
+        self._classes: set[tuple[int, bool]] = set()
+        # These names have been looked up in this many of the namespaces.
+        self._followed: set[str] = set()
+        self._searched = 0
 
     def add(self, things: Iterable[object], given: bool) -> None:
         for thing in things:
-            is_new = id(thing) not in self._seen and len(self._seen) < _MOST_OBJECTS
+            is_new = id(thing) not in self.seen and len(self.seen) < _MOST_OBJECTS
             if is_new and thing is not None and type(thing) not in (str, int, float, bool):
-                self._seen[id(thing)] = thing
-                self.queue.append((thing, given))
+                self.seen[id(thing)] = thing
+                self._queue.append((thing, given))
 
-    def visit(self, thing: Any, given: bool) -> None:
+    def run(self, until: str | None = None) -> None:
+        while self._queue and until not in self.names:
+            self._visit(*self._queue.popleft())
+            if not self._queue:
+                self._follow_attributes()
+
+    def _follow_attributes(self) -> None:
+        """The code just read may name further attributes of the objects met before it."""
+        fresh = self.names - self._followed
+        for index, (fields, given) in enumerate(self._namespaces):
+            wanted = fresh if index < self._searched else self.names
+            if named := fields.keys() & wanted:
+                self.add(map(fields.get, sorted(named)), given)
+        self._followed |= fresh
+        self._searched = len(self._namespaces)
+
+    def _visit(self, thing: Any, given: bool) -> None:
         kind = type(thing)  # isinstance would wake a lazy proxy.
         if kind is FunctionType:
             self._read(thing, given)
@@ -88,14 +114,16 @@ class _Walk:
         elif kind in (staticmethod, classmethod, property):
             self.add([thing.fget if kind is property else thing.__func__], given)
         elif kind in (dict, list, tuple):
-            with suppress(RuntimeError):  # changed by another thread meanwhile
+            with suppress(RuntimeError):  # Another thread has changed it.
                 self.add(islice(thing.values() if kind is dict else thing, _MOST_OBJECTS), given)
         elif issubclass(kind, type):
             self.names.add(thing.__name__)
-            self.namespaces += ((vars(base), given) for base in thing.__mro__[:-1])
+            bases = [base for base in thing.__mro__[:-1] if (id(base), given) not in self._classes]
+            self._classes.update((id(base), given) for base in bases)
+            self._namespaces += ((vars(base), given) for base in bases)
         else:
             with suppress(AttributeError):
-                self.namespaces.append((object.__getattribute__(thing, "__dict__"), given))
+                self._namespaces.append((object.__getattribute__(thing, "__dict__"), given))
             if kind is not ModuleType:
                 self.add([kind], given)
 
@@ -111,16 +139,10 @@ class _Walk:
         if given:
             self._packages.add(package)
         # Every library raises somewhere, so one is read only if the code in question is part of it.
-        if package in self._packages or not code.co_filename.startswith(_LIBRARY_FOLDERS):
-            self.names |= names_in(code) - ({"input"} if _input_is_a_field(code) else set())
-            self.raises = self.raises or _RAISE in code.co_code[::2]
+        if package in self._packages or stacks.origin(code.co_filename) == "user":
+            names = bytecode.names_in(code)
+            if "input" in names and bytecode.is_only_attribute_of("state", "input", code):
+                names -= {"input"}  # It is a field, which asks nobody.
+            self.names |= names
+            self.raises = self.raises or bytecode.raises(code)
             self.add([*named_by(function), *(function.__defaults__ or ())], given=False)
-
-
-def _input_is_a_field(code: CodeType) -> bool:
-    """Tell whether `input` appears only as `state.input`, which asks nobody."""
-    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    if "input" not in code.co_names or any("input" in names for names in inner):
-        return False
-    steps = pairwise(dis.get_instructions(code))
-    return all(owner.argval == "state" for owner, step in steps if step.argval == "input")

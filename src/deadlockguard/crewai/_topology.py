@@ -1,25 +1,29 @@
-"""Reads a CrewAI crew or Flow into a topology."""
+"""Reads a CrewAI crew or Flow into a topology.
+
+It needs nothing from the rest of the adapter, so it also works on releases that cannot be guarded.
+Names and prompts are read as they were written, before a kickoff's inputs were filled in, because
+findings quote them and are logged.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from enum import Enum
 from typing import Any
 
 from crewai import Crew, Process, Task
 from crewai.agents.agent_builder.base_agent import BaseAgent
-from crewai.flow.runtime import Flow
+from crewai.flow.flow import Flow
 from crewai.tasks.conditional_task import ConditionalTask
 
 from deadlockguard._model.topology import Habits, Topology
 from deadlockguard._static.code import place_of
-from deadlockguard._static.crews import CrewPlan, CrewTask, crew_topology
-from deadlockguard._static.flows import FlowMethod, flow_topology
+from deadlockguard._static.crews import CrewLayout, CrewTask, crew_topology
+from deadlockguard._static.flows import Condition, FlowMethod, flow_topology
 from deadlockguard._static.returns import Instance, Known, Vague, returned_by
 from deadlockguard._static.uses import uses
-from deadlockguard.crewai import _compat
 
 _NAME_WORDS = 6
 _LABEL = str | int | Enum | None
@@ -34,7 +38,7 @@ def read(app: object) -> Topology | None:
         topology = read_crew(app)
     elif isinstance(app, BaseAgent):
         topology = Topology("dependencies", [])
-    elif issubclass(app if isinstance(app, type) else type(app), Flow):
+    elif hasattr(app, "flow_definition") or Flow in _class_of(app).__mro__:
         topology = read_flow(app)
     else:
         return None
@@ -43,11 +47,24 @@ def read(app: object) -> Topology | None:
     return topology
 
 
+def _class_of(app: object) -> type:
+    return app if isinstance(app, type) else type(app)
+
+
+def _as_written(member: object, field: str) -> str:
+    return str(getattr(member, f"_original_{field}", None) or getattr(member, field))
+
+
+def _prompt(member: object, *fields: str) -> str:
+    return "\n\n".join(_as_written(member, field) for field in fields)
+
+
 def task_name(task: Task) -> str:
     """Return the task's name or, if it has none, the first words of its description."""
-    if task.name and task.name != task.description:
+    description = _as_written(task, "description")
+    if task.name and task.name not in (task.description, description):
         return task.name
-    return " ".join(task.description.split(maxsplit=_NAME_WORDS)[:_NAME_WORDS])
+    return " ".join(description.split(maxsplit=_NAME_WORDS)[:_NAME_WORDS])
 
 
 def agents_of(crew: Crew) -> list[Any]:
@@ -60,7 +77,7 @@ def read_crew(crew: Crew) -> Topology:
     outsiders = [t for context in reads.values() for t in context or () if id(t) not in reads]
     names = _distinct((id(task), task_name(task)) for task in [*crew.tasks, *outsiders])
     agents = {id(agent): agent for agent in agents_of(crew)}
-    roles = _distinct((key, agent.role.strip()) for key, agent in agents.items())
+    roles = _distinct((key, _as_written(agent, "role").strip()) for key, agent in agents.items())
     tasks: dict[int, CrewTask] = {}
     for task in crew.tasks:
         context = reads[id(task)]
@@ -73,11 +90,13 @@ def read_crew(crew: Crew) -> Topology:
                 roles.get(id(task.agent)),
                 bool(task.async_execution),
                 isinstance(task, ConditionalTask),
-                f"{task.description}\n\n{task.expected_output}",
+                _prompt(task, "description", "expected_output"),
             ),
         )
-    prompts = {roles[key]: f"{a.role}\n\n{a.goal}\n\n{a.backstory}" for key, a in agents.items()}
-    return crew_topology(CrewPlan([*tasks.values()], prompts, crew.process == Process.hierarchical))
+    prompts = {roles[key]: _prompt(a, "role", "goal", "backstory") for key, a in agents.items()}
+    return crew_topology(
+        CrewLayout([*tasks.values()], prompts, crew.process == Process.hierarchical)
+    )
 
 
 def _distinct(named: Iterable[tuple[int, str]]) -> dict[int, str]:
@@ -92,40 +111,93 @@ def _distinct(named: Iterable[tuple[int, str]]) -> dict[int, str]:
 
 def read_flow(flow: Any) -> Topology:
     """Return the topology of a Flow class or instance."""
-    cls = flow if isinstance(flow, type) else type(flow)
-    definition = _compat.definition(flow)
-    methods = [_read_method(cls, name, method) for name, method in definition.methods.items()]
-    resumable = bool(definition.persist or (flow is not cls and flow.persistence))
-    topology = flow_topology(methods, resumable)
-    declared = topology.habits
+    cls: Any = _class_of(flow)
+    if hasattr(cls, "flow_definition"):
+        # An instance that was made from a file has a definition of its own.
+        definition = (
+            flow is not cls and getattr(flow, "_definition", None)
+        ) or cls.flow_definition()
+        declared, persists = _defined_methods(definition), bool(definition.persist)
+    else:
+        declared, persists = _registered_methods(cls), False
+    stored = getattr(flow, "persistence", None) or getattr(flow, "_persistence", None)
+    topology = flow_topology(
+        [_with_code(cls, method) for method in declared],
+        resumable=persists or (flow is not cls and bool(stored)),
+        or_fires_once=hasattr(cls, "flow_definition") or hasattr(cls, "_clear_or_listeners"),
+    )
+    known = topology.habits
 
     def habits(node: str) -> Habits:
-        names, raises, reads_terminal = uses([_compat.flow_function(cls, node)], owner=cls)
-        pauses = declared(node).pauses or reads_terminal or not names.isdisjoint(_ASKING)
+        names, raises, reads_terminal, _ = uses([_function(cls, node)], owner=cls)
+        pauses = known(node).pauses or reads_terminal or not names.isdisjoint(_ASKING)
         return Habits(pauses, raises=raises)
 
     topology.habits = habits
     return topology
 
 
-def _read_method(cls: type, name: str, definition: Any) -> FlowMethod:
-    function = _compat.flow_function(cls, name)
-    feedback = definition.human_feedback
-    method = FlowMethod(
-        name,
-        definition.start,
-        definition.listen,
-        definition.router,
-        declared=tuple(definition.emit or ()),
-        asks_person=feedback is not None,
-        place=place_of(function),
+def _defined_methods(definition: Any) -> Iterator[FlowMethod]:
+    for name, method in definition.methods.items():
+        feedback = method.human_feedback
+        yield FlowMethod(
+            name,
+            method.start,
+            method.listen,
+            method.router,
+            returns=tuple((feedback and feedback.emit) or ()),
+            declared=tuple(method.emit or ()),
+            asks_person=feedback is not None,
+        )
+
+
+def _registered_methods(cls: Any) -> Iterator[FlowMethod]:
+    """Read the tables in which a Flow class kept its methods until late in CrewAI 1.14."""
+    for name in dict.fromkeys([*cls._start_methods, *cls._listeners]):
+        feedback = getattr(getattr(cls, name, None), "__human_feedback_config__", None)
+        condition = _condition(cls._listeners[name]) if name in cls._listeners else None
+        is_start = name in cls._start_methods
+        yield FlowMethod(
+            name,
+            (condition or True) if is_start else None,
+            None if is_start else condition,
+            name in cls._routers,
+            returns=tuple((feedback and feedback.emit) or ()),
+            asks_person=feedback is not None,
+            # The earliest of these releases runs every start at the kickoff.
+            may_start=is_start,
+        )
+
+
+def _condition(old: Any) -> Condition:
+    """Such a table holds a name, a pair of "AND" or "OR" and names, or a dict that may nest."""
+    if isinstance(old, str):
+        return str(old)
+    kind, parts = (
+        (old["type"], old.get("conditions") or old["methods"]) if type(old) is dict else old
     )
-    if feedback and feedback.emit:
-        return replace(method, returns=tuple(feedback.emit), read=True)
-    if not definition.router:
+    return _condition(parts[0]) if len(parts) == 1 else {kind.lower(): [*map(_condition, parts)]}
+
+
+def _function(cls: type, name: str) -> object:
+    method: Any = getattr(cls, name, None)
+    while hasattr(method, "unwrap"):
+        method = method.unwrap()
+    return method
+
+
+def _with_code(cls: type, method: FlowMethod) -> FlowMethod:
+    """Add where the method is written and, for a router, the labels that its code returns."""
+    function = _function(cls, method.name)
+    method = replace(method, place=place_of(function))
+    if method.returns:  # A person's feedback picks one of these.
+        return replace(method, read=True)
+    if not method.is_router:
         return method
     values = returned_by(function, [Known(Instance(cls)), Vague.ANYTHING])
     known = [v.value for v in values if isinstance(v, Known) and isinstance(v.value, _LABEL)]
     labels = [value.value if isinstance(value, Enum) else value for value in known]
     returns = tuple(None if label is None else str(label) for label in labels)
-    return replace(method, returns=returns, read=len(known) == len(values) and feedback is None)
+    return replace(
+        method, returns=returns, read=len(known) == len(values) and not method.asks_person
+    )

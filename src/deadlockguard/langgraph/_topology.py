@@ -27,6 +27,7 @@ from deadlockguard.langgraph._topology_code import (
     is_graph,
     is_plain,
     is_prebuilt,
+    mentions_command,
     result_maker,
 )
 from deadlockguard.langgraph._topology_routes import Decision, possible_returns
@@ -41,11 +42,16 @@ def is_readable(app: object) -> bool:
 
 def read_graph(app: Any) -> Topology:
     """Return the topology of `app`, with those of its subgraphs as children."""
-    return _Level(app, {}).topology
+    return _GraphReader(app, {}).topology
 
 
 def _key(app: object) -> int:
     return id(getattr(app, "builder", app))
+
+
+def _handler_of(spec: object) -> Any:
+    """Nodes have error handlers from LangGraph 1.2."""
+    return getattr(spec, "error_handler_node", None)
 
 
 def _allowed_by_guard(app: object) -> tuple[str, ...]:
@@ -54,18 +60,19 @@ def _allowed_by_guard(app: object) -> tuple[str, ...]:
     return settings.allow if settings else ()
 
 
-class _Level:
-    """Reads one graph. `levels` holds those met so far, since subgraphs are shared and recur."""
+class _GraphReader:
+    """Reads one graph. `readers` holds those met so far, since subgraphs are shared and recur."""
 
-    def __init__(self, app: Any, levels: dict[int, _Level]) -> None:
-        levels[_key(app)] = self
-        self._levels = levels
+    def __init__(self, app: Any, readers: dict[int, _GraphReader]) -> None:
+        readers[_key(app)] = self
+        self._readers = readers
         self._compiled = None if isinstance(app, StateGraph) else app
         self._builder: Any = getattr(app, "builder", None) if self._compiled else app
         self._specs = self._nodes_in_use(self._builder.nodes if self._builder else {})
-        # By function, since many nodes may share one.
+        # These are kept by function, since many nodes may share one.
         self._returns: dict[tuple[int, ...], list[Value]] = {}
-        self._habits: dict[tuple[int, ...], tuple[Habits, bool]] = {}
+        self._habits: dict[tuple[int, ...], Habits] = {}
+        self._commands: dict[tuple[int, ...], bool] = {}
         self.hands_over: list[Value] = []
         self.topology = Topology(
             "graph",
@@ -85,11 +92,12 @@ class _Level:
         if not self._compiled:
             return specs
         # The builder may have grown since, and a default error handler may have no node to serve.
-        handlers = {spec.error_handler_node for spec in specs.values()}
+        handlers = {_handler_of(spec) for spec in specs.values()}
         return {
             name: spec
             for name, spec in specs.items()
-            if name in self._compiled.nodes and (not spec.is_error_handler or name in handlers)
+            if name in self._compiled.nodes
+            and (name in handlers or not getattr(spec, "is_error_handler", False))
         }
 
     def _read_edges(self) -> None:
@@ -107,10 +115,10 @@ class _Level:
 
     def _read_node(self, name: str, spec: Any) -> None:
         topology = self.topology
-        if spec.defer:
+        if getattr(spec, "defer", False):
             topology.deferred.add(name)
-        if spec.error_handler_node in self._specs:
-            topology.handlers[name] = spec.error_handler_node
+        if (handler := _handler_of(spec)) in self._specs:
+            topology.handlers[name] = handler
         maker = result_maker(spec.runnable)
         direct = is_graph(maker)
         functions = [] if direct else functions_of(maker)
@@ -130,8 +138,8 @@ class _Level:
             self._read_subgraphs(name, graphs, decision)
         declared = [*(spec.ends or ())]
         self._check_declared(name, declared)
-        self._report_strays(name, f"{name} sends the run to", decision, functions)
-        suspect = not decision.read and self._inspect(name)[1]
+        self._report_unknown(name, f"{name} sends the run to", decision, functions)
+        suspect = not decision.read and self._mentions_command(name)
         if declared or decision.jumps or suspect:
             topology.commanding.add(name)
         # An unreadable node that nothing follows may well be routing by a Command.
@@ -139,11 +147,13 @@ class _Level:
         self._add(name, decision.route(declared, open_if_unread=suspect or decision.jumps or last))
 
     def _read_subgraphs(self, name: str, graphs: list[Any], decision: Decision) -> None:
-        levels = [self._levels.get(_key(graph)) or _Level(graph, self._levels) for graph in graphs]
-        self.topology.children[name] = [level.topology for level in levels]
-        for goto in (goto for level in levels for goto in level.hands_over):
+        readers = [
+            self._readers.get(_key(graph)) or _GraphReader(graph, self._readers) for graph in graphs
+        ]
+        self.topology.children[name] = [reader.topology for reader in readers]
+        for goto in (goto for reader in readers for goto in reader.hands_over):
             decision.add(goto)
-        if self._inspect(name)[0].leaves:
+        if self._code_habits(name).leaves:
             decision.read = False
             decision.jumps = True
 
@@ -154,7 +164,7 @@ class _Level:
 
     @cached_property
     def _mapped(self) -> set[tuple[int, object]]:
-        """Each router function with each label that any of its maps has."""
+        """Pair each router function with each label that any of its maps has."""
         return {
             (id(f), key) for _, b, code in self._routers() for f in code for key in b.ends or ()
         }
@@ -168,9 +178,9 @@ class _Level:
             decision = Decision(self._specs, branch.ends, is_router=True)
             for value in self._returns_of(functions):
                 decision.add(value)
-            if decision.strays:
+            if decision.unknown:
                 subject = f"The router after {source} returns"
-                self._report_strays(source, subject, decision, functions)
+                self._report_unknown(source, subject, decision, functions)
             self.topology.routed.add(source)
             self._add(source, decision.route(declared, open_if_unread=True))
 
@@ -186,11 +196,11 @@ class _Level:
                 finding = self.topology.finding("unknown-target", "error", [node], message, fix)
                 self.topology.findings.append(finding)
 
-    def _report_strays(
+    def _report_unknown(
         self, node: str, subject: str, decision: Decision, functions: list[object]
     ) -> None:
         function = functions[0] if functions else None
-        for label, (raises, certain) in decision.strays.items():
+        for label, (raises, certain) in decision.unknown.items():
             # A router that several nodes share may return this label only after another one.
             is_error = raises and certain and (id(function), label) not in self._mapped
             if not is_error and is_prebuilt(function):  # It serves more graphs than this one.
@@ -222,11 +232,21 @@ class _Level:
             self._returns[key] = possible_returns(functions)
         return self._returns[key]
 
-    def _inspect(self, node: str) -> tuple[Habits, bool]:
+    def _code_of(self, node: str) -> list[object]:
         runnables = [branch.path for branch in self._builder.branches.get(node, {}).values()]
         if node in self._specs:
             runnables.append(self._specs[node].runnable)
-        code = [part for runnable in runnables for part in functions_of(runnable) or [runnable]]
+        return [part for runnable in runnables for part in functions_of(runnable) or [runnable]]
+
+    def _mentions_command(self, node: str) -> bool:
+        code = self._code_of(node)
+        key = tuple(map(id, code))
+        if key not in self._commands:
+            self._commands[key] = mentions_command(code)
+        return self._commands[key]
+
+    def _code_habits(self, node: str) -> Habits:
+        code = self._code_of(node)
         key = tuple(map(id, code))
         if key not in self._habits:
             self._habits[key] = habits_of(code)
@@ -235,7 +255,7 @@ class _Level:
     def _habits_of(self, node: str) -> Habits:
         if not self._builder:
             return Habits()
-        habits = self._inspect(node)[0]
+        habits = self._code_habits(node)
         if graph := self._compiled:
             stops = graph.interrupt_before_nodes, graph.interrupt_after_nodes
             if any(names == "*" or node in names for names in stops):

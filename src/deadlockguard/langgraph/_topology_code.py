@@ -1,18 +1,20 @@
 """Finds the user's code inside LangChain's and LangGraph's runnables."""
 
-from collections.abc import Iterable
-from types import FunctionType
+import sys
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableSequence
 from langchain_core.runnables.base import RunnableBindingBase
-from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import Command, interrupt
 
+from deadlockguard._cpython.bytecode import returns_only_data
 from deadlockguard._model.topology import Habits
-from deadlockguard._static.code import named_by, returns_only_data, unwrapped
-from deadlockguard._static.uses import uses
+from deadlockguard._static.code import named_by, unwrapped
+from deadlockguard._static.uses import mentions, uses
 
 _PAUSING = {"interrupt", "GraphInterrupt", "NodeInterrupt"}
 _LEAVING = {"PARENT", Command.PARENT, "ParentCommand"}
@@ -33,9 +35,15 @@ def is_graph(thing: object) -> bool:
     return Pregel in type(thing).__mro__
 
 
+def _is_tool_node(thing: object) -> bool:
+    """The package is not imported for this: it is a separate one, and may not match LangGraph."""
+    module = sys.modules.get("langgraph.prebuilt.tool_node")
+    return getattr(module, "ToolNode", None) in type(thing).__mro__
+
+
 def functions_of(runnable: Any) -> list[object]:
     """Return the sync and async functions that make `runnable`'s result; none if unknown."""
-    if ToolNode in type(runnable).__mro__:
+    if _is_tool_node(runnable):
         return []
     func, afunc = _field(runnable, "func"), _field(runnable, "afunc")
     if func is None or afunc is None:
@@ -44,7 +52,7 @@ def functions_of(runnable: Any) -> list[object]:
 
 
 def _field(runnable: object, name: str) -> object:
-    """Without `__getattr__`, which a wrapping runnable passes on, and which may raise."""
+    """This avoids `__getattr__`, which a wrapping runnable passes on, and which may raise."""
     return getattr(runnable, "__dict__", {}).get(name)
 
 
@@ -58,6 +66,43 @@ def is_prebuilt(function: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith(_FRAMEWORKS)
 
 
+def code_alone(function: object) -> FunctionType | None:
+    """Return a function of the framework's own without its closure, and None for any other.
+
+    A graph factory makes such functions anew for each request. What is read from their code alone
+    holds for all of them, so it is read once. The user's functions are read each time, because the
+    helpers that they call may have been redefined, as happens in a notebook.
+    """
+    function = function.__func__ if type(function) is MethodType else function
+    if type(function) is not FunctionType:
+        return None
+    module = function.__globals__.get("__name__")
+    if module != function.__module__ or not str(module).startswith(("langchain.", "langgraph.")):
+        return None
+    return _without_closure(function.__code__, module)
+
+
+@lru_cache(maxsize=1024)
+def _without_closure(code: CodeType, module: str) -> FunctionType:
+    empty = tuple(CellType() for _ in code.co_freevars)
+    return FunctionType(code, vars(sys.modules[module]), closure=empty)
+
+
+def mentions_command(runnables: list[object]) -> bool:
+    return mentions("Command", runnables, _parts)
+
+
+def used_by(functions: list[object], is_boundary: Callable[[object], bool]) -> list[object]:
+    """Return all that these functions reach by name. The search does not enter a boundary."""
+
+    def parts(thing: object) -> Iterable[object]:
+        if is_boundary(thing):
+            return [None]
+        return [result_maker(thing), None] if Runnable in type(thing).__mro__ else ()
+
+    return uses(functions, parts).objects
+
+
 def graphs_named_by(functions: list[object]) -> list[Any]:
     graphs: list[object] = []
     for function in functions:
@@ -66,11 +111,11 @@ def graphs_named_by(functions: list[object]) -> list[Any]:
     return graphs
 
 
-def habits_of(runnables: list[object]) -> tuple[Habits, bool]:
-    """Return what the code in `runnables` may do, and whether it mentions `Command`."""
-    names, raises, reads_terminal = uses(runnables, _parts)
+def habits_of(runnables: list[object]) -> Habits:
+    """Return what the code in `runnables` may do."""
+    names, raises, reads_terminal, _ = uses(runnables, _parts)
     pauses = reads_terminal or not names.isdisjoint(_PAUSING)
-    return Habits(pauses, not names.isdisjoint(_LEAVING), raises), "Command" in names
+    return Habits(pauses, not names.isdisjoint(_LEAVING), raises)
 
 
 def _parts(thing: Any) -> Iterable[object]:
@@ -83,7 +128,7 @@ def _parts(thing: Any) -> Iterable[object]:
         return [*(spec.runnable for spec in builder.nodes.values()), *routers, *stops]
     if Runnable not in type(thing).__mro__:
         return ()
-    if ToolNode in type(thing).__mro__:
+    if _is_tool_node(thing):
         wrappers = [value for value in vars(thing).values() if type(value) is FunctionType]
         return [*thing.tools_by_name.values(), *wrappers, None]
     if functions := functions_of(thing):

@@ -3,6 +3,8 @@
 from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import lru_cache
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from langgraph.constants import END, START
@@ -10,11 +12,12 @@ from langgraph.types import Command, Send
 
 from deadlockguard._model.topology import Option, Route
 from deadlockguard._static.returns import Built, Items, Known, Vague, Value, returned_by
+from deadlockguard.langgraph._topology_code import code_alone
 
 _LABELS = (str, int, Enum, type(None))
 
 
-class Stray(NamedTuple):
+class UnknownLabel(NamedTuple):
     """A label that leads nowhere."""
 
     raises: bool
@@ -29,7 +32,7 @@ class Decision:
     path_map: Mapping[Hashable, str] | None = None
     is_router: bool = False
     options: dict[Option, None] = field(default_factory=dict)
-    strays: dict[Hashable, Stray] = field(default_factory=dict)
+    unknown: dict[Hashable, UnknownLabel] = field(default_factory=dict)
     read: bool = True
     several: bool = False
     """Some return is a list whose items are not all known."""
@@ -104,16 +107,16 @@ class Decision:
         elif label is None:  # Mostly the end of an if-elif chain that is in fact complete.
             return ()
         elif path_map or (self.is_router and label == (END if sent else START)):
-            return self._stray(label, Stray(True, value.certain))
+            return self._unknown(label, UnknownLabel(True, value.certain))
         if label == END:
             return ()
         name = label if sent else f"{label}"  # LangGraph formats it into a channel's name.
         if name not in self.nodes:
-            return self._stray(label, Stray(False, value.certain))
+            return self._unknown(label, UnknownLabel(False, value.certain))
         return (name,)
 
-    def _stray(self, label: Hashable, stray: Stray) -> Option:
-        self.strays[label] = max(stray, self.strays.get(label, stray))
+    def _unknown(self, label: Hashable, stray: UnknownLabel) -> Option:
+        self.unknown[label] = max(stray, self.unknown.get(label, stray))
         return ()
 
     def route(self, declared: Iterable[str], *, open_if_unread: bool) -> Route:
@@ -137,4 +140,16 @@ class Decision:
 def possible_returns(functions: list[object]) -> list[Value]:
     if not functions:
         return [Vague.ANYTHING]
-    return [v for f in functions for v in returned_by(f, [Vague.DATA], (Command, Send))]
+    return [value for function in functions for value in _returns_of(function)]
+
+
+def _returns_of(function: object) -> list[Value]:
+    if bare := code_alone(function):
+        return _returns_of_code(bare, is_method=type(function) is MethodType)
+    return returned_by(function, [Vague.DATA], (Command, Send))
+
+
+@lru_cache(maxsize=1024)
+def _returns_of_code(function: FunctionType, is_method: bool) -> list[Value]:
+    args = [Vague.ANYTHING, Vague.DATA] if is_method else [Vague.DATA]
+    return returned_by(function, args, (Command, Send))

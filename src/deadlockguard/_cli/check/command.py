@@ -11,7 +11,8 @@ from pathlib import Path
 from deadlockguard._api.validation import report_on
 from deadlockguard._cli.check import mermaid, targets
 from deadlockguard._cli.check.formats import FORMATS, Results
-from deadlockguard._cli.check.subject import BadInput, Subject
+from deadlockguard._cli.check.search import Found, Importable
+from deadlockguard._cli.check.subject import BadTarget, NotChecked, Subject
 from deadlockguard._cli.check.timeouts import missing_timeouts
 from deadlockguard._model.findings import Finding, Report
 from deadlockguard._model.text import printable
@@ -33,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow", action="append", default=[], choices=RULES, metavar="RULE", help="let RULE pass")
     add("--require-timeouts", action="store_true", help="fail on any node or task with no deadline")
     add(
+        "--skip-unknown",
+        action="store_true",
+        help="pass over a named file that belongs to another tool, as a pre-commit hook must",
+    )
+    add(
         "--draw",
         nargs="?",
         const="-",
@@ -48,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         args.draw = "-"
     results = Results(args.strict)
     checked = []
-    for subject in _subjects(args.targets or ["."], results):
+    for subject in _subjects(args.targets or ["."], args.skip_unknown, results):
         findings = report_on(subject.topology, acyclic=args.acyclic, allow=args.allow).findings
         if args.require_timeouts:
             with _noting_problems(results):
@@ -66,28 +72,45 @@ def run(args: argparse.Namespace) -> int:
     return results.status
 
 
-def _subjects(words: list[str], results: Results) -> list[Subject]:
+def _subjects(words: list[str], skip_unknown: bool, results: Results) -> list[Subject]:
     """Read every target that can be read, so that one bad file hides no other's findings."""
-    expanded: list[str] = []
+    expanded: list[Found] = []
     for word in words:
         with _noting_problems(results):
-            expanded += targets.expand(word)
+            expanded += targets.expand(word, skip_unknown)
     subjects: dict[tuple[str, str], Subject] = {}
+    passed_over: list[NotChecked] = []
+    imported: set[str] = set()
     for target in dict.fromkeys(expanded):
         with _noting_problems(results):
             for read in targets.read(target):
-                if isinstance(read, BadInput):
+                if isinstance(read, BadTarget):
                     results.problems.append(str(read))
+                elif isinstance(read, NotChecked):
+                    passed_over.append(read)
                 else:
                     subjects[read.name, read.place.file] = read
+                    imported |= _imported_files() if read.app is not None else set()
+    results.not_checked = [
+        str(each)
+        for each in passed_over
+        if not each.unless_imported or str(each.unless_imported.resolve()) not in imported
+    ]
+    if not subjects and not results.problems and any(isinstance(t, Importable) for t in expanded):
+        results.problems.append("Nothing could be checked.")
     return list(subjects.values())
+
+
+def _imported_files() -> set[str]:
+    modules = list(sys.modules.values())
+    return {str(getattr(module, "__dict__", {}).get("__file__")) for module in modules}
 
 
 @contextmanager
 def _noting_problems(results: Results) -> Iterator[None]:
     try:
         yield
-    except BadInput as problem:
+    except BadTarget as problem:
         results.problems.append(str(problem))
 
 
@@ -108,4 +131,4 @@ def _write(chart: str, file: str) -> None:
             f"```mermaid\n{chart}```\n" if file.endswith(".md") else chart, "utf-8"
         )
     except OSError as error:
-        raise BadInput(f"--draw: cannot write {file}: {error.strerror}.") from error
+        raise BadTarget(f"--draw: cannot write {file}: {error.strerror}.") from error

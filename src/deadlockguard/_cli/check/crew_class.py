@@ -1,14 +1,25 @@
 """Reads, without running it, the `@CrewBase` class that a config folder belongs to."""
 
 import ast
-import warnings
+import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from deadlockguard._cli.check.python_files import last_name, methods_with, statements
+
+_CREW_BASE = re.compile(b"CrewBase")
+
+
+class TaskMethod(NamedTuple):
+    #: Its entry in `tasks.yaml`.
+    key: str
+    #: The fields of a `CrewTask` that its code sets, and that win over the entry's.
+    fields: dict[str, Any]
 
 
 class CrewClass(NamedTuple):
-    tasks: dict[str, str]
-    """The key in `tasks.yaml` of each `@task` method, in the order in which they run."""
+    #: The `@task` methods by name, in the order in which they run.
+    tasks: dict[str, TaskMethod]
     agents: set[str]
 
 
@@ -17,31 +28,15 @@ def crew_class(config: Path) -> CrewClass:
     classes = [
         node
         for path in sorted(config.resolve().parent.glob("*.py"))
-        for node in _statements(path)
-        if isinstance(node, ast.ClassDef) and _methods(node, "task")
+        for node in statements(path, _CREW_BASE)
+        if isinstance(node, ast.ClassDef) and methods_with(node, "task")
     ]
     if len(classes) != 1:
         return CrewClass({}, set())
-    tasks = {method.name: _config_key(method) for method in _methods(classes[0], "task")}
-    return CrewClass(tasks, {method.name for method in _methods(classes[0], "agent")})
-
-
-def _statements(path: Path) -> list[ast.stmt]:
-    try:
-        source = path.read_bytes()
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source).body if b"CrewBase" in source else []
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return []
-
-
-def _methods(cls: ast.ClassDef, decorator: str) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
-    return [
-        node
-        for node in cls.body
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-        and any(getattr(d, "id", getattr(d, "attr", "")) == decorator for d in node.decorator_list)
-    ]
+    methods = methods_with(classes[0], "task")
+    names = {method.name for method in methods}
+    tasks = {m.name: TaskMethod(_config_key(m), _fields_set(m, names)) for m in methods}
+    return CrewClass(tasks, {method.name for method in methods_with(classes[0], "agent")})
 
 
 def _config_key(method: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
@@ -50,3 +45,16 @@ def _config_key(method: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
             case ast.Subscript(ast.Attribute(attr="tasks_config"), ast.Constant(str(key))):
                 return key
     return method.name
+
+
+def _fields_set(method: ast.AST, tasks: set[str]) -> dict[str, Any]:
+    calls = [node for node in ast.walk(method) if isinstance(node, ast.Call)]
+    made = [call for call in calls if last_name(call.func) == "Task"]
+    fields: dict[str, Any] = {}
+    for keyword in made[0].keywords if len(made) == 1 else ():
+        match keyword.arg, keyword.value:
+            case "context", ast.List(items) if items and tasks.issuperset(map(last_name, items)):
+                fields["context"] = [*map(last_name, items)]
+            case "async_execution", ast.Constant(True):
+                fields["is_async"] = True
+    return fields

@@ -9,11 +9,18 @@ from deadlockguard._cli.check.documents import Entries, load, load_mapping
 from deadlockguard._cli.check.subject import Subject
 from deadlockguard._model.findings import listed
 from deadlockguard._model.topology import Place
-from deadlockguard._static.crews import CrewPlan, CrewTask, crew_topology
+from deadlockguard._static.crews import CrewLayout, CrewTask, crew_topology
 from deadlockguard._static.flows import FlowMethod, flow_topology
 
 _MOST_CONDITION_PARTS = 1000
 _MOST_CONDITION_DEPTH = 50
+#: CrewAI adds these to a Flow that has a `conversational` block. A model picks the router's label.
+_CONVERSATIONAL = (
+    FlowMethod("route_conversation", start=True, is_router=True),
+    FlowMethod("converse_turn", listen="converse"),
+    FlowMethod("end_conversation", listen="end"),
+    FlowMethod("answer_from_history_turn", listen="answer_from_history"),
+)
 
 
 def read_yaml_crew(path: Path) -> Subject:
@@ -46,8 +53,8 @@ def read_yaml_agents(path: Path) -> Subject:
     return Subject(str(path), crew_topology(_yaml_plan([], agents)), agents.place)
 
 
-def _yaml_plan(tasks: list[CrewTask], agents: Entries) -> CrewPlan:
-    return CrewPlan(
+def _yaml_plan(tasks: list[CrewTask], agents: Entries) -> CrewLayout:
+    return CrewLayout(
         tasks,
         {str(name): _prompt(agents.section(name)) for name in agents},
         settled=False,
@@ -58,10 +65,12 @@ def _yaml_plan(tasks: list[CrewTask], agents: Entries) -> CrewPlan:
 def _as_coded(tasks: list[CrewTask], code: CrewClass) -> list[CrewTask]:
     """A context names `@task` methods, which also set the order. They may have no YAML entry."""
     by_key = {task.name: task for task in tasks}
-    order = dict.fromkeys([*code.tasks.values(), *by_key])
+    keys = {name: method.key for name, method in code.tasks.items()}
+    for key, fields in code.tasks.values():
+        by_key[key] = replace(by_key.get(key) or CrewTask(key, None), **fields)
     return [
-        replace(task, context=task.context and [code.tasks.get(n, n) for n in task.context])
-        for task in (by_key.get(key) or CrewTask(key, None) for key in order)
+        replace(task, context=task.context and [keys.get(n, n) for n in task.context])
+        for task in map(by_key.__getitem__, dict.fromkeys([*keys.values(), *by_key]))
     ]
 
 
@@ -77,7 +86,7 @@ def read_json_crew(crew: Entries, folder: Path, name: str) -> Subject:
     if not tasks:
         raise crew.fault("tasks", "the crew has no tasks.")
     agents = dict(_json_agents(crew, folder))
-    plan = CrewPlan(
+    plan = CrewLayout(
         list(tasks.values()),
         {agent: _prompt(entries) for agent, entries in agents.items()},
         hierarchical=crew.get("process") == "hierarchical",
@@ -129,9 +138,12 @@ def _text(entries: Entries, *keys: str) -> str:
 def read_flow_file(flow: Entries, path: Path) -> Iterator[Subject]:
     """Read a declarative Flow, and then the crews that are written inside it."""
     methods = flow.section("methods")
-    if not methods:
-        raise flow.fault("methods", "the Flow has no methods.")
     read = [_method(str(name), methods.section(name), methods.place_of(name)) for name in methods]
+    is_declared = flow.get("conversational") is not None
+    if is_declared and _is_on(flow.section("conversational").get("enabled", True)):
+        read += (method for method in _CONVERSATIONAL if method.name not in methods)
+    if not read:
+        raise flow.fault("methods", "the Flow has no methods.")
     yield Subject(str(path), flow_topology(read, resumable=bool(flow.get("persist"))), flow.place)
     for name in methods:
         action = methods.section(name).section("do")

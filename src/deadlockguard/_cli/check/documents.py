@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from deadlockguard._cli.check.subject import BadInput
+from deadlockguard._cli.check.subject import BadTarget
 from deadlockguard._model.topology import Place
 
 _MOST_BYTES = 8 * 2**20
@@ -29,9 +29,9 @@ class Entries(dict[Any, Any]):
     def place_of(self, key: object) -> Place:
         return self.place._replace(line=self.key_lines.get(key, self.place.line))
 
-    def fault(self, key: object, message: str) -> BadInput:
+    def fault(self, key: object, message: str) -> BadTarget:
         file, line = self.place_of(key)
-        return BadInput(f"{file}:{line}: {message}")
+        return BadTarget(f"{file}:{line}: {message}")
 
     def typed(self, key: object, kind: type | tuple[type, ...], wanted: str) -> Any:
         """Return the value at `key`, or None. Refuse a value of another kind."""
@@ -48,31 +48,33 @@ class Entries(dict[Any, Any]):
 def load(path: Path) -> Any:
     try:
         if path.stat().st_size > _MOST_BYTES:
-            raise BadInput(f"{path}: the file is larger than the limit of {_MOST_BYTES >> 20} MiB.")
+            raise BadTarget(
+                f"{path}: the file is larger than the limit of {_MOST_BYTES >> 20} MiB."
+            )
         data = path.read_bytes()
         if path.suffix.lower() in (".yaml", ".yml"):
             return _load_yaml(data, str(path))
         return _load_json(data.decode(json.detect_encoding(data)), str(path))
     except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}.") from error
+        raise BadTarget(f"{path}: {error.strerror}.") from error
     except json.JSONDecodeError as error:
-        raise BadInput(f"{path}:{error.lineno}: not valid JSON: {error.msg}.") from error
+        raise BadTarget(f"{path}:{error.lineno}: not valid JSON: {error.msg}.") from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         template = " It looks like a template: check the file made from it." * (b"{%" in data)
-        raise BadInput(f"{path}:{line}: not valid YAML: {error.problem}.{template}") from error
+        raise BadTarget(f"{path}:{line}: not valid YAML: {error.problem}.{template}") from error
     except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
-        raise BadInput(f"{path}: not valid text ({error.reason}). Save it as UTF-8.") from error
+        raise BadTarget(f"{path}: not valid text ({error.reason}). Save it as UTF-8.") from error
     except RecursionError as error:
-        raise BadInput(f"{path}: nested too deeply.") from error
+        raise BadTarget(f"{path}: nested too deeply.") from error
     except ValueError as error:  # a date or a number that is out of range
-        raise BadInput(f"{path}: {error}.") from error
+        raise BadTarget(f"{path}: {error}.") from error
 
 
 def load_mapping(path: Path) -> Entries:
     content = load(path)
     if not isinstance(content, Entries):
-        raise BadInput(f"{path}: {'the file is empty' if content is None else 'not a mapping'}.")
+        raise BadTarget(f"{path}: {'the file is empty' if content is None else 'not a mapping'}.")
     return content
 
 
@@ -84,7 +86,7 @@ def _load_yaml(data: bytes, file: str) -> Any:
             super().flatten_mapping(node)
             self.entries += len(node.value)  # Merge keys can multiply a small file.
             if self.entries > _MOST_ENTRIES:
-                raise BadInput(f"{file}: more than the limit of {_MOST_ENTRIES:,} entries.")
+                raise BadTarget(f"{file}: more than the limit of {_MOST_ENTRIES:,} entries.")
 
     def construct(loader: Loader, node: Any) -> Entries:
         entries = Entries(Place(file, node.start_mark.line + 1))

@@ -13,7 +13,9 @@ class Results:
     strict: bool
     reports: list[tuple[str, Report]] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    """Targets that could not be checked, and why."""
+    """These targets could not be read, which fails the check."""
+    not_checked: list[str] = field(default_factory=list)
+    """These were found and passed over, which does not."""
 
     @property
     def total(self) -> Report:
@@ -38,11 +40,15 @@ def _summary(results: Results) -> list[str]:
     subject = (
         results.reports[0][0] if len(results.reports) == 1 else f"{len(results.reports)} targets"
     )
+    if results.not_checked:
+        counts += f", {len(results.not_checked)} not checked"
     return [f"Checked {printable(subject)}: {counts}."]
 
 
 def _text(results: Results) -> list[str]:
-    return [*(str(report) for _, report in results.reports if report.findings), *_summary(results)]
+    findings = (str(report) for _, report in results.reports if report.findings)
+    notes = (f"Not checked: {printable(note)}" for note in results.not_checked)
+    return [*findings, *notes, *_summary(results)]
 
 
 def _json(results: Results) -> list[str]:
@@ -55,13 +61,15 @@ def _json(results: Results) -> list[str]:
             for finding in report.findings
         ],
         "problems": results.problems,
+        "not_checked": results.not_checked,
     }
     return [json.dumps(document, indent=2)]
 
 
 def _github(results: Results) -> list[str]:
     problems = (f"::error title=deadlockguard::{_data(problem)}" for problem in results.problems)
-    return [*map(_annotation, results.total.findings), *problems, *_summary(results)]
+    notes = (f"::notice title=Not checked::{_data(note)}" for note in results.not_checked)
+    return [*map(_annotation, results.total.findings), *problems, *notes, *_summary(results)]
 
 
 def _annotation(finding: Finding) -> str:

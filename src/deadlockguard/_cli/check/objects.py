@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import inspect
 import sys
 import traceback
 from collections.abc import Iterator
@@ -14,13 +13,18 @@ from typing import Any
 
 from deadlockguard._api.validation import read_topology
 from deadlockguard._cli.check.documents import Entries
-from deadlockguard._cli.check.subject import BadInput, Subject
+from deadlockguard._cli.check.factories import call_factory
+from deadlockguard._cli.check.search import Importable
+from deadlockguard._cli.check.subject import BadTarget, NotChecked, Subject
+from deadlockguard._cpython.stacks import origin
 from deadlockguard._model.frameworks import framework_of
 from deadlockguard._model.topology import Place, Topology
-from deadlockguard.errors import InvalidGraphError
+from deadlockguard.errors import GuardError, InvalidGraphError
+
+_JAVASCRIPT = (".ts", ".mts", ".cts", ".js", ".mjs", ".cjs")
 
 
-def read_langgraph_json(config: Entries, path: Path) -> Iterator[Subject | BadInput]:
+def read_langgraph_json(config: Entries, path: Path) -> Iterator[Subject | BadTarget | NotChecked]:
     graphs = config.section("graphs")
     if not graphs:
         raise config.fault("graphs", "it lists no graphs.")
@@ -28,34 +32,58 @@ def read_langgraph_json(config: Entries, path: Path) -> Iterator[Subject | BadIn
     roots = [path.parent, *(path.parent / d for d in local if d.startswith("."))]
     for name, entry in graphs.items():
         target = entry.get("path") if isinstance(entry, Entries) else entry
+        if isinstance(target, str) and target.partition(":")[0].endswith(_JAVASCRIPT):
+            yield NotChecked(str(path), f"the graph {name}: it is written in JavaScript.")
+            continue
         if not isinstance(target, str) or ":" not in target:
             yield graphs.fault(name, f'graph {name} must be given as "./file.py:name".')
             continue
         try:
-            yield from read_objects(target, roots, name)
-        except BadInput as problem:
+            yield from read_objects(target, roots, name, is_served=True)
+        except BadTarget as problem:
             yield problem
 
 
-def read_objects(target: str, roots: list[Path], name: str | None = None) -> list[Subject]:
+def read_importable(found: Importable) -> list[Subject] | list[NotChecked]:
+    """It was not asked for by name, and may need a key or a package that this environment lacks."""
+    kind, path, line, name, _ = found.construct
+    module = ".".join(path.relative_to(found.root).with_suffix("").parts).removesuffix(".__init__")
+    _forget_namesake(module.partition(".")[0], found.root.resolve())
+    try:
+        return read_objects(f"{module}:{name}", [found.root], f"{path}:{name}", file=path)
+    except BadTarget as problem:
+        return [NotChecked(f"{path}:{line}", f"the {kind} {name}: {problem}")]
+
+
+def read_objects(
+    target: str,
+    roots: list[Path],
+    name: str | None = None,
+    *,
+    is_served: bool = False,
+    file: Path | None = None,
+) -> list[Subject]:
     """Read `module:attr` or `file.py:attr`. A file alone gives all that it defines."""
     source, _, attribute = (target, "", "") if target.endswith(".py") else target.rpartition(":")
-    place = Place(str(roots[0] / source) if source.endswith(".py") else source, None)
+    place = Place(str(file or (roots[0] / source if source.endswith(".py") else source)), None)
     try:
         with _running_user_code(target, roots):
             module = _import(source, roots[0])
-            apps = {name or target: _resolve(module, attribute)} if attribute else _defined(module)
+            if attribute:
+                apps = {name or target: _built(_resolve(module, attribute), attribute, is_served)}
+            else:
+                apps = _defined(module)
     except InvalidGraphError as refusal:  # A guarded graph validates itself as it is built.
         return [
             Subject(name or target, Topology("graph", [], findings=refusal.report.findings), place)
         ]
     if not apps:
-        raise BadInput(f"{target} defines no graph, crew or Flow. Name one, as in {target}:build.")
+        raise BadTarget(f"{target} defines no graph, crew or Flow. Name one, as in {target}:build.")
     place = Place(module.__file__ or source, None)
     try:
         return [Subject(title, read_topology(app), place, app) for title, app in apps.items()]
-    except (TypeError, ValueError) as error:
-        raise BadInput(f"{target}: {error}") from error
+    except (TypeError, ValueError, GuardError) as error:
+        raise BadTarget(f"{target}: {error}") from error
 
 
 @contextmanager
@@ -67,13 +95,13 @@ def _running_user_code(target: str, roots: list[Path]) -> Iterator[None]:
     try:
         with redirect_stdout(sys.stderr):
             yield
-    except (BadInput, InvalidGraphError):
+    except (BadTarget, InvalidGraphError):
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [f for f in frames if Path(f.filename).is_relative_to(roots[0].resolve())]
         where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        raise BadInput(
+        raise BadTarget(
             f"{target} failed to load{where}: {type(error).__name__}: {error}"
         ) from error
     finally:
@@ -85,7 +113,7 @@ def _import(source: str, root: Path) -> ModuleType:
         return importlib.import_module(source)
     path = (root / source).resolve()
     if not path.is_file():
-        raise BadInput(f"{root / source}: no such file.")
+        raise BadTarget(f"{root / source}: no such file.")
     parts, folder = [] if path.stem == "__init__" else [path.stem], path.parent
     while (folder / "__init__.py").is_file():  # Its relative imports need its package.
         parts, folder = [folder.name, *parts], folder.parent
@@ -106,22 +134,24 @@ def _import(source: str, root: Path) -> ModuleType:
     return module
 
 
-_folders: dict[str, Path] = {}
-
-
 def _forget_namesake(package: str, folder: Path) -> None:
     """Two projects in one check may each have a package called `agent`."""
-    if _folders.get(package, folder) != folder:
+    loaded = sys.modules.get(package)
+    places = [*getattr(loaded, "__path__", ()), getattr(loaded, "__file__", None)]
+    is_elsewhere = any(
+        place and origin(place) == "user" and not Path(place).is_relative_to(folder)
+        for place in places
+    )
+    if is_elsewhere and package != "__main__":
         for name in [name for name in sys.modules if name.partition(".")[0] == package]:
             del sys.modules[name]
-    if package not in sys.modules:
-        _folders[package] = folder
 
 
 def _is_app(value: Any) -> bool:
-    if isinstance(value, type):
-        return hasattr(value, "flow_definition") or hasattr(value, "is_crew_class")
-    return bool(framework_of(value)) and any(hasattr(value, a) for a in ("nodes", "kickoff"))
+    if isinstance(value, type) and hasattr(value, "is_crew_class"):
+        return True
+    marks = ("plot",) if isinstance(value, type) else ("nodes", "kickoff")  # Only a Flow plots.
+    return bool(framework_of(value)) and any(hasattr(value, mark) for mark in marks)
 
 
 def _defined(module: ModuleType) -> dict[str, object]:
@@ -133,7 +163,7 @@ def _defined(module: ModuleType) -> dict[str, object]:
     # A compiled graph knows more than its builder, and an instance more than its class.
     covered = {id(getattr(value, "builder", type(value))) for value in found.values()}
     return {
-        f"{module.__name__}:{name}": _built(value, name)
+        f"{module.__name__}:{name}": _built(value, name, is_served=False)
         for name, value in found.items()
         if id(value) not in covered
     }
@@ -141,39 +171,15 @@ def _defined(module: ModuleType) -> dict[str, object]:
 
 def _resolve(module: ModuleType, attribute: str) -> object:
     try:
-        value = reduce(getattr, attribute.split("."), module)
+        return reduce(getattr, attribute.split("."), module)
     except AttributeError:
         names = [name for name, value in vars(module).items() if _is_app(value)]
         hint = f" It has {', '.join(names)}." if names else ""
-        raise BadInput(f"{module.__name__} has no {attribute!r}.{hint}") from None
-    return _built(value, attribute)
+        raise BadTarget(f"{module.__name__} has no {attribute!r}.{hint}") from None
 
 
-def _built(value: Any, name: str) -> object:
-    """Call a `@CrewBase` class or a factory, which LangGraph's server would give a config."""
+def _built(value: Any, name: str, is_served: bool) -> object:
     if isinstance(value, type) and hasattr(value, "is_crew_class"):
         return value().crew()
-    if not inspect.isroutine(value):
-        return value
-    parameters = inspect.signature(value).parameters.values()
-    needed = [p.name for p in parameters if p.default is p.empty and "VAR" not in p.kind.name]
-    if needed and (len(needed) > 1 or ("conf" not in needed[0] and needed[0] != "cfg")):
-        raise BadInput(
-            f"{name} needs {', '.join(needed)}. Name a function that needs only a config."
-        )
-    result = value(**{parameter: {"configurable": {}} for parameter in needed})
-    if inspect.isawaitable(result) or hasattr(result, "__aenter__"):
-        import asyncio
-
-        return asyncio.run(_awaited(result))
-    if hasattr(result, "__enter__"):
-        with result as app:
-            return app
-    return result
-
-
-async def _awaited(result: Any) -> object:
-    if inspect.isawaitable(result):
-        return await result
-    async with result as app:
-        return app
+    is_factory = callable(value) and not _is_app(value)
+    return call_factory(value, name, is_served) if is_factory else value

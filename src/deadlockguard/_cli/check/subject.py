@@ -1,12 +1,25 @@
 """What a target turns into."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from deadlockguard._model.topology import Place, Topology
 
 
-class BadInput(Exception):
+class BadTarget(Exception):
     """A target that cannot be checked. The message names the cause."""
+
+
+class NotChecked(NamedTuple):
+    """Something that was found and passed over. It is reported, and fails no check."""
+
+    place: str
+    reason: str
+    #: A graph in this file counts as checked if another target imports the file.
+    unless_imported: Path | None = None
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.reason}"
 
 
 class Subject(NamedTuple):
@@ -15,6 +28,6 @@ class Subject(NamedTuple):
     name: str
     topology: Topology
     place: Place
-    """Where a finding is shown that has no place of its own."""
+    """A finding that has no place of its own is shown here."""
     app: object = None
-    """The live object. Config files have none."""
+    """This is the live object. Config files have none."""

@@ -2,7 +2,7 @@
 
 import importlib
 
-from deadlockguard._cli.check.subject import BadInput, Subject
+from deadlockguard._cli.check.subject import BadTarget, Subject
 from deadlockguard._model.findings import Finding
 from deadlockguard._model.frameworks import framework_of
 
@@ -12,7 +12,7 @@ def missing_timeouts(subject: Subject) -> list[Finding]:
     if framework is None:
         if not subject.topology.nodes:  # It was refused as it was built, and that is reported.
             return []
-        raise BadInput(
+        raise BadTarget(
             f"{subject.name}: config files alone cannot show a deadline. For --require-timeouts, "
             "name the guarded object, as module:attr or file.py:attr."
         )
@@ -20,7 +20,7 @@ def missing_timeouts(subject: Subject) -> list[Finding]:
     try:
         deadlines = adapter.deadlines(subject.app)
     except ValueError as error:  # A builder is compiled to see its deadlines.
-        raise BadInput(f"{subject.name} does not compile, so it has no deadlines.") from error
+        raise BadTarget(f"{subject.name} does not compile, so it has no deadlines.") from error
     return [
         subject.topology.finding(
             "no-timeout",

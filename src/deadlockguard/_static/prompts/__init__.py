@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from deadlockguard._model.findings import Finding, Report
-from deadlockguard._static.prompts.rings import Wait, rings
+from deadlockguard._static.prompts.rings import PromptWait, rings
 
 __all__ = ["lint_prompts"]
 
@@ -40,13 +40,13 @@ def _check(prompts: Mapping[str, str], llm: Any) -> None:
 
 
 # The readers are imported on first use, because compiling their patterns takes a while.
-def _by_model(prompts: Mapping[str, str], llm: Any) -> list[Wait] | None:
+def _by_model(prompts: Mapping[str, str], llm: Any) -> list[PromptWait] | None:
     from deadlockguard._static.prompts.model import ask_for_waits
 
     return ask_for_waits(prompts, llm)
 
 
-def _by_grammar(prompts: Mapping[str, str]) -> list[Wait]:
+def _by_grammar(prompts: Mapping[str, str]) -> list[PromptWait]:
     from deadlockguard._static.prompts.grammar import may_have_ring
 
     if not may_have_ring(prompts.values()):
@@ -56,7 +56,7 @@ def _by_grammar(prompts: Mapping[str, str]) -> list[Wait]:
     return read_waits(prompts)
 
 
-def _finding(ring: list[Wait]) -> Finding:
+def _finding(ring: list[PromptWait]) -> Finding:
     agents = [wait.agent for wait in ring]
     chain = [*agents, agents[0]]
     edges = "; ".join(f'{wait.agent} waits for {wait.awaited} ("{wait.quote}")' for wait in ring)

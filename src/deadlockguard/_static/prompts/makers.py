@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from deadlockguard._static.prompts.script import Step, job
+from deadlockguard._static.prompts.script import PromptClause, job
 from deadlockguard._static.prompts.words import APPROVE, SEND, pattern, stems, words
 
 # How strongly a word in a prompt says that the agent makes the thing.
@@ -36,7 +36,7 @@ _LIST = pattern(r",|\b(?:and|or)\b")
 class Makers:
     """What each agent makes, and what it only sets going and then waits for."""
 
-    def __init__(self, scripts: Mapping[str, list[Step]]) -> None:
+    def __init__(self, scripts: Mapping[str, list[PromptClause]]) -> None:
         self._weights: dict[str, Counter[str]] = defaultdict(Counter)
         self._launched = {agent: _launched(steps) for agent, steps in scripts.items()}
         for agent, steps in scripts.items():
@@ -75,11 +75,11 @@ def _noun(text: str) -> frozenset[str]:
     return stems(" ".join(said[-2:] if said and said[-1].endswith("s") else said[-1:]))
 
 
-def _launched(steps: list[Step]) -> frozenset[str]:
+def _launched(steps: list[PromptClause]) -> frozenset[str]:
     return stems(" ".join(run for s in steps if not s.wait for run in _LAUNCHES.findall(s.text)))
 
 
-def _products(agent: str, steps: list[Step]) -> dict[str, int]:
+def _products(agent: str, steps: list[PromptClause]) -> dict[str, int]:
     """Weigh the stems of an agent's work. What it waits for or works from is not its product."""
     weights = dict.fromkeys(stems(re.sub(r"(?:er|or)\b", "", " ".join(words(agent)))), _MAIN_WORK)
     main = job(steps)

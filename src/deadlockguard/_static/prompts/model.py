@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from deadlockguard._static.prompts.rings import Wait
+from deadlockguard._static.prompts.rings import PromptWait
 
 logger = logging.getLogger("deadlockguard")
 
@@ -29,7 +29,7 @@ waiting agent's prompt:
 {"waits": [{"agent": "...", "waits_for": "...", "quote": "..."}]}"""
 
 
-def ask_for_waits(prompts: Mapping[str, str], llm: Any) -> list[Wait] | None:
+def ask_for_waits(prompts: Mapping[str, str], llm: Any) -> list[PromptWait] | None:
     """Return the waits that `llm` finds, or None if its reply is not a list of waits."""
     team = json.dumps(dict(prompts), ensure_ascii=False, indent=1)
     reply = llm.invoke([("system", INSTRUCTIONS), ("human", team)])
@@ -38,11 +38,11 @@ def ask_for_waits(prompts: Mapping[str, str], llm: Any) -> list[Wait] | None:
         logger.warning("The model's reply is not a list of waits. Prompt lint ran offline instead.")
         return None
     texts = {agent: _one_line(prompt) for agent, prompt in prompts.items()}
-    waits: dict[str, list[Wait]] = defaultdict(list)
+    waits: dict[str, list[PromptWait]] = defaultdict(list)
     for agent, awaited, quote in claims:
         is_quoted = any(map(str.isalpha, quote)) and quote in texts.get(agent, "")
         if is_quoted and awaited in texts and awaited != agent:
-            waits[agent].append(Wait(agent, awaited, quote))
+            waits[agent].append(PromptWait(agent, awaited, quote))
         else:
             logger.warning("Ignored a wait of %r for %r that no prompt bears out.", agent, awaited)
     found = [wait for agent in prompts for wait in waits[agent]]

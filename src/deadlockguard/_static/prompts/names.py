@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import takewhile
 
-from deadlockguard._static.prompts.script import Step
+from deadlockguard._static.prompts.script import PromptClause
 from deadlockguard._static.prompts.words import pattern, stems, words
 
 PEOPLE = "human|person|user|operator|customer|client|owner|stakeholder|requester|someone|admin"
@@ -28,7 +28,7 @@ _TITLE = pattern(
 class Names:
     """What each agent is called. Spacing and case are ignored: `front_end` is "the frontend"."""
 
-    def __init__(self, scripts: Mapping[str, list[Step]]) -> None:
+    def __init__(self, scripts: Mapping[str, list[PromptClause]]) -> None:
         self._agents: dict[str, set[str]] = defaultdict(set)
         for agent in scripts:
             self._agents["".join(_name(agent))].add(agent)

@@ -8,7 +8,7 @@ until it is approved" holds up the publishing, and not the draft.
 from collections.abc import Container
 from typing import NamedTuple
 
-from deadlockguard._static.prompts.script import Step
+from deadlockguard._static.prompts.script import PromptClause
 from deadlockguard._static.prompts.words import SEND, likeness, pattern, stems
 
 _EVERYTHING = pattern(
@@ -54,10 +54,10 @@ def _is_last_step(text: str) -> bool:
     return bool(_LAST_STEP.search(text))
 
 
-class Gate:
+class WaitInContext:
     """The wait in `steps[at]`, and the work on either side of it."""
 
-    def __init__(self, steps: list[Step], at: int, gates: Container[Step]) -> None:
+    def __init__(self, steps: list[PromptClause], at: int, gates: Container[PromptClause]) -> None:
         self.step, self.before, self.after = steps[at], steps[:at], steps[at + 1 :]
         self.gates = gates  # the agent's waits for a teammate
         self.held = self._held()
@@ -102,7 +102,7 @@ class Gate:
             if step.verb.isdisjoint(self.work)
         )
 
-    def _held(self) -> list[Step]:
+    def _held(self) -> list[PromptClause]:
         """A wait that names no work holds up the clause beside it."""
         step = self.step
         if not step.action.strip() and step.text.lstrip().startswith("only"):
@@ -111,7 +111,7 @@ class Gate:
             return [step]
         return [step, *(s for s in self.after[:1] if not _ASIDE.search(s.text))]
 
-    def _done(self, covers_job: bool) -> list[Step]:
+    def _done(self, covers_job: bool) -> list[PromptClause]:
         """Return the steps that are taken without this wait, and do not just describe the job."""
         done = [s for s in self.before + self.after if s.at_once and s not in self.held]
         for at, step in enumerate(self.before):
@@ -123,7 +123,7 @@ class Gate:
                 done += self.before[start : at + 1]
         return done
 
-    def _is_done(self, event: Stems, is_last: bool, done: list[Step]) -> bool:
+    def _is_done(self, event: Stems, is_last: bool, done: list[PromptClause]) -> bool:
         score, inside, later = (_best(event, part) for part in (done, self.held, self.after))
         is_described = _best(event, self.before) > 1
         if score >= (2 if is_described else 1) and score >= inside and score // 2 >= later // 2:
@@ -134,7 +134,7 @@ class Gate:
         is_second = self.step.in_sequence and any(s in self.gates for s in opening)
         return is_unknown and (is_second or any(s.hands_over or s.at_once for s in opening))
 
-    def _follows(self, source: Step, event: Stems) -> bool:
+    def _follows(self, source: PromptClause, event: Stems) -> bool:
         """Whether the work held is a new task, after an earlier order that yields `event`.
 
         "List the parts. Do not assemble until they arrive" is a sequence. "You list parts" is not.
@@ -147,5 +147,5 @@ class Gate:
         return is_source and is_best and is_apart and is_named and is_new
 
 
-def _best(event: Stems, steps: list[Step]) -> int:
+def _best(event: Stems, steps: list[PromptClause]) -> int:
     return max((likeness(event, step.work) for step in steps), default=0)

@@ -27,7 +27,7 @@ _INTRODUCES = pattern(r"^\W*(?:you are|you're|your name|I am)\b|^#|^\W*\w+\W*$")
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class PromptClause:
     """One clause of a prompt."""
 
     sentence: str
@@ -60,16 +60,16 @@ class Step:
         return not self.wait and bool(_HANDS_OVER.search(self.text))
 
 
-def read_steps(prompt: str) -> list[Step]:
+def read_steps(prompt: str) -> list[PromptClause]:
     """Return the clauses of `prompt` in order."""
     return [
-        Step(sentence, clause, read_wait(clause))
+        PromptClause(sentence, clause, read_wait(clause))
         for sentence in sentences(prompt)
         for clause in clauses(_NUMBER.sub("", sentence))
         if clause.strip()
     ]
 
 
-def job(steps: list[Step]) -> frozenset[str]:
+def job(steps: list[PromptClause]) -> frozenset[str]:
     """Return the agent's first piece of work, which is what a bare "wait for X" waits for."""
     return next((s.work for s in steps if s.work and not _INTRODUCES.search(s.text)), frozenset())

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from deadlockguard._static.prompts.grammar import Phrase
 from deadlockguard._static.prompts.makers import Makers
 from deadlockguard._static.prompts.names import PEOPLE, Names
-from deadlockguard._static.prompts.script import Step, job
+from deadlockguard._static.prompts.script import PromptClause, job
 from deadlockguard._static.prompts.words import SEND, pattern, stems, words
 
 _HUMAN = pattern(r"\b(?:human|(?:a|real) person)\b")
@@ -38,7 +38,7 @@ _WORKER = pattern(r"^\W*the ((?:\w+ ){1,3}?)(?:starts|begins|can|may|only)\b")
 class Team:
     """The agents, what each is called and what each makes."""
 
-    def __init__(self, scripts: Mapping[str, list[Step]]) -> None:
+    def __init__(self, scripts: Mapping[str, list[PromptClause]]) -> None:
         self.scripts = scripts
         self.named = Names(scripts)
         self._makers = Makers(scripts)
@@ -72,6 +72,6 @@ class Team:
         return event if event - {SEND} else event | self._jobs[awaited]
 
 
-def _is_person(agent: str, steps: list[Step]) -> bool:
+def _is_person(agent: str, steps: list[PromptClause]) -> bool:
     says_so = any(_IS_PERSON.search(step.action) for step in steps[:2])
     return says_so or not {"human", "person", "user"}.isdisjoint(words(agent))

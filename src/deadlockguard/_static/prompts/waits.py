@@ -7,9 +7,9 @@ from operator import itemgetter
 
 from deadlockguard._static.prompts.escapes import has_way_out, standing_ways_out
 from deadlockguard._static.prompts.grammar import Phrase
-from deadlockguard._static.prompts.order import Gate, event_of
-from deadlockguard._static.prompts.rings import Wait
-from deadlockguard._static.prompts.script import Step, read_steps
+from deadlockguard._static.prompts.order import WaitInContext, event_of
+from deadlockguard._static.prompts.rings import PromptWait
+from deadlockguard._static.prompts.script import PromptClause, read_steps
 from deadlockguard._static.prompts.team import Team
 from deadlockguard._static.prompts.words import SEND, pattern, stems
 
@@ -30,7 +30,7 @@ _ANYONE = pattern(
 )
 
 
-def read_waits(prompts: Mapping[str, str]) -> list[Wait]:
+def read_waits(prompts: Mapping[str, str]) -> list[PromptWait]:
     """Return the waits that have no way out, each linked to the waits that it is behind."""
     team = Team({agent: read_steps(prompt) for agent, prompt in prompts.items()})
     found = {agent: list(islice(_waits_of(agent, team), MOST_WAITS)) for agent in prompts}
@@ -44,18 +44,20 @@ def read_waits(prompts: Mapping[str, str]) -> list[Wait]:
     return every
 
 
-def _gates(steps: list[Step], found: list[tuple[int, Wait]]) -> list[tuple[Gate, list[Wait]]]:
+def _gates(
+    steps: list[PromptClause], found: list[tuple[int, PromptWait]]
+) -> list[tuple[WaitInContext, list[PromptWait]]]:
     """Group an agent's waits by the step that orders them."""
     waiting = {steps[at] for at, _ in found}
     gates = []
     for at, group in groupby(found, key=itemgetter(0)):
         start = max(0, at - NEARBY_STEPS)
-        gate = Gate(steps[start : at + NEARBY_STEPS], at - start, waiting)
+        gate = WaitInContext(steps[start : at + NEARBY_STEPS], at - start, waiting)
         gates.append((gate, [wait for _, wait in group]))
     return gates
 
 
-def _waits_of(agent: str, team: Team) -> Iterator[tuple[int, Wait]]:
+def _waits_of(agent: str, team: Team) -> Iterator[tuple[int, PromptWait]]:
     """Yield an agent's waits for its teammates, each with the index of its step."""
     steps = team.scripts[agent]
     excused = cache(lambda: _excused(steps, team))
@@ -67,13 +69,13 @@ def _waits_of(agent: str, team: Team) -> Iterator[tuple[int, Wait]]:
         if not awaited or _is_bounded(steps[at : at + 6], until, awaited, team):
             continue
         others = sorted(awaited - excused())[:MOST_WAITS]
-        waits = [Wait(agent, other, step.sentence, until) for other in others]
+        waits = [PromptWait(agent, other, step.sentence, until) for other in others]
         for wait in waits:
             wait.alternatives = waits if _EITHER.search(until) else []
             yield at, wait
 
 
-def _readings(wait: Phrase, previous: list[Step]) -> Iterator[str]:
+def _readings(wait: Phrase, previous: list[PromptClause]) -> Iterator[str]:
     """In "ask the editor for notes and wait for them", the wait is for what was just said."""
     yield wait.until
     if wait.firm and _PRONOUN.search(wait.until):
@@ -81,13 +83,13 @@ def _readings(wait: Phrase, previous: list[Step]) -> Iterator[str]:
         yield from (f"the {text}" for text in [*wait.held.split(",")[:-1], *said])
 
 
-def _is_bounded(steps: list[Step], until: str, awaited: set[str], team: Team) -> bool:
+def _is_bounded(steps: list[PromptClause], until: str, awaited: set[str], team: Team) -> bool:
     thing = stems(until) - {SEND}
     texts = [step.text for step in steps]
     return has_way_out(texts, lambda text: bool(team.named(text) & awaited or stems(text) & thing))
 
 
-def _excused(steps: list[Step], team: Team) -> set[str]:
+def _excused(steps: list[PromptClause], team: Team) -> set[str]:
     """Return the agents that a rule anywhere in the prompt lets this one stop waiting for."""
     whom = ", ".join(standing_ways_out([step.text for step in steps]))
     return set(team.scripts) if _ANYONE.search(whom) else team.named(whom)

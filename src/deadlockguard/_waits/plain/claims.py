@@ -26,7 +26,7 @@ _Hold = tuple[Any, bool]
 
 @dataclass(frozen=True)
 class Claim:
-    """A stack's dealing with one real lock."""
+    """One real lock that a stack holds or wants."""
 
     lock: Any
     #: Whether a `with` is on this very lock, and so keeps its bound `__exit__` alive.
@@ -74,7 +74,7 @@ def _held_through(use: lock_source.Use, scope: Scope) -> list[_Hold]:
 
 
 def _holds_of(taken: Any, by_with: bool, depth: int) -> list[_Hold]:
-    """The locks that are held because `taken` has been entered or acquired."""
+    """Return the locks that are held because `taken` has been entered or acquired."""
     kind = type(taken)
     if kind in (LOCK, RLOCK, asyncio.Lock):
         return [(taken, by_with)] if _is_locked(taken) else []
@@ -87,9 +87,8 @@ def _holds_of(taken: Any, by_with: bool, depth: int) -> list[_Hold]:
     if frame := concurrency.generator_of(taken):
         return [(claim.lock, claim.by_with) for claim in held_in([frame])]
     if kind is Scope:
-        return [
-            h for use in lock_source.held_at_yield(taken.code) for h in _held_through(use, taken)
-        ]
+        uses = lock_source.read_at_yield(taken.code).held
+        return [hold for use in uses for hold in _held_through(use, taken)]
     return _holds_of_wrapper(taken, by_with, depth)
 
 
@@ -102,7 +101,7 @@ def _holds_of_wrapper(wrapper: Any, by_with: bool, depth: int) -> list[_Hold]:
 
 
 def _lets_go(function: Any, depth: int) -> bool:
-    """Whether a function, or one that it calls, may release a lock that it did not take."""
+    """Tell whether a function, or one that it calls, may release a lock that it did not take."""
     if type(function) is MethodType:
         function = function.__func__
     if type(function) is not FunctionType:
@@ -117,7 +116,7 @@ def _lets_go(function: Any, depth: int) -> bool:
 
 
 def wanted_in(frames: list[FrameType]) -> Claim | None:
-    """The lock on which the innermost frame is blocked, with no limit on its wait."""
+    """Return the lock on which the innermost frame is blocked, with no limit on its wait."""
     if not frames:
         return None
     if stacks.is_theirs(frames[-1].f_code):
@@ -144,5 +143,5 @@ def _is_locked(lock: Any) -> bool:
 
 
 def rlock_owner(lock: Any) -> int:
-    found = re.search(r"owner=(\d+)", repr(lock))  # which it tells in no other way
+    found = re.search(r"owner=(\d+)", repr(lock))  # An RLock shows its owner in no other way.
     return int(found[1]) if found else 0

@@ -28,6 +28,7 @@ from deadlockguard._core.wait_graph import (
 )
 from deadlockguard._cpython import concurrency, lock_source, stacks
 from deadlockguard._cpython.thread_or_task import ThreadOrTask
+from deadlockguard._waits.plain import attempts
 from deadlockguard._waits.plain.claims import RLOCK, Claim, held_in, rlock_owner, wanted_in
 from deadlockguard.errors import IncidentError
 
@@ -165,7 +166,7 @@ class Scene:
         frames = [] if activity is None else stacks.frames_in(activity)
         if activity is None or activity.runs_on is not strand:
             frames += self.frames(strand)
-        return any(map(_limits_time, frames))
+        return any(map(attempts.limits_time, frames))
 
     @cached_property
     def _claims(self) -> dict[int, list[tuple[ThreadOrTask, Claim]]]:
@@ -216,11 +217,3 @@ class Scene:
             elif actual != waiting + sum(claim.by_with for claim in claims):
                 return False
         return True
-
-
-def _limits_time(frame: FrameType) -> bool:
-    origin = stacks.origin(frame.f_code.co_filename)
-    if origin == "standard":
-        in_wait = frame.f_code.co_name in ("wait_for", "wait")
-        return in_wait and frame.f_locals.get("timeout") is not None
-    return origin != "ours" and lock_source.read(frame).bounded

@@ -1,24 +1,20 @@
-"""Finds a function's source and outlines it, once for each code object."""
+"""Picks out of a function's source the parts that settle what it returns."""
 
 import ast
-import inspect
-import linecache
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
-from typing import Any
 
-from deadlockguard._cpython import collector
-from deadlockguard._static.code import MOST_CACHED
+from deadlockguard._cpython import bytecode, source
+from deadlockguard._cpython.source import Function
 
-_Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _NONE = ast.Constant(None)
 
 
 @dataclass(frozen=True)
-class Outline:
+class ReturnSyntax:
     """The parts of a function that settle what it returns."""
 
     returns: list[ast.expr]
@@ -31,30 +27,18 @@ class Outline:
     """It tests something other than its input, so some returns may be switched off."""
 
 
-@dataclass(frozen=True)
-class _Module:
-    functions: dict[tuple[str, int], list[tuple[_Function, ast.AST]]]
-    """By name and first line, each with the outermost function that holds it."""
-    globals_set: frozenset[str]
-
-
-def outline(code: CodeType) -> Outline | None:
+def return_syntax(code: CodeType) -> ReturnSyntax | None:
     """Return None if there is no source that matches `code`, or if it is a generator."""
     # Code objects from different files can compare equal.
-    return _outline(code, code.co_filename)
+    return _return_syntax(code, code.co_filename)
 
 
-@lru_cache(maxsize=MOST_CACHED)
-def _outline(code: CodeType, file: str) -> Outline | None:
-    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+@lru_cache(maxsize=bytecode.MOST_CACHED)
+def _return_syntax(code: CodeType, file: str) -> ReturnSyntax | None:
+    found = None if bytecode.is_generator(code) else source.definition(code)
+    if found is None or isinstance(found.node, ast.Module):
         return None
-    linecache.checkcache(file)
-    module = _parse(_Lines(linecache.getlines(file)))
-    found = _pick(code, module.functions.get((code.co_name, code.co_firstlineno), []))
-    if found is None:
-        return None
-    function, outermost = found
-    body = list(_own_nodes(function))
+    function, outermost, body = found.node, found.outermost, found.own_nodes
     if isinstance(function, ast.Lambda):
         returns = [function.body]
     else:
@@ -64,81 +48,20 @@ def _outline(code: CodeType, file: str) -> Outline | None:
     if not _matches(code, returns):
         return None
     rebound = _rebound(outermost).intersection(code.co_freevars) if code.co_freevars else set()
-    return Outline(
+    return ReturnSyntax(
         returns,
         _assignments(function, body),
         Counter(n.id for n in ast.walk(function) if isinstance(n, ast.Name) and _is_load(n)),
-        module.globals_set | rebound,
+        frozenset(found.file.globals_set | rebound),
         any(
             _tests_setting(node.test, code) for node in body if isinstance(node, ast.If | ast.IfExp)
         ),
     )
 
 
-@dataclass(frozen=True, eq=False)
-class _Lines:
-    """A file's lines as a cache key. linecache makes a new list whenever the file changes."""
-
-    lines: list[str]
-
-    def __hash__(self) -> int:
-        return id(self.lines)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Lines) and other.lines is self.lines
-
-
-@lru_cache(maxsize=16)
-def _parse(source: _Lines) -> _Module:
-    try:
-        tree = collector.parse("".join(source.lines))
-    except (SyntaxError, ValueError, RecursionError):
-        return _Module({}, frozenset())
-    functions: dict[tuple[str, int], list[tuple[_Function, ast.AST]]] = {}
-    globals_set: set[str] = set()
-    stack: list[tuple[ast.AST, ast.AST | None]] = [(tree, None)]
-    while stack:
-        node, outermost = stack.pop()
-        if isinstance(node, _Function):
-            outermost = outermost or node
-            line = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
-            key = getattr(node, "name", "<lambda>"), line
-            functions.setdefault(key, []).append((node, outermost))
-        elif isinstance(node, ast.Global):
-            globals_set.update(node.names)
-        stack += ((child, outermost) for child in ast.iter_child_nodes(node))
-    return _Module(functions, frozenset(globals_set))
-
-
-def _pick(
-    code: CodeType, candidates: list[tuple[_Function, ast.AST]]
-) -> tuple[_Function, ast.AST] | None:
-    """Tell lambdas on one line apart by the columns of their instructions."""
-    if len(candidates) == 1:
-        return candidates[0]
-    spans: list[Any] = [span for span in code.co_positions() if span[3]]
-
-    def held(function: _Function) -> int:
-        body: Any = function.body if isinstance(function, ast.Lambda) else function
-        start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-        return sum(start <= (a, c) and (b, d) <= end for a, b, c, d in spans)
-
-    best = max(candidates, key=lambda c: (held(c[0]), c[0].col_offset), default=None)
-    return best if best and held(best[0]) else None
-
-
 def _matches(code: CodeType, returns: list[ast.expr]) -> bool:
     """Guard against a file that was edited after it was imported."""
-    compiled: set[object] = set()
-    pending: list[object] = [code]
-    while pending:
-        constant = pending.pop()
-        if isinstance(constant, CodeType):
-            pending += constant.co_consts
-        elif isinstance(constant, tuple | frozenset):
-            pending += constant
-        else:
-            compiled.add(constant)
+    compiled = {value for value in bytecode.constants_in(code) if isinstance(value, str)}
     labels = (node for value in returns for node in ast.walk(value))
     return all(
         node.value in compiled
@@ -147,15 +70,6 @@ def _matches(code: CodeType, returns: list[ast.expr]) -> bool:
         and isinstance(node.value, str)
         and node.value.isidentifier()
     )
-
-
-def _own_nodes(function: _Function) -> Iterator[ast.AST]:
-    """Yield the function's syntax in order, without that of the functions defined inside it."""
-    stack = [*ast.iter_child_nodes(function)][::-1]
-    while stack:
-        yield (node := stack.pop())
-        if not isinstance(node, _Function | ast.ClassDef):
-            stack += [*ast.iter_child_nodes(node)][::-1]
 
 
 def _is_load(name: ast.Name) -> bool:
@@ -180,7 +94,7 @@ def _rebound(function: ast.AST) -> set[str]:
     return {name for name, count in Counter(_stored(function)).items() if count > 1}
 
 
-def _assignments(function: _Function, body: list[ast.AST]) -> dict[str, list[ast.expr | None]]:
+def _assignments(function: Function, body: list[ast.AST]) -> dict[str, list[ast.expr | None]]:
     assigned: dict[str, list[ast.expr | None]] = {}
     for node in body:
         match node:
