@@ -68,12 +68,14 @@ PROGRESS = {
     "paging through a log": lambda n: Call(
         "log", {"page": n}, "".join(f"ERROR lost order {20 * n + k}\n" for k in range(20))
     ),
+    "a job that gets on": lambda n: Call("job", {"id": 1}, f"Still running, {n}% done"),
+    "statements": lambda n: Call("sql", {"q": f"INSERT INTO t VALUES ({n})"}, {"rows": []}),
     "a queue": lambda n: Call("next", {}, prose(n)),
     "the middle of a huge text": lambda n: Call("get", {"n": n}, f"{'a ' * 30_000}{n}" * 2),
 }
 POLLING = {
     "pending": lambda n: Call("job", {"id": 1}, {"status": "PENDING"}),
-    "a percentage": lambda n: Call("job", {"id": 1}, f"Still running, {n}% done"),
+    "a time": lambda n: Call("job", {"id": 1}, f"Still running at 10:{n:02}, 40% done"),
     "seen asleep": lambda n: Call("inbox", {}, [], slept=True),
     "a tool that waits": lambda n: Call("wait", {"seconds": n}, f"Waited {n} seconds"),
 }

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib.util
 import math
 import os
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +15,7 @@ from typing import Any, Protocol, TypeAlias
 from deadlockguard.errors import GuardError
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
-#: The smallest first: it is as accurate here, and twice as fast.
+#: The smallest comes first, because it is as accurate here, and twice as fast.
 _WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx")
 _PACKAGES = ("onnxruntime", "tokenizers", "huggingface_hub", "numpy")
 _TOKENS = 128
@@ -59,7 +61,8 @@ def load(model: Model) -> Embed:
     """Return the function that embeds one text. A named model is downloaded on first use."""
     check(model)
     embedder: Any = model if hasattr(model, "embed_documents") else _local(name_of(model))
-    return lambda text: _unit(embedder.embed_documents([text])[0])
+    # Half of an emoji is valid in a Python string, but tokenizers and servers refuse it.
+    return lambda text: _unit(embedder.embed_documents([text.encode(errors="replace").decode()])[0])
 
 
 def cosine(one: Vector, other: Vector) -> float:
@@ -75,7 +78,7 @@ def _unit(vector: Vector) -> list[float]:
 def _local(name: str) -> Embeddings:
     try:
         return _LocalModel(_fetch(name, _WEIGHTS), _fetch(name, ("tokenizer.json",)))
-    except Exception as error:  # the hub, the tokenizer and the runtime share no base class
+    except Exception as error:  # The hub, the tokenizer and the runtime share no base class.
         raise ModelError(f"Cannot load the embedding model {name!r}: {error}") from error
 
 
@@ -93,7 +96,7 @@ def _fetch(name: str, candidates: tuple[str, ...]) -> str:
                     return str(hub.hf_hub_download(name, file))
                 except hub.errors.EntryNotFoundError as error:
                     if isinstance(error, hub.errors.LocalEntryNotFoundError):
-                        raise  # offline, which says nothing about the file
+                        raise  # The machine is offline, which says nothing about the file.
     for path in paths:
         if isinstance(path, str):
             return path
@@ -111,13 +114,19 @@ class _LocalModel:
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(_TOKENS)
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # leave the other cores to the agents
+        options.intra_op_num_threads = 1  # This leaves the other cores to the agents.
         self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
         self._inputs = [given.name for given in self._session.get_inputs()]
+        # A daemon thread that returns from native code during the exit aborts the process, so the
+        # exit waits for the text in hand and then keeps the lock.
+        self._running = threading.Lock()
+        atexit.register(self._running.acquire, timeout=1.0)
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
-        # One at a time: in a batch, quantisation makes each vector depend on its neighbours.
-        return [self._embed(text) for text in texts]
+        # Texts go one at a time, because in a batch quantisation makes each vector depend on
+        # its neighbours.
+        with self._running:
+            return [self._embed(text) for text in texts]
 
     def _embed(self, text: str) -> list[float]:
         import numpy

@@ -39,6 +39,7 @@ _PENDING = re.compile(
     r"|deploying|starting|not.(?:yet|ready|done|finished|completed?)|still \w+ing|check back)\b"
     rf"|\byet\W*$|\b(?:done|ready|finished|completed?){_IS}false"
 )
+_SHARE_DONE = re.compile(rf"\d+ ?%|\d+ ?(?:/|of) ?\d+|(?:progress|percent)\w*{_IS}[\d.]+")
 _NOISE = re.compile(
     r"\b0x[0-9a-f]{6,}"
     r"|\b\d[\d.]* ?(?:[mµnu]?s|secs?|(?:milli)?seconds?)\b"
@@ -59,12 +60,26 @@ def outcome_of(text: str, arguments: Iterable[str]) -> Outcome:
         if len(argument) > 3:
             text = text.replace(argument.lower(), "")
     is_brief = len(text) <= _BRIEF
-    if _FAILURE.search(_NO_FAILURE.sub("", text[:_OPENING])):
-        is_log = len(_FAILURE.findall(text, 0, 10 * _OPENING)) >= _LOGGED
-        return "success" if is_log else "failure"
-    if is_brief and _PENDING.search(text):
+    if says_failure(text):
+        return "failure"
+    if is_brief and says_pending(text):
         return "pending"
     return "empty" if is_brief and _EMPTY.search(text) else "success"
+
+
+def says_failure(text: str) -> bool:
+    if not _FAILURE.search(_NO_FAILURE.sub("", text[:_OPENING])):
+        return False
+    return len(_FAILURE.findall(text, 0, 10 * _OPENING)) < _LOGGED
+
+
+def says_pending(text: str) -> bool:
+    return _PENDING.search(text) is not None
+
+
+def stage_of(text: str) -> int:
+    """Hash how far a pending job has got, without the time that it has taken."""
+    return hash((frozenset(words_of(text)), *_SHARE_DONE.findall(text)))
 
 
 def content_of(text: str) -> int:

@@ -43,6 +43,10 @@ _WRITES = re.compile(
     "|send|set|store|submit|tag|update|upload|upsert|write",
     re.IGNORECASE,
 )
+_WRITING_STATEMENT = re.compile(
+    r"\b(?:insert into|delete from|update \S+\s+set|(?:create|alter|drop) (?:table|index|view))\b",
+    re.IGNORECASE,
+)
 _WAITS = re.compile("a?wait(?:ing)?|pause|poll(?:ing|er)?|sleep", re.IGNORECASE)
 _name_parts = re.compile(r"[A-Z]?[a-z]+|[A-Z]+").findall
 
@@ -124,10 +128,11 @@ class CallMemory:
         key = hash((call.name, as_text(call.arguments)))
         is_repeat = self._seen.repeats(key)
         outcome = "failure" if call.failed else results.outcome_of(text, _values_of(call.arguments))
-        if call.slept or (outcome == "pending" and is_repeat) or is_wait(call.name):
-            is_known = self._seen.repeats((call.name, *sorted(results.words_of(text))))
-            return POLLING if is_repeat or (is_known and is_wait(call.name)) else PROGRESS
-        if outcome == "failure" or (outcome == "empty" and not _is_write(call.name)):
+        if outcome == "pending" or (outcome != "failure" and (call.slept or is_wait(call.name))):
+            stage = results.stage_of(text) if outcome == "pending" else results.content_of(text)
+            was_at_stage = self._seen.repeats((call.name, stage))
+            return POLLING if was_at_stage and (is_repeat or is_wait(call.name)) else PROGRESS
+        if outcome == "failure" or (outcome == "empty" and not _is_write(call)):
             return self._judge_fruitless(call, text, is_repeat, outcome == "failure")
         content = hash((results.content_of(text), middle))
         judgement = self._judge_success(call, key, text, content, is_repeat)
@@ -158,7 +163,7 @@ class CallMemory:
         if is_repeat:
             is_alike = new_words <= _REWORDED * len(words)
             return Judgement("suspect", ((call.name, LITTLE_NEW),)) if is_alike else PROGRESS
-        if not was_had or _is_write(call.name) or self._is_listed(_values_of(call.arguments)):
+        if not was_had or _is_write(call) or self._is_listed(_values_of(call.arguments)):
             return PROGRESS
         if not text.strip():  # A search finds nothing and a command succeeds in the same silence.
             return Judgement("suspect", ((call.name, NOTHING),))
@@ -227,8 +232,11 @@ def is_wait(name: str) -> bool:
     return any(map(_WAITS.fullmatch, _name_parts(name)))
 
 
-def _is_write(name: str) -> bool:
-    return any(map(_WRITES.fullmatch, _name_parts(name)[:2]))
+def _is_write(call: Call) -> bool:
+    """Whether a call changes something, so that an unchanging answer only acknowledges it."""
+    if any(map(_WRITES.fullmatch, _name_parts(call.name)[:2])):
+        return True
+    return any(map(_WRITING_STATEMENT.search, _values_of(call.arguments)))
 
 
 def _ends_and_middle(text: str) -> tuple[str, int]:
