@@ -6,12 +6,9 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import yaml
-
-from deadlockguard._cli import main
 
 CYCLE = """\
     write:
@@ -45,28 +42,6 @@ GRAPH = """\
         endless = StateGraph(builder.state_schema).add_node("a", work)
         return endless.add_edge(START, "a").add_edge("a", "a").compile()
 """
-
-
-@pytest.fixture
-def check(tmp_path, monkeypatch, capsys):
-    """Write `files`, run the command, and give its status and output."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(files, *words):
-        for name, content in files.items():
-            path = tmp_path / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(
-                content if isinstance(content, bytes) else textwrap.dedent(content).encode()
-            )
-        status = main(["check", *words])
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=status, out=out, err=err)
-
-    yield run
-    for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
-            del sys.modules[name]
 
 
 def findings(result):

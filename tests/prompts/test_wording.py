@@ -38,7 +38,8 @@ def writer_waits(wording):
         "Only when the editor has finished may you write.",
         "Write it once the editor has finished, and not before.",
         "Start once the editor is done.",
-        "The article depends on the editor's brief.",
+        "Starting the article depends on the editor's brief.",
+        "The article is contingent on the editor's brief.",
         "Before you write, get the editor's sign-off.",
         "Before you write, wait for the editor.",
         "If the editor has not sent the brief, wait.",
@@ -71,6 +72,11 @@ def test_an_order_to_wait_is_an_edge(wording):
         "Write without waiting for the editor.",
         "Rather than waiting for the editor, start.",
         "Your work does not depend on the editor.",
+        "The article depends on the editor's brief.",
+        "When invoked by the editor, write the article.",
+        "Write the article when you are called by the editor.",
+        "Explain why the chapters wait for each other.",
+        "Use this pattern:\n```python\nbrief = await editor\n```\n",
         "The editor's approval is not required before you write.",
         "The editor's brief is not a prerequisite.",
         "Waiting for the editor is a mistake.",
@@ -255,3 +261,21 @@ def test_a_wait_to_use_a_thing_does_not_hold_up_its_making(until, held, is_ring)
     legal = f"Review the contract once {until}."
     sales = f"Draft the contract from the template. {held} legal has reviewed it."
     assert bool(ring(legal=legal, sales=sales)) == is_ring
+
+
+MANUAL = "# Guide\n\n" + "".join(f"- Keep section {number} short\n" for number in range(60))
+
+
+@pytest.mark.parametrize(
+    ("wording", "is_wait"),
+    [
+        ("Do not start until the editor has sent the brief.", True),
+        ("Wait for the editor.", True),
+        ("| Step | Rule |\n|---|---|\n| 1 | Wait for the editor |", True),
+        ("Never cite a source without the editor's style sheet.", False),
+        ("Fix the headings after the editor upgrade.", False),
+        ("Know the async/await patterns of the editor.", False),
+    ],
+)
+def test_a_long_manual_must_say_plainly_that_it_waits(wording, is_wait):
+    assert writer_waits(f"\n\n{MANUAL}\n## Rules\n\n{wording}") == is_wait

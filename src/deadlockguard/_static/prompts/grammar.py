@@ -86,9 +86,15 @@ _ORDERS = [
         (?:{_AFTER}|\bif\b)(?P<until>.+)""",
     ),
     (
-        "depend depends dependent contingent conditional conditioned gated hinges",
-        r"""^(?P<held>.*?)(?P<verb>\b(?:depends?|dependent|contingent|condition(?:al|ed)|gated
-        |hinges) (?:\w+ly )?(?:up)?on)\b(?P<until>.+)""",
+        "contingent conditional conditioned gated",
+        r"""^(?P<held>.*?)(?P<verb>\b(?:contingent|condition(?:al|ed)|gated) (?:\w+ly )?(?:up)?on)\b
+        (?P<until>.+)""",
+    ),
+    # Most things that "depend on" others are only described. It is a wait where starting does.
+    (
+        "depend depends dependent hinges",
+        r"""^(?P<held>.*\b(?:start|begin|proceed)\w*.*?)
+        (?P<verb>\b(?:depends?|dependent|hinges) (?:\w+ly )?(?:up)?on)\b(?P<until>.+)""",
     ),
     (
         "require requires",
@@ -137,7 +143,7 @@ _FORMS = [
     for cues, form in forms
 ]
 
-# Lower case and without IGNORECASE, which would make the search several times slower.
+# This is in lower case and without IGNORECASE, which would make the search several times slower.
 _CUE = re.compile(
     r"\W(?:a?wait|until|till|once|after|before|prior to|without|unless|pending|depend|contingent"
     r"|conditional|blocked|gated|prerequisite|precondition|first[.,]|only (?:when|if|on|with|upon)"
@@ -160,7 +166,7 @@ _JOINT = pattern(
 )
 _PREAMBLE = pattern(r"^\W*(?:ideally|preferably|first|(?:if|before|until|unless|without) [^,]+)$")
 
-# What precedes a verb that is denied, or that is somebody else's.
+# These precede a verb that is denied, or that is somebody else's.
 _DENIED = pattern(
     rf"""(?:{NOT}|\b(?:without|rather than|instead of|avoid|stop|skip|used to|had to|how long
     |wrong|mistake|unnecessary|needless))
@@ -181,6 +187,11 @@ _REMARK = pattern(
     r"""^\W*waiting\b(?!.*\b(?:is|be) (?:required|mandatory|essential|necessary))
     |\b\w+[^s\W]s(?<!always)(?: often| may| \w+ly)? a?wait\b|(?<!you)(?<!we) are waiting"""
 )
+# "When invoked by the planner" says when the agent runs at all, and not what it waits for.
+_OCCASION = pattern(
+    r"""^\W*(?:you(?: are|'re| get) |being )?(?:invoked|called|activated|triggered|spawned|launched
+    |used|needed)\b"""
+)
 
 
 @dataclass(frozen=True)
@@ -189,8 +200,8 @@ class Phrase:
 
     until: str
     held: str
-    subject: str  # the words that may say who waits
-    firm: bool  # an order to wait, not a sequel
+    subject: str  # These words may say who waits.
+    firm: bool  # It is an order to wait, and does not merely say what comes next.
 
 
 def may_have_ring(prompts: Collection[str]) -> bool:
@@ -235,6 +246,8 @@ def read_wait(clause: str) -> Phrase | None:
         if _DENIED.search(opening) or _HEARSAY.search(opening) or _REMARK.search(clause):
             return None
         if _NO_NEED.search(held) or (not firm and is_negative(held)):
+            return None
+        if not firm and _OCCASION.search(parts["until"]):
             return None
         # In "the editor must approve first", the opening is not the one who waits.
         subject = opening if verb and match.start("until") >= len(opening) else held

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from deadlockguard._static.prompts.grammar import Phrase, clauses, read_wait
-from deadlockguard._static.prompts.words import pattern, sentences, stems
+from deadlockguard._static.prompts.words import pattern, sentences, stems, without_code
 
 _NUMBER = pattern(r"^\W*(?:\d+[.)]|(?:step|pass|phase|round|stage|turn) (?:\d+|one|two|three)\b)")
 _THEN = pattern(
@@ -64,7 +64,7 @@ def read_steps(prompt: str) -> list[PromptClause]:
     """Return the clauses of `prompt` in order."""
     return [
         PromptClause(sentence, clause, read_wait(clause))
-        for sentence in sentences(prompt)
+        for sentence in sentences(without_code(prompt))
         for clause in clauses(_NUMBER.sub("", sentence))
         if clause.strip()
     ]

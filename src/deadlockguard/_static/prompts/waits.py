@@ -18,6 +18,15 @@ from deadlockguard._static.prompts.words import SEND, pattern, stems
 MOST_WAITS = 30
 NEARBY_STEPS = 60
 
+# A prompt with more clauses than this is a manual. Some sentence in it will always read a little
+# like a wait, and some word in that will always be another agent's too, so it must be more exact.
+LONG_PROMPT = 50
+
+_TELLS_TO_WAIT = pattern(
+    r"""\b(?:wait(?:s|ing)?|(?<!/)await(?! them| it)|until|till|hold off|only (?:after|once)
+    |(?:before|prior to) (?:you )?(?:start|begin)\w*)\b
+    |\b(?:not|never|cannot|don't|can't) (?:start|begin|proceed)\b"""
+)
 _EITHER = pattern(r"\b(?:or|any of|one of|at least one)\b")
 _PRONOUN = pattern(
     r"""^\W*(?:(?:they|he|she|their|his|her)\b|(?:the|an?) (?:reply|answer|response)\W*$
@@ -63,6 +72,8 @@ def _waits_of(agent: str, team: Team) -> Iterator[tuple[int, PromptWait]]:
     excused = cache(lambda: _excused(steps, team))
     for at, step in enumerate(steps):
         if not step.wait or team.is_about_another(agent, step.wait):
+            continue
+        if len(steps) > LONG_PROMPT and not (step.wait.firm and _TELLS_TO_WAIT.search(step.text)):
             continue
         readings = ((u, team.awaited(agent, u)) for u in _readings(step.wait, steps[at - 1 : at]))
         until, awaited = next((reading for reading in readings if reading[1]), ("", set()))

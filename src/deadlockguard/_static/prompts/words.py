@@ -14,9 +14,11 @@ _BREAK = re.compile(
       | (?<=\w\w\d\.|\W\d\d\.|\d\d\d\.)\s | (?<=\w\s\d\.)\s | \s(?=\(?\d[.)]\s[A-Z])
       | \n(?=[ \t]{0,20}(?:\n|[-*•\#]|\d{1,2}[.)]))             # a blank line or a list item
       | (?<!\bthe)(?<!\bfor)(?<!\bfrom)(?<!\buntil)(?<!,)\n(?=[ \t]{0,20}[A-Z][a-z]{0,20}[ :'])
+      | \n(?=[ \t]{0,20}\|) | (?<=\|)\n                          # a row of a table
       | </?\w{1,30}>""",
     re.X,
 )
+_CODE_BLOCK = re.compile(r"^[ \t]*(`{3,}|~{3,})[^`\n]*\n.*?^[ \t]*\1", re.M | re.S)
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z\d])|(?<=[A-Z])(?=[A-Z][a-z])")
 _ARTICLE = re.compile(r"(?<![Aa]gent )\ba(?= )|^A(?= [a-z]+[^s] )")
 _WORD = re.compile(r"[^\W_]+")
@@ -56,6 +58,12 @@ _FILLER_WORDS = """the an this that these those it its them they their he she hi
     which what who how where there here first yet also just own please agent wait await ready finish
     complete available work start begin commence go ahead proceed explicit explicitly full fully
     hold block pause stay sit tight stand"""
+
+
+def without_code(prompt: str) -> str:
+    """Leave out Markdown's code blocks, which order nobody, unless the whole prompt is one."""
+    prose = _CODE_BLOCK.sub("\n", prompt)
+    return prose if prose.strip() else prompt
 
 
 def sentences(text: str) -> list[str]:
