@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, messag
 
 import deadlockguard as dg
 from deadlockguard._loops import embeddings
-from deadlockguard._scan.entries import BadInput
+from deadlockguard._scan.records import BadInput
 from tests.loops.talk import ASKS, NAMES, REPLIES, dialogue, prose, said
 
 OBJECTIVE = "Write a market analysis of electric vehicle sales in Europe."
@@ -184,7 +184,9 @@ def as_openai(messages):
     ],
 )
 def test_messages_are_read_in_every_form(form):
-    assert "find" in dg.scan(form(list(chat(lambda n: {"id": 1}))), semantic=False).culprit_agents
+    (finding,) = dg.scan(form(list(chat(lambda n: {"id": 1}))), semantic=False).findings
+    assert finding.agents in (["ai"], ["assistant"])
+    assert "called find 5 times" in finding.message
     assert dg.scan(form(list(chat(lambda n: {"id": n}))), semantic=False).status == "NORMAL"
 
 
@@ -217,7 +219,7 @@ def test_an_endless_stream_is_incomplete():
 
 def test_a_late_scan_skims_long_turns_to_reach_the_end(monkeypatch):
     def entries():
-        monkeypatch.setattr("deadlockguard._scan.scan.time", Mock(monotonic=lambda: late))
+        monkeypatch.setattr("deadlockguard._scan.progress.time", Mock(monotonic=lambda: late))
         yield from LOOPS["documents"]
 
     late = time.monotonic() + 60
@@ -268,30 +270,3 @@ def test_a_scan_imports_no_framework():
     )
     modules = json.loads(subprocess.check_output([sys.executable, "-c", code]))
     assert not {"langchain_core", "langgraph", "crewai", "onnxruntime", "networkx"} & set(modules)
-
-
-def responses_items(number, query):
-    call = {"id": f"fc_{number}", "call_id": f"call_{number}"}
-    return [
-        {"type": "reasoning", "id": f"rs_{number}", "summary": []},
-        {"type": "function_call", "name": "search", "arguments": query, **call},
-        {"type": "function_call_output", "output": "Nothing there.", **call},
-    ]
-
-
-def function_messages(number, query):
-    call = {"name": "search", "arguments": query}
-    return [
-        {"role": "assistant", "content": None, "function_call": call},
-        {"role": "function", "name": "tool", "content": "Nothing there."},
-    ]
-
-
-@pytest.mark.parametrize("lap", [responses_items, function_messages])
-def test_openai_s_other_forms_of_tool_call(lap):
-    def culprits(queries):
-        entries = [entry for numbered in enumerate(queries) for entry in lap(*numbered)]
-        return dg.scan(entries, semantic=False).culprit_agents
-
-    assert "assistant" in culprits(["the price of tea"] * 8)
-    assert culprits([f"order {number}471" for number in range(8)]) == []

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from deadlockguard._loops.worker import Worker
 from deadlockguard._model.text import printable
-from deadlockguard._scan.entries import OutOfTime
+from deadlockguard._scan.records import OutOfTime
 from deadlockguard._scan.scan import READING, scan
 from deadlockguard._scan.stream import read_values
 from deadlockguard.errors import GuardError

@@ -20,6 +20,9 @@ from typing import Any, Literal
 Role = Literal["system", "user", "assistant", "tool"]
 Fields = Mapping[str, Any]
 
+#: This is listed as unreadable for an item of `tool_calls` that is not an object.
+MALFORMED_CALL = "tool call"
+
 _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -105,6 +108,8 @@ class Message:
     results: list[ToolResult] = field(default_factory=list)
     #: These are the types of the blocks that were not understood.
     unreadable: list[str] = field(default_factory=list)
+    #: This is the role as it was written, such as `ai` or `model`.
+    speaker: str | None = None
 
 
 def read_message(value: object) -> Message | None:
@@ -223,7 +228,7 @@ def _role_of_class(kind: str) -> str | None:
 def _spoken(speaker: str, fields: Fields) -> Message:
     role = _ROLES.get(speaker.lower())
     name = _string(fields, "name") or (None if role else speaker)
-    message = Message(role or "assistant", name, _string(fields, "id"))
+    message = Message(role or "assistant", name, _string(fields, "id"), speaker=speaker)
     content = _first(fields, "content", "parts")
     if role == "tool" and "parts" not in fields and not _holds_results(content):
         call = _string(fields, "tool_call_id")
@@ -253,7 +258,7 @@ def _add_listed_calls(message: Message, fields: Fields) -> None:
     calls = []
     for each in listed:
         if (call := fields_of(each)) is None:
-            message.unreadable.append("tool call")
+            message.unreadable.append(MALFORMED_CALL)
         else:
             inner = fields_of(_first(call, "function", "custom")) or {}
             calls.append(_call("tool_call", {**call, **inner}))

@@ -1,33 +1,36 @@
-"""Finds loops, wait cycles and divergence in a recorded conversation."""
+"""Finds loops, wait cycles and divergence in a recording.
+
+`formats` turns each record into excerpts, `traces` orders those that came as spans, `histories`
+sorts their entries into conversations, and each `Conversation` is judged apart.
+"""
 
 from __future__ import annotations
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
+from contextlib import closing
 from datetime import timedelta
-from itertools import chain, combinations
 from typing import Any
 
-from deadlockguard._loops.circling import Circling, Likeness, Loop
+from deadlockguard._loops.circling import Likeness
 from deadlockguard._loops.embeddings import Model, ModelError
-from deadlockguard._loops.turns import Turn, jaccard, read_turn
-from deadlockguard._model.graphs import cycle_through, loops
-from deadlockguard._scan.divergence import Divergence
-from deadlockguard._scan.entries import BadInput, Entry, OutOfTime, read_entry, unwrapped
+from deadlockguard._model.messages import fields_of
+from deadlockguard._scan.conversation import Conversation
+from deadlockguard._scan.formats import SUPPORTED, Reader
+from deadlockguard._scan.histories import Histories
+from deadlockguard._scan.matrix import similarity_matrix
 from deadlockguard._scan.meaning import Meaning
-from deadlockguard._scan.verdict import Coverage, Sign, Verdict
+from deadlockguard._scan.progress import Progress
+from deadlockguard._scan.records import BadInput, OutOfTime, Span
+from deadlockguard._scan.traces import Traces
+from deadlockguard._scan.verdict import Coverage, Verdict
 
-#: The share of the budget after which reading stops. The rest is for the answer.
-READING = 0.9
-_EMBEDDING = 0.5  # the share that the model may use, loading included
-#: Characters read at each end of a long turn, before and after half the budget is gone.
-_READ, _SKIMMED = 500_000, 2000
-_TROUBLED = ("looping", "stuck", "repeating", "contradicting")
-_RESTING = ("idle", "done", "finished", "completed")
-_ALL_PAIRS = 50  # agents
-_CANDIDATES = 250  # neighbours that one term may suggest
-_TURNS_SHOWN = 40
+# These are shares of the budget.
+READING = 0.9  # Reading stops here.
+_READING_SPANS = 0.65  # Spans are judged only after the last is read, so their reading stops here.
+_EMBEDDING = 0.5  # The model may use this much, its loading included.
+_SKIMMING = 0.5  # From here on, long turns are read only at their ends.
+_JUDGING = 0.95  # The rest is for the answer.
 
 
 def scan(
@@ -37,33 +40,57 @@ def scan(
     semantic: Model | None = None,
     budget: float | timedelta = 10.0,
 ) -> Verdict:
-    """Read a conversation once, in order, and say whether its agents are stuck.
+    """Read a recording once, and say whether the agents in any of its conversations are stuck.
 
-    `entries` are `{"agent_id", "state", "output", "blocked_on"}` dicts, or OpenAI-style or
-    LangChain messages. `semantic` is True, False, a model's name or folder, or a LangChain
-    `Embeddings`; left out, the default model is used if it can be. `budget` is in seconds.
+    `entries` are messages of any provider, requests, LangGraph states or chunks, spans, or
+    `{"agent_id", "state", "output", "blocked_on"}` dicts. `semantic` is True, False, a model's name
+    or folder, or a LangChain `Embeddings`; left out, the default model is used if it can be.
+    `budget` is in seconds. Input in no known format raises a `ValueError`.
     """
     seconds = budget.total_seconds() if isinstance(budget, timedelta) else budget
     if not seconds > 0:
         raise ValueError(f"budget must be more than 0 seconds, not {budget!r}")
     if isinstance(entries, str | bytes) or not isinstance(entries, Iterable):
         raise BadInput(f"expected a list of entries, not {type(entries).__name__}")
+    if fields_of(entries) is not None or hasattr(entries, "_asdict"):
+        entries = [entries]
     began = time.monotonic()
-    coverage = Coverage()
+    progress = Progress(began + seconds * _SKIMMING, began + seconds * _JUDGING)
+    coverage = progress.coverage
     likeness = _likeness(semantic, coverage, seconds * _EMBEDDING, began + seconds * READING)
-    reading = _Reading(objective, likeness)
-    for number, entry in _in_time(entries, coverage, began + seconds * READING):
-        _shorten(entry, _READ if time.monotonic() < began + seconds / 2 else _SKIMMED, coverage)
-        reading.feed(number, entry)
-    findings = reading.findings()
-    matrix = _matrix(list(reading.last_turns.values()), likeness, coverage, began + seconds * 0.95)
-    if coverage.turns_skimmed:
-        coverage.notes.append(f"The middle of {coverage.turns_skimmed} long turns was left unread.")
-    if coverage.turns_unembedded:
-        coverage.notes.append(
-            f"{coverage.turns_unembedded} turns were left unembedded, and compared by words alone."
-        )
-    return Verdict(findings, matrix, coverage)
+    histories = Histories(lambda: Conversation(progress, objective, likeness))
+    try:
+        _read(entries, histories, coverage, began, seconds)
+    except OutOfTime:
+        coverage.read_to_end = False
+    histories.close()
+    turns = progress.latest_turns()
+    matrix = similarity_matrix(turns, likeness, coverage, began + seconds * _JUDGING)
+    return progress.verdict(matrix)
+
+
+def _read(
+    values: Iterable[Any], histories: Histories, coverage: Coverage, began: float, seconds: float
+) -> None:
+    reader, share, has_records = Reader(), READING, False
+    with closing(Traces()) as traces:
+        try:
+            for value in values:
+                for record in reader.read(value):
+                    has_records = True
+                    if isinstance(record, Span):
+                        traces.add(record)
+                        share = _READING_SPANS
+                    else:
+                        histories.add(record)
+                if time.monotonic() > began + seconds * share:
+                    raise OutOfTime
+        except OutOfTime:
+            coverage.read_to_end = False
+        for excerpt in traces.excerpts():
+            histories.add(excerpt)
+    if reader.records_read and coverage.read_to_end and not has_records:
+        raise BadInput(f"the input holds no messages and no tool calls. {SUPPORTED}")
 
 
 def _likeness(
@@ -79,116 +106,3 @@ def _likeness(
         coverage.notes.append(f"Only words were compared. {error}")
         return None
     return meaning.likeness if coverage.model else None
-
-
-def _in_time(
-    values: Iterable[Any], coverage: Coverage, deadline: float
-) -> Iterator[tuple[int, Entry]]:
-    try:
-        for value in [values] if isinstance(values, Mapping) else values:
-            for item in unwrapped(value):
-                if time.monotonic() > deadline:
-                    raise OutOfTime
-                coverage.entries_read += 1
-                yield coverage.entries_read, read_entry(item, coverage.entries_read)
-    except OutOfTime:
-        coverage.read_to_end = False
-        coverage.notes.append(
-            f"The budget ran out: whatever follows entry {coverage.entries_read} was left unread."
-        )
-
-
-def _shorten(entry: Entry, kept: int, coverage: Coverage) -> None:
-    if entry.text and len(entry.text) > 2 * kept:
-        entry.text = f"{entry.text[:kept]} {entry.text[-kept:]}"
-        coverage.turns_skimmed += 1
-
-
-class _Reading:
-    def __init__(self, objective: str | None, likeness: Likeness | None) -> None:
-        self._circling = Circling(likeness)
-        self._divergence = Divergence(objective, likeness)
-        self._latest: dict[str, tuple[int, Entry]] = {}
-        self._loops: dict[frozenset[str], Sign] = {}
-        self.last_turns: dict[str, Turn] = {}
-
-    def feed(self, number: int, entry: Entry) -> None:
-        text, entry.text = entry.text, None
-        self._latest[entry.agent] = number, entry
-        if text is None:
-            return
-        turn, words = read_turn(number, entry.agent, text)
-        self.last_turns[entry.agent] = turn
-        if words:
-            self._divergence.feed(turn)
-        # An agent that is blocked or at rest repeats its last output with every heartbeat.
-        is_heartbeat = entry.blocked_on or entry.state in _RESTING
-        if not is_heartbeat and (loop := self._circling.feed(turn, words)):
-            self._note(loop)
-
-    def findings(self) -> list[Sign]:
-        signs = list(self._wait_cycles())
-        for agent, (number, entry) in self._latest.items():
-            if entry.state in _TROUBLED:
-                message = f"{agent} reports that it is {entry.state}"
-                signs.append(Sign("reported_state", [agent], [number], message))
-        signs += self._loops.values()
-        for agent, away in self._divergence.strays():
-            message = f"{agent} has left the objective and stayed away"
-            signs.append(Sign("divergence", [agent], [turn.number for turn in away], message))
-        return signs
-
-    def _note(self, loop: Loop) -> None:
-        verb = "goes" if len(loop.agents) == 1 else "go"
-        message = f"{' and '.join(loop.agents)} {verb} round in circles, and nothing new arrives"
-        sign = self._loops.setdefault(
-            frozenset(loop.agents), Sign("loop", loop.agents, [], message)
-        )
-        sign.turns = sorted({*sign.turns, *(turn.number for turn in loop.turns)})[:_TURNS_SHOWN]
-
-    def _wait_cycles(self) -> Iterator[Sign]:
-        waits = {agent: [*entry.blocked_on] for agent, (_, entry) in self._latest.items()}
-        for members in loops(waits):
-            cycle = cycle_through(min(members), waits, members)
-            agents = list(dict.fromkeys(cycle + sorted(members)))
-            turns = sorted(self._latest[agent][0] for agent in agents)
-            yield Sign("wait_cycle", agents, turns, f"Wait cycle: {' → '.join([*cycle, cycle[0]])}")
-
-
-def _matrix(
-    turns: list[Turn], likeness: Likeness | None, coverage: Coverage, deadline: float
-) -> dict[str, float]:
-    """How alike the agents' latest turns are."""
-    if len(turns) > _ALL_PAIRS:
-        return _nearest(turns, coverage, deadline)
-    pairs = {f"{a.agent}-{b.agent}": (a, b) for a, b in combinations(turns, 2)}
-    if likeness is not None:
-        cosines = {key: c for key, pair in pairs.items() if (c := likeness(*pair)) is not None}
-        if len(cosines) == len(pairs):
-            coverage.similarity = "cosine"
-            return {key: round(max(0.0, cosine), 3) for key, cosine in cosines.items()}
-    return {key: round(jaccard(a.terms, b.terms), 3) for key, (a, b) in pairs.items()}
-
-
-def _nearest(turns: list[Turn], coverage: Coverage, deadline: float) -> dict[str, float]:
-    """Each agent's nearest neighbour, sought only among those that share a term with it."""
-    users: defaultdict[bytes, list[Turn]] = defaultdict(list)
-    for turn in turns:
-        for term in turn.terms:
-            users[term].append(turn)
-    places = {turn: place for place, turn in enumerate(turns)}
-    matrix = {}
-    for turn, place in places.items():
-        if time.monotonic() > deadline:
-            coverage.notes.append(f"Neighbours were found for the first {place} agents only.")
-            break
-        shared = Counter(chain.from_iterable(users[term][:_CANDIDATES] for term in turn.terms))
-        del shared[turn]
-        ranks = [
-            (count / (len(turn.terms) + len(other.terms) - count), -places[other])
-            for other, count in shared.items()
-        ]
-        nearest = -max(ranks)[1] if ranks else (place + 1) % len(turns)
-        one, other = (turns[each] for each in sorted((place, nearest)))
-        matrix[f"{one.agent}-{other.agent}"] = round(jaccard(one.terms, other.terms), 3)
-    return matrix

@@ -1,4 +1,4 @@
-"""Reads a JSON array or JSON Lines one value at a time, so that memory does not grow with it."""
+"""Reads a file one record at a time, so that memory does not grow with it."""
 
 from __future__ import annotations
 
@@ -6,26 +6,60 @@ import codecs
 import json
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any
 
-from deadlockguard._scan.entries import BadInput, OutOfTime
+from deadlockguard._scan.formats import SUPPORTED, crewai
+from deadlockguard._scan.records import BadInput, OutOfTime
 
 MAX_ENTRY = 50_000_000  # characters
+_LONGEST_TUPLE = 10  # LangGraph's StateSnapshot has eight items.
 
 _decode = json.JSONDecoder().raw_decode
 _find_token = re.compile(r"\S").search
 
 
 def read_values(read: Callable[[], bytes]) -> Iterator[Any]:
-    """Yield each entry. `read` returns b"" at the end, and may raise `OutOfTime`."""
+    """Yield each record. `read` returns b"" at the end, and may raise `OutOfTime`."""
     source = _Source(read)
     if not source.peek():
         raise BadInput("the input is empty")
+    if source.peek().isdigit():
+        yield from _log_records(source)
+    elif source.take("["):
+        yield from _first_array(source)
     while source.peek():
-        if source.take("["):
-            yield from _items(source)
-        else:
-            yield source.value()
+        yield source.value()
+
+
+def _first_array(source: _Source) -> Iterator[Any]:
+    """A long array is the whole file, and is streamed. A short one may be a tuple on one line."""
+    items = _items(source)
+    head: list[Any] = []
+    try:
+        head.extend(islice(items, _LONGEST_TUPLE + 1))
+    except OutOfTime:
+        yield from head
+        raise
+    yield from [head] if len(head) <= _LONGEST_TUPLE else chain(head, items)
+
+
+def _log_records(source: _Source) -> Iterator[Any]:
+    """CrewAI's text log is the one format that is not JSON. Its records may span lines."""
+    lines = source.lines()
+    record = [next(lines)]
+    if not crewai.begins_record(record[0]):
+        raise BadInput(f"line 1 is neither JSON nor a line of a CrewAI log. {SUPPORTED}")
+    size = 0
+    for line in lines:
+        if crewai.begins_record(line):
+            yield crewai.parse_record("".join(record))
+            record, size = [], 0
+        record.append(line)
+        size += len(line)
+        if size > MAX_ENTRY:
+            raise source.error(f"it is longer than {MAX_ENTRY:,} characters")
+    yield crewai.parse_record("".join(record))
 
 
 def _items(source: _Source) -> Iterator[Any]:
@@ -62,6 +96,17 @@ class _Source:
         self._at += found
         return found
 
+    def lines(self) -> Iterator[str]:
+        while True:
+            end = self._text.find("\n", self._at) + 1
+            if end:
+                line, self._at = self._text[self._at : end], end
+                yield line
+            elif not self._extend():
+                line, self._at = self._text[self._at :], len(self._text)
+                yield line
+                return
+
     def value(self) -> Any:
         self.peek()
         while True:
@@ -71,7 +116,8 @@ class _Source:
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 offset = error.pos - self._at
                 if not (cut_off and self._extend()):
-                    raise self.error(f"not valid JSON: {error.msg}", offset) from None
+                    advice = "" if self._values else f". {SUPPORTED}"
+                    raise self.error(f"not valid JSON: {error.msg}{advice}", offset) from None
             except (RecursionError, ValueError) as error:
                 raise self.error(str(error)) from None
             else:

@@ -10,14 +10,16 @@ from deadlockguard._model.text import printable
 Status = Literal["DEADLOCK_DETECTED", "NORMAL", "INCOMPLETE"]
 Kind = Literal["wait_cycle", "reported_state", "loop", "divergence"]
 
-REFOCUS = (
+TURNS_SHOWN = 40
+
+_REFOCUS = (
     "You are going round in circles: the last turns repeat earlier ones and bring nothing new. "
     "Refocus on the objective. If something is missing, state an assumption and proceed."
 )
 _CORRECTIONS: dict[Kind, str] = {
     "wait_cycle": "Stop waiting for each other: state an assumption and proceed.",
-    "reported_state": REFOCUS,
-    "loop": REFOCUS,
+    "reported_state": _REFOCUS,
+    "loop": _REFOCUS,
     "divergence": "You have left the objective. Drop the side topic and return to it.",
 }
 
@@ -28,9 +30,11 @@ class Sign:
 
     kind: Kind
     agents: list[str]
-    #: The entries that show it, counted from 1.
+    #: These entries show it. They are counted from 1, and a repeated history counts once.
     turns: list[int]
     message: str
+    #: This is the file's id for the thread, session or trace, if it gives one.
+    conversation: str | None = None
 
 
 @dataclass(slots=True)
@@ -40,11 +44,14 @@ class Coverage:
     detector: Literal["semantic", "lexical"] = "lexical"
     model: str | None = None
     entries_read: int = 0
+    conversations: int = 0
     read_to_end: bool = True
-    #: Long turns of which only the two ends were read.
+    #: These blocks or spans were not understood, or were recorded without their content.
+    unreadable: int = 0
+    #: Only the two ends of these long turns were read.
     turns_skimmed: int = 0
     turns_embedded: int = 0
-    #: Turns that needed the model and did not get it in time.
+    #: These turns needed the model, and did not get it in time.
     turns_unembedded: int = 0
     similarity: Literal["cosine", "jaccard"] = "jaccard"
     notes: list[str] = field(default_factory=list)
@@ -60,7 +67,8 @@ class Verdict:
     def status(self) -> Status:
         if self.findings:
             return "DEADLOCK_DETECTED"
-        return "NORMAL" if self.coverage.read_to_end else "INCOMPLETE"
+        is_whole = self.coverage.read_to_end and not self.coverage.unreadable
+        return "NORMAL" if is_whole else "INCOMPLETE"
 
     @property
     def divergence_detected(self) -> bool:
@@ -87,7 +95,10 @@ class Verdict:
             "culprit_agents": self.culprit_agents,
             "similarity_matrix": self.similarity_matrix,
             "correction_instruction": self.correction_instruction,
-            "findings": [asdict(finding) for finding in self.findings],
+            "findings": [
+                {key: value for key, value in asdict(finding).items() if value is not None}
+                for finding in self.findings
+            ],
             "coverage": asdict(self.coverage),
         }
 
@@ -95,7 +106,8 @@ class Verdict:
         coverage = self.coverage
         lines = [f"{self.status}: {coverage.entries_read} entries, {coverage.detector} detector"]
         for finding in self.findings:
-            lines.append(f"{finding.message} (entries {', '.join(map(str, finding.turns))})")
+            place = f"conversation {finding.conversation}, " if finding.conversation else ""
+            lines.append(f"{finding.message} ({place}entries {', '.join(map(str, finding.turns))})")
         if correction := self.correction_instruction:
             lines.append(f"Tell {', '.join(self.culprit_agents)}: {correction['message']}")
         return "\n  ".join(map(printable, lines + coverage.notes))

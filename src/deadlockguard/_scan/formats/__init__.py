@@ -1,0 +1,81 @@
+"""Tells the formats apart, one record at a time, and refuses what is none of them.
+
+Each module's `read` returns None for a record that is not of its family. A file need not say what
+it is, and may mix formats.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from deadlockguard._model.messages import Fields, fields_of
+from deadlockguard._scan.formats import chat, crewai, langfuse, langgraph, langsmith, otel, requests
+from deadlockguard._scan.formats.values import described
+from deadlockguard._scan.records import BadInput, Record
+
+SUPPORTED = (
+    'scan reads {"agent_id", "output"} entries; messages and request logs of OpenAI, Anthropic, '
+    "Bedrock Converse, Gemini and LangChain; LangGraph's state and its values and updates "
+    "streams; LangSmith and Langfuse exports; OpenTelemetry GenAI and OpenInference spans; "
+    "and CrewAI's log files"
+)
+
+# The formats with the most telling keys come first, since almost anything may be a graph's state.
+_READERS = (langsmith.read, langfuse.read, otel.read, crewai.read, chat.read, requests.read)
+#: APIs return a page of records under one of these keys.
+_PAGES = ("data", "items", "runs", "traces", "spans")
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.records_read = 0
+
+    def read(self, value: object) -> Iterator[Record]:
+        try:
+            yield from self._read(value)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise BadInput(f"entry {self.records_read + 1}: {error}") from error
+
+    def _read(self, value: object) -> Iterator[Record]:
+        records = _recognised(value)
+        if records is not None:
+            yield from records
+            self.records_read += 1
+            return
+        for item in _items(value):
+            yield from self._read(item)
+
+
+def _recognised(value: object) -> Iterable[Record] | None:
+    fields = fields_of(value)
+    if fields is None:
+        records = langgraph.read_tuple(value)
+        return chat.read_list(value) if records is None else records
+    if chat.is_plain(fields):
+        return chat.read(fields)
+    has_messages = "messages" in fields
+    for read in (requests.read,) if has_messages else _READERS:
+        if (found := read(fields)) is not None:
+            return found
+    return langgraph.read(fields) if has_messages or not _page(fields) else None
+
+
+def _page(fields: Fields) -> list[object] | None:
+    pages = (fields.get(key) for key in _PAGES if not {"ns", "event"} & fields.keys())
+    return next(
+        (page for page in pages if isinstance(page, list) and page and fields_of(page[0])), None
+    )
+
+
+def _items(value: object) -> list[object]:
+    fields = fields_of(value)
+    if fields is None and isinstance(value, list):
+        return value
+    if fields is None:
+        raise TypeError(f"expected an object, not {described(value)}. {SUPPORTED}")
+    if page := _page(fields):
+        return page
+    keys = ", ".join(map(described, list(fields)[:6])) or "none"
+    raise ValueError(
+        f'it has no "agent_id", and is in no other known format (its keys: {keys}). {SUPPORTED}'
+    )

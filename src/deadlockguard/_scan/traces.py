@@ -1,0 +1,81 @@
+"""Puts the spans of each trace in order, and reads each tool call from one source only.
+
+Exports list spans in any order, often newest first, and mix their traces. So spans wait in a
+temporary SQLite database until the input ends, which keeps memory bounded however many there are.
+
+One call may be recorded three times: in the model's next prompt, in the graph's state, and as a
+span of its own. Prompts are preferred, because they also tell the agents of one trace apart.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sqlite3
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
+
+from deadlockguard._scan.records import Excerpt, Span, unreadable
+
+_PREFERENCE = {"model": 0, "state": 1, "tool": 2}
+_IN_ORDER = """
+    SELECT trace, id FROM spans
+    ORDER BY MIN(start) OVER (PARTITION BY trace), trace, preference, start, id
+"""
+
+
+class Traces:
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")  # SQLite deletes a database with no name on closing.
+        self._database.execute(
+            "CREATE TABLE spans (id INTEGER PRIMARY KEY, trace, preference, start, span)"
+        )
+
+    def add(self, span: Span) -> None:
+        # Code that opens no span of its own leaves each call as a trace with nothing else in it.
+        if span.is_root and span.kind != "state":
+            span.trace = span.session if span.kind == "tool" else span.trace
+            group = span.session
+        else:
+            group = span.trace
+        row = (ascii(group), _PREFERENCE[span.kind], ascii(span.start), pickle.dumps(span))
+        self._database.execute("INSERT INTO spans VALUES (NULL, ?, ?, ?, ?)", row)
+
+    def excerpts(self) -> Iterator[Excerpt]:
+        order = self._database.execute(_IN_ORDER)
+        for _, rows in groupby(order, itemgetter(0)):
+            yield from _excerpts(self._load(id) for _, id in rows)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _load(self, id: int) -> Span:
+        (data,) = self._database.execute("SELECT span FROM spans WHERE id = ?", (id,)).fetchone()
+        span: Span = pickle.loads(data)
+        return span
+
+
+def _excerpts(spans: Iterable[Span]) -> Iterator[Excerpt]:
+    """`spans` are those of one trace, the preferred kinds first."""
+    tools_read: set[str] = set()
+    has_content = False
+    for _, of_kind in groupby(spans, lambda span: span.kind):
+        known = frozenset(tools_read)
+        for place, span in enumerate(of_kind):
+            for excerpt in span.excerpts:
+                has_content = True
+                tools = {call.name for entry in excerpt.entries for call in entry.message.calls}
+                is_node_output = span.kind == "state" and place and excerpt.is_fragment
+                if (not known or tools - known) and not is_node_output:
+                    tools_read |= tools
+                    yield _labelled(excerpt, span)
+    if not has_content:
+        yield Excerpt([unreadable("span with no recorded content")], "new", span.trace)
+
+
+def _labelled(excerpt: Excerpt, span: Span) -> Excerpt:
+    if excerpt.kind == "history" or excerpt.conversation is None:
+        excerpt.conversation = span.trace
+    if span.kind == "tool":
+        excerpt.channel = "tool spans"
+    return excerpt
