@@ -27,7 +27,7 @@ class Caller:
             self._has_answered = False
         judgement = self._memory.judge(calls)
         self._count.add(judgement)
-        self._laps.append(hash(tuple(calls)))
+        self._laps.append(hash(frozenset(calls)))
         if self._count.suspect == 1:
             self._turns.clear()
         self._turns.append(number)
@@ -54,7 +54,7 @@ class Caller:
     def _start(self, task: str) -> None:
         self._memory, self._count = CallMemory(), StaleCount()
         self._memory.set_task(task)
-        self._has_answered = False
+        self._has_answered: bool = False
         #: These are the hashes of the latest laps.
         self._laps: deque[int] = deque(maxlen=(_ROUNDS_AT_END + 1) * _LONGEST_ROUND)
         #: These are the entries of the laps since the count was last at rest.

@@ -40,9 +40,8 @@ class Meaning:
 
     def _give_vector(self, turn: Turn) -> None:
         embed = self._embed
-        text = turn.opening.encode(errors="replace").decode()  # JSON may hold half an emoji.
         try:
-            turn.vector = self._in_time(lambda: embed(text)) if embed else None
+            turn.vector = self._in_time(lambda: embed(turn.opening)) if embed else None
         except Exception as error:
             raise ModelError(f"The model failed on entry {turn.number}: {error}") from error
         if turn.vector is None:

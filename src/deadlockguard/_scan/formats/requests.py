@@ -21,7 +21,8 @@ _RESPONSES = ("response.body", "response", "response_body", "output.outputBodyJs
 
 def read(record: Fields) -> list[Excerpt] | None:
     request, response = fields_of(parsed(at(record, *_REQUESTS))), parsed(at(record, *_RESPONSES))
-    excerpt = read_exchange(request, response) if request and _is_request(request) else None
+    is_wrapped = request is not None and ("messages" in request or _is_request(request))
+    excerpt = read_exchange(request, response) if is_wrapped else None
     if excerpt is None and _is_request(record):
         excerpt = read_exchange(record, response)
     if excerpt is None:

@@ -1,0 +1,222 @@
+import copy
+import io
+import json
+import random
+from itertools import chain, zip_longest
+
+import pytest
+
+import deadlockguard as dg
+from deadlockguard._scan import histories
+from deadlockguard._scan.records import BadInput
+from deadlockguard._scan.stream import read_values
+from tests.scan import recordings
+from tests.scan.providers import PROVIDERS
+from tests.scan.recordings import HEALTHY, LOOP, WRITERS, history
+
+
+def scan_bytes(data):
+    file = io.BytesIO(data)
+    return dg.scan(read_values(lambda: file.read(4096)), semantic=False)
+
+
+def scan(records):
+    """Scan records as a file of JSON Lines."""
+    lines = (json.dumps(each, default=lambda value: value.model_dump()) for each in records)
+    return scan_bytes("\n".join(lines).encode())
+
+
+def interleaved(*files):
+    return [record for record in chain(*zip_longest(*files)) if record is not None]
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_every_provider_s_messages_are_judged_alike(provider):
+    (finding,) = scan(history(LOOP, provider=provider)[-1]).findings
+    assert finding.message.endswith("called get_order 6 times and got the same error")
+    assert scan(history(HEALTHY, provider=provider)[-1]).status == "NORMAL"
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_each_call_is_counted_once(writer):
+    laps = LOOP + LOOP[:1] * (writer is recordings.requests_with_responses)
+    (finding,) = scan(writer(laps, "a")).findings
+    assert finding.message.endswith("called get_order 6 times and got the same error")
+    assert scan(writer(HEALTHY, "a")).status == "NORMAL"
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_conversations_are_judged_apart(writer):
+    two_tries = [writer(LOOP[:2], f"run{n}") for n in range(12)]
+    assert scan(interleaved(*two_tries)).status == "NORMAL"
+    mixed = interleaved(writer(HEALTHY, "a"), writer(LOOP, "b"), writer(HEALTHY, "c"))
+    assert len(scan(mixed).findings) == 1
+
+
+def test_a_finding_names_its_conversation():
+    verdict = scan(recordings.gen_ai_tools(HEALTHY, "a") + recordings.gen_ai_tools(LOOP, "b"))
+    assert verdict.to_dict()["findings"][0]["conversation"] == "b"
+    assert "(conversation b, entries 7, 8," in str(verdict)
+    assert verdict.coverage.conversations == 2
+
+
+def test_conversations_that_open_alike_are_still_judged_apart():
+    def chat(n):
+        greeting = {"role": "assistant", "content": "Hello, how may I help?"}
+        thanks = {"role": "assistant", "content": "It is done. Is there anything else?"}
+        return {"messages": [greeting, {"role": "user", "content": f"Close ticket {n}."}, thanks]}
+
+    verdict = scan(map(chat, range(20)))
+    assert (verdict.status, verdict.coverage.conversations) == ("NORMAL", 20)
+
+
+def test_lines_that_hold_only_the_new_messages_are_one_conversation():
+    messages = history(LOOP)[-1]
+    assert scan({"messages": [message]} for message in messages).status == "DEADLOCK_DETECTED"
+
+
+def test_a_loop_is_still_found_when_its_conversation_had_to_be_closed(monkeypatch):
+    monkeypatch.setattr(histories, "MAX_OPEN", 2)
+    others = [recordings.chat_requests(HEALTHY, f"run{n}") for n in range(3)]
+    assert scan(interleaved(recordings.chat_requests(LOOP, "a"), *others)).findings
+
+
+@pytest.mark.parametrize(
+    ("records", "cause"),
+    [
+        ([{"role": "assistant", "content": [{"type": "hologram"}]}] * 5, "hologram (5)"),
+        ([{"type": "item_reference", "id": "msg_1"}], "item_reference"),
+        (list(recordings.stored_responses(LOOP, "a"))[-1:], "previous response"),
+        (recordings.otlp("a", [{"gen_ai.operation.name": "chat"}] * 9), "no recorded content"),
+        (recordings.otlp("a", [{"gen_ai.operation.name": "execute_tool"}] * 9), "no recorded"),
+        ([{"run_type": "llm", "inputs": {"messages": [{"who": "me"}]}}], "unknown form"),
+    ],
+)
+def test_what_cannot_be_read_is_never_normal(records, cause):
+    verdict = scan(records)
+    assert verdict.status == "INCOMPLETE"
+    assert cause in str(verdict)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b'{"name": "shop", "version": "1.0"}',
+        b'{"settings": {"colour": "red"}}',
+        b'{"message": {"role": "user", "content": "Hello"}}',
+        b"agent,output\na,b\n",
+        b"2026-01-01 10:00:00 INFO started\n",
+        b'{"traceId": "a", "attributes": {"http.method": "GET"}}',
+    ],
+)
+def test_anything_else_is_refused_with_what_is_read(data):
+    with pytest.raises(BadInput, match=r"scan reads .*LangSmith and Langfuse"):
+        scan_bytes(data)
+
+
+def test_messages_that_were_saved_as_strings_are_refused_with_the_remedy():
+    with pytest.raises(BadInput, match="model_dump"):
+        scan([{"messages": ["content='Hello' additional_kwargs={} id='1'"]}])
+
+
+def test_a_damaged_record_gives_a_verdict_or_bad_input():
+    chance = random.Random(0)
+    files = [json.loads(json.dumps(list(writer(LOOP[:1], "a")))) for writer in WRITERS]
+    refused = 0
+    for records in map(copy.deepcopy, chance.choices(files, k=1500)):
+        holder = records
+        while True:
+            key = chance.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+            if not (isinstance(holder[key], dict | list) and holder[key]) or chance.random() < 0.15:
+                break
+            holder = holder[key]
+        holder[key] = chance.choice([None, 0, True, "", "\ud83d", [], [1], [[]], {}, {"a": []}])
+        try:
+            dg.scan(records, semantic=False)
+        except BadInput:
+            refused += 1
+    assert 0 < refused < 1000
+
+
+@pytest.mark.parametrize(("laps", "status"), [(LOOP, "DEADLOCK_DETECTED"), (HEALTHY, "NORMAL")])
+class TestRealRecordings:
+    @pytest.fixture
+    def graph(self, laps):
+        from langchain_core.messages import AIMessage
+        from langchain_core.tools import tool
+        from langgraph.checkpoint.memory import InMemorySaver
+        from langgraph.graph import START, MessagesState, StateGraph
+        from langgraph.prebuilt import ToolNode, tools_condition
+
+        @tool
+        def get_order(order: str) -> str:
+            """Look an order up."""
+            return next(result for arguments, result in laps if arguments["order"] == order)
+
+        def clerk(state):
+            n = len(state["messages"]) // 2
+            calls = [
+                {"name": "get_order", "args": lap[0], "id": f"c{n}"} for lap in laps[n : n + 1]
+            ]
+            return {"messages": AIMessage("One moment.", tool_calls=calls)}
+
+        inner = StateGraph(MessagesState).add_node(clerk).add_node("tools", ToolNode([get_order]))
+        inner.add_edge(START, "clerk").add_conditional_edges("clerk", tools_condition)
+        outer = StateGraph(MessagesState).add_node(
+            "team", inner.add_edge("tools", "clerk").compile()
+        )
+        outer.add_node("idle", lambda state: None).add_edge(START, "team").add_edge("team", "idle")
+        return outer.compile(InMemorySaver()).with_config(configurable={"thread_id": "1"})
+
+    @pytest.mark.parametrize("mode", ["values", "updates", ["values", "updates", "messages"]])
+    @pytest.mark.parametrize("subgraphs", [False, True])
+    def test_langgraph_s_streams(self, graph, status, mode, subgraphs):
+        question = {"messages": [("user", "Find my orders.")]}
+        chunks = list(graph.stream(question, stream_mode=mode, subgraphs=subgraphs))
+        for verdict in (dg.scan(chunks, semantic=False), scan(chunks)):
+            assert verdict.status == status
+            assert all(" 6 times" in finding.message for finding in verdict.findings)
+
+    def test_langgraph_s_state_and_its_history(self, graph, status):
+        graph.invoke({"messages": [("user", "Find my orders.")]})
+        config = {"configurable": {"thread_id": "1"}}
+        state = graph.get_state(config)
+        assert dg.scan(state, semantic=False).status == status
+        assert scan([state]).status == scan([state._asdict()]).status == status
+        assert dg.scan(graph.get_state_history(config), semantic=False).status == status
+
+    def test_langsmith_s_runs(self, graph, status):
+        from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
+
+        collector = RunCollectorCallbackHandler()
+        graph.invoke({"messages": [("user", "Find my orders.")]}, {"callbacks": [collector]})
+        verdict = dg.scan(collector.traced_runs, semantic=False)
+        assert (verdict.status, verdict.coverage.conversations) == (status, 1)
+
+    def test_spans_that_the_sdk_prints_with_no_parent(self, laps, status):
+        sdk = pytest.importorskip("opentelemetry.sdk.trace")
+        from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
+
+        provider, out = sdk.TracerProvider(shutdown_on_exit=False), io.StringIO()
+        provider.add_span_processor(SimpleSpanProcessor(ConsoleSpanExporter(out=out)))
+        tracer = provider.get_tracer("shop")
+        for arguments, result in laps:
+            attributes = {"input.value": json.dumps(arguments), "output.value": result}
+            tracer.start_span(
+                "get_order", attributes={"openinference.span.kind": "TOOL"} | attributes
+            ).end()
+        if not out.getvalue():
+            pytest.skip("OpenTelemetry's SDK is switched off in this environment")
+        assert scan_bytes(out.getvalue().encode()).status == status
+
+    @pytest.mark.parametrize("name", ["log.json", "log.txt"])
+    def test_crewai_s_log_files(self, laps, status, name, tmp_path):
+        files = pytest.importorskip("crewai.utilities.file_handler")
+        log = files.FileHandler(str(tmp_path / name))
+        task = {"task_name": None, "task": 'Find "my" orders,\nplease.', "agent": "Clerk\n"}
+        for _, result in laps:
+            log.log(**task, status="started")
+            log.log(**task, status="completed", output=f'{result}\n\n- It said "so", twice.')
+        verdict = scan_bytes((tmp_path / name).read_bytes())
+        assert verdict.status == status
+        assert verdict.culprit_agents == (["Clerk"] if verdict.findings else [])
