@@ -14,6 +14,7 @@ import deadlockguard as dg
 from deadlockguard._core import watchdog
 from deadlockguard._cpython import stacks
 from deadlockguard._waits.plain import claims
+from tests.core.meeting import Meeting
 from tests.core.test_plain_locks import FALLS_BACK, race
 from tests.support import spawn, until
 
@@ -168,6 +169,42 @@ def beside_its_data(first, second, meet):
             pass
 
 
+def on_one_line(first, second, meet):
+    first.acquire(); meet.wait(); second.acquire()  # noqa: E702  # fmt: skip
+    second.release(); first.release()  # noqa: E702  # fmt: skip
+
+
+def over_several_lines(first, second, meet):
+    with (
+        first,
+        holding(threading.Lock()),
+    ):
+        meet.wait()
+        with (
+            threading.Lock(),
+            second,
+        ):
+            pass
+
+
+class Private:
+    def __init__(self, first, second):
+        self.__first, self.__second = first, second
+
+    def take(self, meet):
+        def inner():
+            with self.__first:
+                meet.wait()
+                with self.__second:
+                    pass
+
+        inner()
+
+
+def by_private_names(first, second, meet):
+    Private(first, second).take(meet)
+
+
 def behind_a_wait(first, second, meet):
     with first:
         meet.wait()
@@ -181,6 +218,7 @@ def behind_a_wait(first, second, meet):
         *map(made_earlier, [holding, Holding, threading.Condition]),
         *(from_a_registry, through_a_method, on_a_stack, without_try, on_a_condition, in_a_helper),
         *(by_position, beside_its_data, behind_a_wait),
+        *(on_one_line, over_several_lines, by_private_names),
     ],
 )
 @pytest.mark.parametrize("kind", [threading.Lock, threading.RLock])
@@ -210,6 +248,23 @@ def test_a_helper_is_reported_by_its_callers_name_and_line(clock):
         (f.__name__, lock, f"test_plain_shapes.py:{f.__code__.co_firstlineno + 3} in {f.__name__}")
         for f, lock in [(analyst, "api"), (executor, "db")]
     }
+
+
+def test_no_literal_of_the_source_is_in_an_incident(clock):
+    db, api, meet = threading.Lock(), threading.Lock(), threading.Barrier(2)
+
+    def take(registry, table):
+        with registry.locked("postgres://app:SECRET@db"):
+            meet.wait()
+            with table["SECRET"]:
+                pass
+
+    def taking(first, second):
+        given = Registry(**{"postgres://app:SECRET@db": first}), {"SECRET": second}
+        return lambda: take(*given)
+
+    (incident,), _ = race(clock, taking(db, api), taking(api, db))
+    assert len(incident.resources) == 2 and "SECRET" not in f"{incident} {incident.to_dict()}"
 
 
 @asynccontextmanager
@@ -259,8 +314,11 @@ async def in_a_wait(first, second, meet):
 
 @pytest.mark.parametrize("take", [awrapped, aconditions, astacked, in_a_group, in_a_wait])
 def test_tasks(clock, take):
+    if take is in_a_group and sys.version_info < (3, 11):
+        pytest.skip("Task groups are new in Python 3.11.")
+
     async def main():
-        db, api, meet = asyncio.Lock(), asyncio.Lock(), asyncio.Barrier(2)
+        db, api, meet = asyncio.Lock(), asyncio.Lock(), Meeting()
         guarded = dg.agent_endpoint(take, **FALLS_BACK)
         return await asyncio.gather(guarded(db, api, meet), guarded(api, db, meet))
 

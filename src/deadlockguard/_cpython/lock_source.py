@@ -192,6 +192,8 @@ def _read_with(
         entered = (len(entries) - 1) % len(node.items) if entries else 0
         if entries and leaving and leaving[-1].offset > entries[-1].offset:
             entered = min(len(node.items) - 1, 1)  # They are being left, the first one last.
+        elif entries and any("CALL" in s.name for s in done if s.offset > entries[-1].offset):
+            entered = len(entries) % len(node.items)  # The next item is being made.
         elif entries and (entries[-1] is done[-1] or isinstance(node, ast.AsyncWith)):
             reading.wanted = Use(node.items[entered].context_expr, by_with=True)
     body = [inner for statement in node.body for inner in ast.walk(statement)]

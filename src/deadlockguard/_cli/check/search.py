@@ -71,9 +71,9 @@ def _importable(construct: Construct, root: Path | None) -> Importable | NotChec
         return Importable(construct, root)
     what = f"the {kind} {'' if is_top_level else 'in '}{name}" if name else f"a {kind}"
     if kind == "graph":
-        why = f"no langgraph.json leads to it. Name it as a target, as in {path}:graph."
+        why = f"no langgraph.json leads to it. To import it, name {path}:NAME."
     elif is_top_level:
-        why = f"no entry point of the project imports it. Name it as a target: {path}:{name}."
+        why = f"no entry point of the project imports it. To import it, name {path}:{name}."
     else:
         why = "only running the code makes it. Name a function that returns it as a target."
     return NotChecked(

@@ -18,8 +18,8 @@ _IS_PERSON = pattern(
     r"(?:^\W*|[(\[]|\b(?:are|am|is|by) (?:the|an?) )(?:real )?(?:human|person(?! who| in))\b"
 )
 _EVERYONE = pattern(
-    r"""\b(?:every(?:one|body)|(?:all|every|each of|the) (?:the )?others?\b|each other (?:agent|team)
-    |all (?:the )?agents)"""
+    r"""\b(?:every(?:one|body)|(?:all|every|each of|the) (?:the )?others?\b
+    |each other (?:agent|team)|all (?:the )?agents)"""
 )
 # "Until you have checked it" waits for nobody, but "until you have received it" does.
 _OWN_ACT = pattern(
