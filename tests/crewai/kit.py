@@ -6,21 +6,39 @@ import sys
 import threading
 import traceback
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import pytest
 from crewai import Agent, BaseLLM, Crew, Process, Task
 from crewai.events import crewai_event_bus
-from crewai.events.stream_context import add_stream_sink, reset_stream_sinks
 from crewai.flow import Flow
 from crewai.tools import tool
 
 import deadlockguard as dg
 from deadlockguard._waits import console
+from deadlockguard.crewai import _capabilities, _compat
 from tests.support import spawn, until
 
-both_modes = pytest.mark.parametrize("native", [False, True], ids=["text", "native"])
-both_entries = pytest.mark.parametrize("entry", ["kickoff", "akickoff"])
+
+def needs(capability):
+    """Skip a test on a release of CrewAI for which this capability is off."""
+    return pytest.mark.skipif(not capability.is_on, reason=f"{capability.name}: {capability.fault}")
+
+
+def needs_feature(present, name):
+    """Skip a test of something that this release of CrewAI does not have."""
+    return pytest.mark.skipif(not present, reason=f"crewai {_compat.VERSION} has no {name}")
+
+
+needs_flows = needs(_capabilities.FLOWS)
+needs_native = needs_feature(_compat.find("AgentExecutor"), "native tool calls")
+needs_akickoff = needs_feature(hasattr(Crew, "akickoff"), "akickoff")
+AKICKOFF = pytest.param("akickoff", marks=needs_akickoff)
+both_modes = pytest.mark.parametrize(
+    "native", [pytest.param(False, id="text"), pytest.param(True, id="native", marks=needs_native)]
+)
+both_entries = pytest.mark.parametrize("entry", ["kickoff", AKICKOFF])
 
 
 class Scripted(BaseLLM):
@@ -32,6 +50,11 @@ class Scripted(BaseLLM):
     script: Any = None
     prompts: Any = None
     native: bool = False
+
+    def __init__(self, **fields):
+        super().__init__(**fields)
+        for name in ("script", "prompts", "native"):  # an older BaseLLM has no fields
+            setattr(self, name, fields[name])
 
     def call(self, messages, *args, **kwargs):
         number = len(self.prompts)
@@ -181,7 +204,7 @@ class Stuck:
         self._released.set()
         until(lambda: dg.stuck_threads() <= self._stuck_for_good)
         until(lambda: not any(map(is_in_crewai, self._threads)))
-        crewai_event_bus.flush()
+        getattr(crewai_event_bus, "flush", str)()
 
 
 def is_in_crewai(thread):
@@ -202,12 +225,21 @@ def past_deadline(clock, stuck, kickoff, times=1):
 
 @contextmanager
 def recorded_events():
-    seen = []
-    token = add_stream_sink(lambda source, event: seen.append(event))
+    """Collect the events that are emitted in this context, as they are emitted."""
+    seen, recording = [], ContextVar("recording", default=False)
+
+    def emit(source, event):
+        future = type(crewai_event_bus).emit(crewai_event_bus, source, event)
+        if recording.get():
+            seen.append(event)
+        return future
+
+    recording.set(True)
+    crewai_event_bus.emit = emit
     try:
         yield seen
     finally:
-        reset_stream_sinks(token)
+        del crewai_event_bus.emit
 
 
 def is_nobody_reading():

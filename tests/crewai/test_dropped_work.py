@@ -35,7 +35,8 @@ def dropped(app):
 @both_modes
 def test_delegation_to_an_unknown_coworker(native):
     manager = agent("manager", [delegate("Nobody", native=native), final("done")], native)
-    assert dropped(managed(manager, [agent("w")])) == ["manager → Nobody, who is not a coworker"]
+    [headline] = dropped(managed(manager, [agent("w")]))
+    assert headline == "manager, who delegated to someone who is not a coworker"
 
 
 @pytest.mark.parametrize("name", ["W", '"w"', "[w]"])

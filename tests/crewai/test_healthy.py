@@ -309,5 +309,11 @@ def test_a_crew_may_be_guarded_before_the_crew_that_it_reads_has_run():
         second.kickoff()
     first.kickoff()
     assert second.kickoff().raw == "ok"
+
+
+def test_a_context_that_is_in_no_crew_is_rejected_before_any_model_call():
+    reader = agent("b")
+    app = dg.guard(crew(task("reader", reader, context=[task("orphan", agent("a"))])))
     with pytest.raises(dg.InvalidGraphError, match="missing-context"):
-        dg.guard(crew(task("reader", agent("b"), context=[task("orphan", agent("a"))])))
+        app.kickoff()
+    assert prompts(reader) == []

@@ -14,13 +14,15 @@ from deadlockguard._loops import live
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import DEFAULT, Policy
 from deadlockguard._model.wording import for_model, seconds
-from deadlockguard.crewai import _compat, _outputs, _seams
-from deadlockguard.crewai._guards import Guard, name_of
+from deadlockguard.crewai import _compat, _outputs
+from deadlockguard.crewai._attached import Guard
+from deadlockguard.crewai._names import name_of
 from deadlockguard.crewai._steps import Kickoff, Step
+from deadlockguard.crewai._wrapping import cover
 from deadlockguard.errors import IncidentError
 
-#: What the guard last gave a model in place of a tool's or a coworker's result.
-not_real: ContextVar[object] = ContextVar("deadlockguard_not_real", default=None)
+#: This is what the guard last gave a model in place of a tool's or a coworker's result.
+substitute: ContextVar[object] = ContextVar("deadlockguard_substitute", default=NotImplemented)
 
 _USER = "_deadlockguard_user"
 
@@ -33,28 +35,34 @@ class Assignment(Step):
     task: Any = None
     context: str | None = None
 
+    def assign(self, guard: Guard, agent: Any, task: Any = None) -> None:
+        self.guard, self.agent, self.task = guard, agent, task
+        for part in (getattr(agent, "llm", None), *(getattr(agent, "tools", None) or ())):
+            cover(part)
+
     def fallback_input(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         return (self.task,), {}
 
-    def tell_later_tasks(self) -> None:
-        """Have the crew, guarded or not, say in their context that this result is partial."""
-        if self.agent.crew is not None and not isinstance(self.agent.crew, str):
-            _seams.extend(self.agent.crew)
-
 
 class AgentStep(Assignment):
-    """An agent at work. Under a task, which has the policy, it only lends chains its name."""
+    """An agent at work. Under a task, which has the policy, it only puts its name into chains."""
+
+    model_calls = 0
+    was_forced = False
 
     def __init__(self, guard: Guard, agent: Any, task: Any, own: Policy = DEFAULT) -> None:
         super().__init__(name_of(agent), "agent", own, joins=True)
-        self.guard, self.agent, self.task = guard, agent, task
+        self.assign(guard, agent, task)
+
+    def run_out_of_time(self, activity: Activity) -> None:
+        """Stop the work, which CrewAI's own timeout would leave running."""
+        detail = f"past its max_execution_time of {seconds(self.agent.max_execution_time)}"
+        deadlines.time_out(activity, detail, clock.now())
 
     def end(self, activity: Activity, outcome: Any) -> None:
         limit = getattr(self.agent, "max_execution_time", None)
         if limit and type(outcome) is TimeoutError and "max_execution_time" in str(outcome):
-            # CrewAI's own timeout raises on time, and leaves the work running.
-            detail = f"past its max_execution_time of {seconds(limit)}"
-            deadlines.time_out(activity, detail, clock.now())
+            self.run_out_of_time(activity)
         if not activity.fenced and _user_of(self.agent) is activity and _has_unwound(outcome):
             del _compat.notes(self.agent)[_USER]
         live.finished(activity, getattr(outcome, "raw", outcome))
@@ -64,32 +72,35 @@ class Job(AgentStep):
     """An agent's work under its own policy, in a crew that has no guard."""
 
     def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
+        _outputs.owe_mark(self.task, None)
         live.started(activity, arguments=(self.task.description, self.context))
 
     def routed(self, worker: str | None, args: Args, incident: Incident) -> Any:
         return take_over(self, worker)[1]
 
     def stand_in(self, result: Any, incident: Incident) -> Any:
-        if (failures := _compat.active_tool_failures()) is not None:
-            failures.append(_outputs.mark(name_of(self.task), incident))
-        self.tell_later_tasks()
+        _outputs.owe_mark(self.task, _outputs.mark(name_of(self.task), incident))
         return _outputs.as_text(result)
 
 
 class Delegation(Job):
+    """A coworker's work on a task that a model has written."""
+
     def skipped(self, args: Args, incident: Incident) -> str:
         return for_model(self.name, incident)
 
     def stand_in(self, result: Any, incident: Incident) -> Any:
-        not_real.set(text := _outputs.as_text(result))
+        substitute.set(text := _outputs.as_text(result))
         return text
 
 
 class LoneAgent(AgentStep):
+    """An agent's own kickoff, which has messages in place of a task."""
+
     def __init__(self, guard: Guard, agent: Any, args: Args, kwargs: Kwargs) -> None:
         own = guard.own(agent)
         Step.__init__(self, name_of(agent), "agent", own, guard.settings, joins=True)
-        self.guard, self.agent = guard, agent
+        self.assign(guard, agent)
         given = dict(zip(("messages", "response_format"), args, strict=False)) | kwargs
         self._messages, self._format = given.get("messages"), given.get("response_format")
 
@@ -105,8 +116,9 @@ class LoneAgent(AgentStep):
 
 
 def _user_of(agent: Any) -> Activity | None:
-    """The activity that has the agent's executor."""
-    return _compat.notes(agent).get(_USER)
+    """Return the activity that has the agent's executor."""
+    user: Activity | None = _compat.note(agent, _USER)
+    return user
 
 
 def claim_executor(agent: Any) -> None:
@@ -126,7 +138,7 @@ def _has_unwound(outcome: object) -> bool:
 
 
 def assignment_here() -> Assignment | None:
-    """The task or agent that this code works for, in its own run."""
+    """Return the task or agent that this code works for, in its own run."""
     activity = current()
     for caller in activity.lineage() if activity else ():
         if isinstance(caller.work, Assignment | Kickoff):
@@ -134,8 +146,8 @@ def assignment_here() -> Assignment | None:
     return None
 
 
-def check_workers(rota: RoundRobin, roles: Collection[str]) -> None:
-    for worker in rota.workers:
+def check_workers(round_robin: RoundRobin, roles: Collection[str]) -> None:
+    for worker in round_robin.workers:
         if worker not in roles:
             valid = ", ".join(map(repr, roles))
             raise ValueError(f"RoundRobin has the unknown worker {worker!r}. Roles: {valid}.")
@@ -143,17 +155,17 @@ def check_workers(rota: RoundRobin, roles: Collection[str]) -> None:
 
 def take_over(stuck: Assignment, worker: str | None) -> tuple[str, Any]:
     """For `RoundRobin`: give a stuck manager's task to `worker`, or if it is stuck, to the next."""
-    rota = stuck.policy.fallback
-    first = rota.workers.index(worker)
+    round_robin = stuck.policy.fallback
+    first = round_robin.workers.index(worker)
     members = getattr(stuck.agent.crew, "agents", ())
-    team = {name: a for a in members for name in (_compat.role_template(a), name_of(a))}
-    check_workers(rota, team)
-    *others, last = [team[name] for name in rota.workers[first:] + rota.workers[:first]]
+    team = {name: a for a in members for name in (name_of(a), a.role.strip())}
+    check_workers(round_robin, team)
+    *others, last = [
+        team[name] for name in round_robin.workers[first:] + round_robin.workers[:first]
+    ]
 
     def give_to(agent: Any) -> tuple[str, Any]:
-        step = AgentStep(
-            stuck.guard, _seams.extend(agent), stuck.task, Policy(timeout=rota.timeout)
-        )
+        step = AgentStep(stuck.guard, cover(agent), stuck.task, Policy(timeout=round_robin.timeout))
         return agent.role, step.run(agent.execute_task, (stuck.task, stuck.context), {})
 
     for agent in others:

@@ -1,126 +1,94 @@
-"""Every name of CrewAI's that it does not promise to keep. `check` fails if one has gone."""
+"""Reaches the parts of CrewAI that differ between releases, or that it does not promise to keep.
+
+Importing this module fails only for a CrewAI that is too old to support at all. Every other name
+is looked up when it is used, and `_capabilities` says which of them work in this release.
+"""
 
 from __future__ import annotations
 
-import copy
-import inspect
+import importlib
+import re
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from types import FunctionType, MethodType
 from typing import Any
 
 import crewai
-from crewai import Agent, Crew, Task
 
 from deadlockguard.errors import GuardError
 
+VERSION: str = getattr(crewai, "__version__", "0")
+RELEASE = tuple(map(int, re.findall(r"\d+", VERSION)[:2]))
 
-def _unsupported(fault: str) -> GuardError:
-    return GuardError(
-        f"deadlockguard cannot guard crewai {crewai.__version__}: {fault}. "
-        "Upgrade deadlockguard, or install crewai 1.15.44."
+if RELEASE < (1, 6):
+    raise GuardError(
+        f"deadlockguard cannot guard or validate crewai {VERSION}. Upgrade to crewai 1.6 or later "
+        "for crews, and to 1.15 or later for Flows. @agent_endpoint works with any release."
     )
 
-
-try:
-    from crewai.agents.agent_builder.base_agent import BaseAgent
-    from crewai.agents.agent_executor import AgentExecutor
-    from crewai.agents.cache.cache_handler import CacheHandler
-    from crewai.core.providers.human_input import SyncHumanInputProvider
-    from crewai.events.event_bus import crewai_event_bus
-    from crewai.events.event_context import _event_id_stack
-    from crewai.events.stream_context import _stream_sinks
-    from crewai.flow.runtime import Flow, _condition_satisfied, _iter_condition_events
-    from crewai.tools.agent_tools.base_agent_tools import BaseAgentTool
-    from crewai.tools.tool_failure import active_tool_failures
-    from crewai.utilities.i18n import get_i18n
-except ImportError as error:
-    raise _unsupported(str(error)) from error
-
-__all__ = ["AgentExecutor", "BaseAgent", "BaseAgentTool", "Flow", "active_tool_failures"]
-
-#: The classes that we extend. An executor is also a Flow, so it comes first.
-KINDS: dict[str, type] = {
-    "executor": AgentExecutor,
-    "flow": Flow,
-    "crew": Crew,
-    "task": Task,
-    "agent": BaseAgent,
-    "cache": CacheHandler,
+#: Where each name has lived, the newest place first.
+_MODULES = {
+    "AgentExecutor": ("agents.agent_executor", "experimental.agent_executor"),
+    "BaseAgent": ("agents.agent_builder.base_agent",),
+    "BaseAgentTool": ("tools.agent_tools.base_agent_tools",),
+    "BaseTool": ("tools",),
+    "CacheHandler": ("agents.cache.cache_handler",),
+    "ConditionalTask": ("tasks.conditional_task",),
+    "ConsoleProvider": ("flow.async_feedback.providers",),
+    "CrewAIEventsBus": ("events.event_bus",),
+    "CrewAgentExecutor": ("agents.crew_agent_executor",),
+    "CrewStructuredTool": ("tools.structured_tool",),
+    "Flow": ("flow.runtime", "flow.flow"),
+    "HumanFeedbackPending": ("flow",),
+    "Memory": ("memory.unified_memory",),
+    "SyncHumanInputProvider": ("core.providers.human_input",),
+    "ToolFailure": ("tools.tool_failure",),
+    "ToolFailureRecord": ("tools.tool_failure",),
+    "_condition_satisfied": ("flow.runtime",),
+    "_event_id_stack": ("events.event_context",),
+    "get_i18n": ("utilities.i18n",),
+    "get_provider": ("core.providers.human_input",),
+    "is_inside_event_loop": ("utilities.agent_utils",),
+    "reset_provider": ("core.providers.human_input",),
+    "sanitize_tool_name": ("utilities.string_utils",),
+    "set_provider": ("core.providers.human_input",),
 }
-
-#: By kind and by our word for it, a private method that we wrap and its first parameters.
-METHODS: dict[str, dict[str, tuple[str, ...]]] = {
-    "crew": {
-        "run_tasks": ("_execute_tasks", "tasks"),
-        "arun_tasks": ("_aexecute_tasks", "tasks"),
-        "join_tasks": ("_process_async_tasks", "futures"),
-        "ajoin_tasks": ("_aprocess_async_tasks", "pending_tasks"),
-        "context": ("_get_context", "task", "task_outputs"),
-        "store": ("_store_execution_log", "task", "output"),
-        "result": ("_create_crew_output", "task_outputs"),
-    },
-    "task": {
-        "run": ("_execute_core", "agent", "context", "tools"),
-        "arun": ("_aexecute_core", "agent", "context", "tools"),
-        "run_in_thread": ("_execute_task_async", "agent", "context", "tools", "future"),
-    },
-    "agent": {"before_retry": ("_check_execution_error", "e")},
-    "executor": {
-        "step": ("_execute_method", "method_name", "method"),
-        "native_tools": ("_setup_native_tools",),
-        "planner": ("_ensure_step_executor",),
-        "review": ("_handle_human_feedback", "formatted_answer"),
-        "areview": ("_ahandle_human_feedback", "formatted_answer"),
-    },
-    "flow": {
-        "start": ("_execute_start_method", "start_method_name"),
-        "listener": ("_execute_single_listener", "listener_name"),
-        "method": ("_execute_method", "method_name", "method"),
-        "feedback": ("_run_human_feedback_step", "method_name", "feedback_definition"),
-        "feedback_provider": ("_resolve_feedback_provider", "feedback_definition"),
-        "input_provider": ("_resolve_input_provider",),
-        "outcome": ("_collapse_to_outcome", "feedback", "outcomes"),
-    },
-}
-
-#: The steps of an agent's executor that call its model. The first does so to force an answer.
-FORCED_ANSWER = "ensure_force_final_answer"
-MODEL_STEPS = (FORCED_ANSWER, "call_llm_and_parse", "call_llm_native_tools")
-
-#: The other names that this module uses.
-_ATTRIBUTES: list[tuple[Any, tuple[str, ...]]] = [
-    (AgentExecutor, MODEL_STEPS),
-    (Agent, ("_original_role",)),
-    (Task, ("_get_output_format", "_output_content", "_save_file")),
-    (Flow, ("_definition", "_methods", "_pending_events", "_fired_or_listeners")),
-    (Flow, ("_completed_methods", "_request_human_feedback")),
-    (SyncHumanInputProvider, ("_prompt_input", "_prompt_input_async")),
-    (crewai_event_bus, ("_pending_futures",)),
-]
 
 
 @cache
-def check() -> None:
-    for kind, methods in METHODS.items():
-        owner = Agent if kind == "agent" else KINDS[kind]
-        for name, *expected in methods.values():
-            method = getattr(owner, name, None)
-            found = (
-                [p for p in inspect.signature(method).parameters if p != "self"] if method else []
-            )
-            if method is None or found[: len(expected)] != expected:
-                raise _unsupported(f"it has no {owner.__name__}.{name}({', '.join(expected)})")
-    for owner, names in _ATTRIBUTES:
-        for name in names:
-            if not hasattr(owner, name):
-                raise _unsupported(f"it has no {name} in {owner!r}")
+def find(name: str) -> Any:
+    """Return one of CrewAI's classes, functions or variables, or None if this release lacks it."""
+    for module in _MODULES.get(name, ("",)):
+        try:
+            return getattr(importlib.import_module(f"crewai.{module}".rstrip(".")), name)
+        except (ImportError, AttributeError):
+            continue
+    return None
+
+
+def need(name: str) -> Any:
+    """Return what `find` does, and raise if that is nothing."""
+    if (found := find(name)) is None:
+        raise AttributeError(f"it has no {name}")
+    return found
+
+
+BaseAgent: Any = find("BaseAgent") or crewai.Agent
+Flow: Any = find("Flow") or crewai.Flow
 
 
 def notes(model: Any) -> dict[str, Any]:
-    """Where we keep our own state on one of CrewAI's objects. Dumps and checkpoints omit it."""
+    """Return where we keep our own state on one of CrewAI's objects. Dumps omit that place."""
+    if getattr(model, "__pydantic_private__", None) is None:
+        object.__setattr__(model, "__pydantic_private__", {})
     kept: dict[str, Any] = model.__pydantic_private__
     return kept
+
+
+def note(model: Any, key: str) -> Any:
+    """Read one of the `notes` of any object, and leave the object as it is."""
+    kept = getattr(model, "__pydantic_private__", None)
+    return kept.get(key) if isinstance(kept, dict) else None
 
 
 # Events
@@ -128,67 +96,73 @@ def notes(model: Any) -> dict[str, Any]:
 Scope = tuple[tuple[str, str], ...]
 
 
-def put_sink_first(sink: Callable[[Any, Any], None]) -> None:
-    """Call `sink` in place for each event in this context, before anything else sees the event."""
-    sinks = _stream_sinks.get()
-    if not sinks or sinks[0] is not sink:
-        _stream_sinks.set((sink, *sinks))
-
-
 def open_events() -> Scope:
-    """The id and type of each event that has begun in this context and not yet ended."""
-    return _event_id_stack.get()
+    """Return the id and type of each event that has begun in this context and not yet ended."""
+    scope: Scope = need("_event_id_stack").get()
+    return scope
 
 
 def set_open_events(scope: Scope) -> None:
-    _event_id_stack.set(scope)
+    need("_event_id_stack").set(scope)
 
 
-def running_handlers() -> list[Any]:
-    return list(crewai_event_bus._pending_futures)
+def has_lost_its_threads(bus: Any) -> bool:
+    """Whether the event bus was started in the process that this one was forked from."""
+    thread = getattr(bus, "_loop_thread", None)
+    return thread is not None and not thread.is_alive()
 
 
 # Crews, tasks and tools
 
 
-def manager_role(crew: Crew) -> str:
-    """The role of the manager that a crew makes from its `manager_llm`."""
-    return get_i18n(crew.prompt_file).retrieve("hierarchical_manager_agent", "role")
+def manager_role(crew: Any) -> str:
+    """Return the role of the manager that a crew makes from its `manager_llm`."""
+    if (texts := find("get_i18n")) is None:
+        return "Crew Manager"
+    return str(texts(crew.prompt_file).retrieve("hierarchical_manager_agent", "role"))
 
 
-def role_template(agent: Any) -> str:
-    """Its role as it was written, before a kickoff's inputs were filled in."""
-    return str(agent._original_role or agent.role).strip()
+def demand_for_an_answer() -> str:
+    """Return the text with which CrewAI makes an agent stop and answer."""
+    return str(need("get_i18n")().errors("force_final_answer"))
 
 
-def output_format(task: Task) -> Any:
-    return task._get_output_format()
+def written_role(agent: Any) -> str:
+    return str(getattr(agent, "_original_role", None) or agent.role)
 
 
-def save_output_file(task: Task, output: Any) -> None:
-    task._save_file(task._output_content(output))
+def written_description(task: Any) -> str:
+    return str(getattr(task, "_original_description", None) or task.description)
 
 
-def wrap_tools(executor: Any, call: Callable[..., Any]) -> None:
-    """Have an executor use `call(tool, function, **arguments)`. The user's tools stay as is."""
-    for tool in executor.tools:
-        if getattr(tool.func, "func", None) is not call:
-            tool.func = partial(call, tool._original_tool or tool, tool.func)
-    native = vars(executor).get("_available_functions", {})
-    for name, function in native.items():
-        if isinstance(function, MethodType):
-            native[name] = partial(call, function.__self__, function)
+def save_output_file(task: Any, content: object) -> None:
+    task._save_file(content)
+
+
+def name_for_models(tool: Any) -> str:
+    """Return a tool's name as the model has to write it."""
+    return str((find("sanitize_tool_name") or str)(tool.name))
+
+
+def original_tool(structured: Any) -> Any:
+    """Return the user's tool, of which an executor makes a `CrewStructuredTool` for each task."""
+    original = getattr(structured, "_original_tool", None)
+    return structured if original is None else original
 
 
 def tool_function(tool: Any) -> Any:
-    return getattr(tool, "func", None) or tool._run
+    return getattr(tool, "func", None) or getattr(tool, "_run", None)
+
+
+def is_delegation_tool(tool: object) -> bool:
+    return isinstance(tool, find("BaseAgentTool") or ())
 
 
 # People
 
 
 def reading_with(read: Callable[..., str], method: Any) -> Any:
-    """A copy of one of CrewAI's prompts that calls `read` where it would call `input`."""
+    """Return a copy of one of CrewAI's prompts that calls `read` where it would call `input`."""
     function = getattr(method, "__func__", method)
     if not isinstance(function, FunctionType) or not function.__module__.startswith("crewai."):
         return method
@@ -197,17 +171,18 @@ def reading_with(read: Callable[..., str], method: Any) -> Any:
     return MethodType(twin, method.__self__) if isinstance(method, MethodType) else twin
 
 
-def is_console(provider: object) -> bool:
-    return type(provider) is SyncHumanInputProvider
+def asks_at_the_console() -> bool:
+    """Whether a task's review would use CrewAI's own prompt, and not a provider of the user's."""
+    return type(need("get_provider")()) is need("SyncHumanInputProvider")
 
 
 def review_prompt() -> Any:
-    return SyncHumanInputProvider._prompt_input
+    return need("SyncHumanInputProvider")._prompt_input
 
 
-def reviewer(prompt: Callable[[Any], Any], aprompt: Callable[[Any], Any]) -> Any:
-    """CrewAI's rounds of review, with the person's replies from these functions of the crew."""
-    provider = SyncHumanInputProvider()
+def reviewer(prompt: Callable[..., Any], aprompt: Callable[..., Any]) -> Any:
+    """Return CrewAI's rounds of review, with the person's replies taken from these functions."""
+    provider = need("SyncHumanInputProvider")()
     vars(provider).update(_prompt_input=prompt, _prompt_input_async=aprompt)
     return provider
 
@@ -216,52 +191,70 @@ def feedback_prompt(flow: Any) -> Any:
     return flow._request_human_feedback
 
 
-# Flows and projects
+# Flows
+
+
+def is_internal(flow: Any) -> bool:
+    """Whether a Flow is part of CrewAI itself, as an agent's executor and a memory's steps are."""
+    cls = type(flow)
+    packages = ("crewai.agents.", "crewai.memory.", "crewai.experimental.agent_executor")
+    marked = getattr(cls, "is_crewai_internal", False)
+    return bool(marked) or any(base.__module__.startswith(packages) for base in cls.__mro__)
 
 
 def definition(flow: Any) -> Any:
-    return flow._definition if isinstance(flow, Flow) else flow.flow_definition()
+    """Return the declared methods and triggers of a Flow class or instance."""
+    if RELEASE < (1, 15) or not hasattr(Flow, "flow_definition"):
+        raise unsupported("Flows", "it does not describe their methods")
+    return getattr(flow, "_definition", None) if _is_built(flow) else flow.flow_definition()
+
+
+def _is_built(flow: Any) -> bool:
+    return not isinstance(flow, type) and hasattr(flow, "_definition")
 
 
 def flow_function(flow: Any, name: str) -> Any:
-    method: Any = getattr(flow, name, None) if isinstance(flow, type) else flow._methods.get(name)
+    method: Any = (note(flow, "_methods") or {}).get(name) or getattr(flow, name, None)
     while hasattr(method, "unwrap"):
         method = method.unwrap()
     return method
 
 
 def triggers(condition: Any) -> list[str]:
-    return list(_iter_condition_events(condition)) if isinstance(condition, str | dict) else []
+    """Return the methods and labels that a condition of `@listen` or `@start` mentions."""
+    if isinstance(condition, dict):
+        parts = (part for branches in condition.values() for part in branches)
+        return [trigger for part in parts for trigger in triggers(part)]
+    return [condition] if isinstance(condition, str) else []
 
 
 def is_met(condition: Any, events: set[str]) -> bool:
-    return _condition_satisfied(condition, events)
+    return bool(need("_condition_satisfied")(condition, events))
 
 
 def has_completed(flow: Any, name: str) -> bool:
-    """Also in the run that this one has resumed."""
+    """Whether a method has ended, in this run or in the one that it resumed."""
     return name in flow._completed_methods
 
 
 def has_fired(flow: Any, name: str) -> bool:
-    """Whether an `or_` listener is spent, and ignores its triggers."""
+    """Whether an `or_` listener has run, and therefore ignores its triggers."""
     return name in flow._fired_or_listeners
 
 
 def heard_by(flow: Any, name: str) -> set[str]:
-    """The events that a method has seen since it was last triggered."""
+    """Return the events that a method has seen since it was last triggered."""
     pending: dict[str, set[str]] = flow._pending_events
     return pending.get(name, set()) | pending.get(f"start:{name}", set())
 
 
-def rewrapped(method: Any, wrap: Callable[[Any], Any]) -> Any:
-    """A copy of what `@agent`, `@task`, `@listen` and the like return, around a new function."""
-    twin = copy.copy(method)
-    twin._meth = wrap(method.unwrap())
-    return twin
+def unsupported(what: str, reason: str) -> GuardError:
+    return GuardError(
+        f"deadlockguard cannot guard {what} on crewai {VERSION}: {reason}. {advice()}"
+    )
 
 
-def is_maker(project: type, name: str) -> bool:
-    """Whether a method of a `@CrewBase` class is an `@agent` or a `@task`."""
-    method = inspect.getattr_static(project, name, None)
-    return hasattr(method, "is_agent") or hasattr(method, "is_task")
+def advice() -> str:
+    if RELEASE < (1, 15):
+        return "Upgrade to crewai 1.15 or later."
+    return "Upgrade deadlockguard, or install crewai 1.15.44."

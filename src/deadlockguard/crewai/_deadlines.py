@@ -8,8 +8,9 @@ from crewai import Crew
 
 from deadlockguard._model.policy import Policy
 from deadlockguard.crewai import _compat
+from deadlockguard.crewai._attached import NO_GUARD, guard_of, policy_of
 from deadlockguard.crewai._flows import MethodStep
-from deadlockguard.crewai._guards import NO_GUARD, guard_of, name_of, policy_of
+from deadlockguard.crewai._names import name_of
 
 
 def deadlines(app: Any) -> dict[str, float | None]:

@@ -1,102 +1,88 @@
-"""Listens, in place, to the events that CrewAI emits inside guarded work.
+"""Sees each event that CrewAI emits inside guarded work, before anything else does.
 
-CrewAI announces everything that it is about to do, so this is the fence: an event of abandoned
-work unwinds that work instead of being emitted. It is also how crews and agents are found that
-user code starts without a guard.
+CrewAI announces everything that it is about to do. An event is therefore progress, and an event of
+abandoned work unwinds that work instead of being emitted.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextvars import copy_context
+import concurrent.futures
 from typing import Any
 
-from crewai import Crew
-from crewai.events import crewai_event_bus
-from crewai.events.types import agent_events as agents
-from crewai.events.types import flow_events as flows
-from crewai.events.types.crew_events import CrewKickoffFailedEvent
-from crewai.events.types.llm_events import LLMCallFailedEvent
-from crewai.events.types.task_events import TaskFailedEvent
-from crewai.events.types.tool_usage_events import ToolUsageErrorEvent
-
+from deadlockguard._core import reporting
 from deadlockguard._core.activity import Activity, current, heartbeat
+from deadlockguard._cpython import concurrency, stacks
 from deadlockguard._loops import live
-from deadlockguard.crewai import _compat, _seams
-from deadlockguard.errors import GuardError, IncidentError
+from deadlockguard._model.incident import Incident, Party
+from deadlockguard.crewai import _compat, _side_work
+from deadlockguard.crewai._steps import (
+    Kickoff,
+    Step,
+    is_guarded,
+    kickoff_here,
+    report_dropped,
+    step_around,
+)
+from deadlockguard.crewai._wrapping import Proceed, cover
 
-#: For each event that begins something, the event that says it failed and the fields they share.
-_FAILURES: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
-    "crew_kickoff_started": (CrewKickoffFailedEvent, ("crew_name",)),
-    "task_started": (TaskFailedEvent, ("task",)),
-    "agent_execution_started": (agents.AgentExecutionErrorEvent, ("agent", "task")),
-    "lite_agent_execution_started": (agents.LiteAgentExecutionErrorEvent, ("agent_info",)),
-    "tool_usage_started": (ToolUsageErrorEvent, ("tool_name", "tool_args", "agent_role")),
-    "llm_call_started": (LLMCallFailedEvent, ("call_id", "model")),
-    "flow_started": (flows.FlowFailedEvent, ("flow_name",)),
-    "method_execution_started": (flows.MethodExecutionFailedEvent, ("flow_name", "method_name")),
-}
 _MODEL_ENDS = ("llm_call_completed", "llm_call_failed")
-
-_Begun = dict[str, tuple[Activity, Any, Any, _compat.Scope]]
-
-
-def listen() -> None:
-    """From now on in this context. Outside guarded work the listener does nothing."""
-    _compat.put_sink_first(_hear)
+_STARTS = ("crew_kickoff_started", "flow_started")
 
 
-def is_guarded() -> bool:
-    """Whether this code runs inside guarded work. A `run()` block alone guards nothing."""
+def emit(bus: Any, proceed: Proceed, /, source: Any, event: Any, *args: Any, **kwargs: Any) -> Any:
     activity = current()
-    while activity is not None and activity.work.kind == "block":
-        activity = activity.parent
-    return activity is not None
-
-
-def _hear(source: Any, event: Any) -> None:
-    activity, kind = current(), event.type
     if activity is None or not is_guarded():
-        return
+        return proceed(source, event, *args, **kwargs)
     heartbeat()
-    if kind in _FAILURES:
-        _begun(activity)[event.event_id] = activity, source, event, _compat.open_events()
-        if isinstance(source, Crew | _compat.AgentExecutor):
-            _seams.extend(source)
-    elif event.started_event_id:
-        _begun(activity).pop(event.started_event_id, None)
+    future = proceed(source, event, *args, **kwargs)
+    if (step := step_around(Step)) is not None:
+        step.events.note(activity, source, event)
+    _hear(activity, source, event)
+    if future is not None and event.type in _STARTS and _compat.has_lost_its_threads(bus):
+        _await_in_forked_child(future)
+    return future
+
+
+def _hear(activity: Activity, source: Any, event: Any) -> None:
+    if event.type == "a2a_delegation_completed" and event.status == "failed":
+        fix = "look at the remote agent's own log for the cause."
+        report_dropped([activity.name, "a remote agent"], "whose A2A task failed", fix)
     if activity.work.kind != "model":  # which reports its own calls
-        if kind == "llm_call_started":
+        if event.type == "llm_call_started":
+            cover(source)
             live.model_started(activity, event.messages)
-        elif kind in _MODEL_ENDS:
+        elif event.type in _MODEL_ENDS:
             live.model_finished(activity)
 
 
-def _begun(activity: Activity) -> _Begun:
-    """The events that have begun and not ended, kept with the outermost run."""
-    outermost = [run for run in activity.run.lineage() if not run.is_block][-1:] or [activity.run]
-    begun: _Begun = vars(outermost[0]).setdefault("crewai_events", {})
-    return begun
+def _await_in_forked_child(future: concurrent.futures.Future[Any]) -> None:
+    """CrewAI is about to wait for handlers that run on threads which a fork did not copy."""
+    if (kickoff := kickoff_here()) is not None:
+        name = "CrewAI's event bus, which lost its threads in a fork"
+        _side_work.run_bounded(kickoff, name, lambda: concurrent.futures.wait([future]))
 
 
-def tidy(stopped: Activity, scope: _compat.Scope) -> None:
-    """Put this context's open events back to `scope`, and end those of abandoned work.
-
-    Otherwise traces and the console would show that work as running for ever, and keep it alive.
-    """
-    _compat.set_open_events(scope)
-    begun = _begun(stopped)
-    for key, (activity, source, event, its_scope) in reversed(list(begun.items())):
-        if activity.fenced and begun.pop(key, None) is not None:
-            verdicts = (a.verdicts[0] for a in activity.lineage() if a.verdicts)
-            errors = (verdict for verdict in verdicts if isinstance(verdict, IncidentError))
-            error = next(errors, GuardError("The work was abandoned."))
-            copy_context().run(_emit_failure, source, event, its_scope, error)
+def flush(bus: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    """CrewAI waits 30 s for its event handlers, and then gives up without a word."""
+    all_returned, kickoff = proceed(*args, **kwargs), kickoff_here()
+    if all_returned is False and kickoff is not None and "handlers" not in kickoff.said:
+        _report_stuck_handlers(kickoff)
+    return all_returned
 
 
-def _emit_failure(source: Any, started: Any, scope: _compat.Scope, error: Exception) -> None:
-    failure, shared = _FAILURES[started.type]
-    fields = {name: getattr(started, name) for name in shared}
-    _compat.set_open_events(scope)
-    reason = error if isinstance(started, flows.FlowEvent) else str(error)
-    crewai_event_bus.emit(source, failure(error=reason, **fields))
+def _report_stuck_handlers(kickoff: Kickoff) -> None:
+    root = kickoff.activity
+    threads = [t for t, _ in concurrency.owners(root) if isinstance(t, int)] if root else []
+    stacks_of = [stacks.frames_of(thread) for thread in threads]
+    stuck = [f for f in stacks_of if any(x.f_code.co_name == "_call_handlers" for x in f)]
+    if not stuck:  # the handlers are those of another run, or the wait was a short one
+        return
+    kickoff.said.add("handlers")
+    incident = Incident(
+        "stall",
+        [kickoff.name, "an event handler"],
+        detail="which has not returned",
+        parties=[Party("an event handler", site=stacks.best_site(frames)) for frames in stuck],
+        fix="make the handler return: CrewAI waits for it after every task, and at exit.",
+    )
+    reporting.report(incident, current())

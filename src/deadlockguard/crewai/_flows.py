@@ -1,13 +1,14 @@
-"""A Flow's kickoff as a run, and each of its methods as an activity."""
+"""Runs a Flow's kickoff as a run, and each of its methods as an activity."""
 
 from __future__ import annotations
 
 import asyncio
+import copy
 import functools
 from collections.abc import Awaitable
 from typing import Any
 
-from crewai.flow import HumanFeedbackPending
+from pydantic import BaseModel
 
 from deadlockguard._api.endpoint import endpoint_of
 from deadlockguard._core import stopping
@@ -17,10 +18,11 @@ from deadlockguard._core.work import Args, Kwargs
 from deadlockguard._loops import live
 from deadlockguard._model.policy import DEFAULT
 from deadlockguard.crewai import _compat, _kickoffs
+from deadlockguard.crewai._capabilities import FLOW_LOSSES
 from deadlockguard.crewai._flow_losses import report_losses
-from deadlockguard.crewai._flow_plan import FlowPlan, call_here
-from deadlockguard.crewai._seams import Proceed, around
-from deadlockguard.crewai._steps import Step, kickoff_of
+from deadlockguard.crewai._method_order import MethodCall, MethodOrder, call_here
+from deadlockguard.crewai._steps import Step, is_enforced, kickoff_of
+from deadlockguard.crewai._wrapping import Proceed
 from deadlockguard.errors import IncidentError
 
 
@@ -32,16 +34,18 @@ class MethodStep(Step):
         endpoint = endpoint_of(_compat.flow_function(flow, name))
         own = settings.own(name, decorator=endpoint.own if endpoint else DEFAULT)
         super().__init__(name, "method", own, settings, routes=routes, endpoint=endpoint)
-        self._flow = flow
+        self.flow = flow
+        #: For each attempt that was stopped, this is the state that it sees from then on.
+        self.copies: dict[int, Any] = {}
 
     def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
-        live.started(activity, state=self._flow.state)
+        live.started(activity, state=self.flow.state)
 
     def end(self, activity: Activity, outcome: Any) -> None:
-        live.finished(activity, outcome, self._flow.state)
+        live.finished(activity, outcome, self.flow.state)
 
     def fallback_input(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        return (self._flow, *args), kwargs
+        return (self.flow, *args), kwargs
 
 
 class FeedbackStep(MethodStep):
@@ -51,94 +55,131 @@ class FeedbackStep(MethodStep):
         activity.covers = None
 
     def fallback_input(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        return (self._flow, args[-1]), {}
+        return (self.flow, args[-1]), {}
 
 
-@around("flow", "kickoff")
-def _kickoff(flow: Any, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return _kickoffs.run(flow, proceed, *args, **kwargs)
-    except RuntimeError as error:
-        # In a running loop, CrewAI takes a method's RuntimeError to mean that there is no loop.
-        if "asyncio.run() cannot" not in str(error) or error.__context__ is None:
-            raise
-        masked = error.__context__
-    raise masked
+def kickoff(flow: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    if _compat.is_internal(flow):
+        return proceed(*args, **kwargs)
+
+    def unmasked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return proceed(*args, **kwargs)
+        except RuntimeError as error:
+            # In a running loop, CrewAI takes a method's RuntimeError to mean that there is none.
+            masked = error.__context__
+            if "asyncio.run() cannot" not in str(error) or masked is None or not is_enforced():
+                raise
+        raise masked
+
+    return _kickoffs.run(flow, unmasked, *args, **kwargs)
 
 
-@around("flow", "kickoff_async", "resume_async")
-async def _kickoff_async(flow: Any, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
+async def akickoff(flow: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    if _compat.is_internal(flow):
+        return await proceed(*args, **kwargs)
+
     @functools.wraps(proceed)
-    async def planned(*args: Any, **kwargs: Any) -> Any:
-        kickoff = kickoff_of(flow)
-        if kickoff is None:
+    async def supervised(*args: Any, **kwargs: Any) -> Any:
+        opened = kickoff_of(flow)
+        if opened is None:
             return await proceed(*args, **kwargs)
-        return await _supervise(FlowPlan(flow, kickoff.guard), proceed(*args, **kwargs))
+        return await _supervise(MethodOrder(flow, opened.guard), proceed(*args, **kwargs))
 
-    return await _kickoffs.arun(flow, planned, *args, **kwargs)
+    return await _kickoffs.arun(flow, supervised, *args, **kwargs)
 
 
-async def _supervise(plan: FlowPlan, work: Awaitable[Any]) -> Any:
+async def _supervise(order: MethodOrder, work: Awaitable[Any]) -> Any:
     root = here().run.root
-    root.run.plan = plan
+    root.run.plan = order
     try:
         result = await work
     except BaseException as error:
         if isinstance(error, IncidentError) or not isinstance(error, Exception):
-            for method in list(root.children):  # or one that is stuck would keep the error in
+            # Otherwise a method that is stuck would keep the error from reaching the caller.
+            for method in [child for child in list(root.children) if child.work.kind == "method"]:
                 stopping.abandon(method)
         raise
-    if not isinstance(result, HumanFeedbackPending):
-        report_losses(plan)
+    if FLOW_LOSSES.is_on and not isinstance(result, _compat.find("HumanFeedbackPending") or ()):
+        report_losses(order)
     return result
 
 
-def _plan_of(flow: Any) -> FlowPlan | None:
+def _order_of(flow: Any) -> MethodOrder | None:
     activity = current()
-    plan = activity.run.plan if activity else None
-    return plan if isinstance(plan, FlowPlan) and plan.flow is flow else None
+    order = activity.run.plan if activity else None
+    return order if isinstance(order, MethodOrder) and order.flow is flow else None
 
 
-@around("flow", "start", "listener")
-def _call(flow: Any, proceed: Proceed, name: str, *args: Any, **kwargs: Any) -> Any:
-    plan, work = _plan_of(flow), proceed(name, *args, **kwargs)
-    return work if plan is None else plan.follow(name, work)
+def follow(flow: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    """Enter the call of a start method or a listener in the tree of calls."""
+    order, work = _order_of(flow), proceed(*args, **kwargs)
+    return work if order is None else order.follow([*args, *kwargs.values()][0], work)
 
 
-@around("flow", "method")
-async def _method(
+def _call_of(name: str) -> MethodCall:
+    """Return the running call of a method. It is outside the tree if that is not being kept."""
+    call = call_here.get()
+    return call if call is not None and call.name == name else MethodCall(name, None)
+
+
+async def run_method(
     flow: Any, proceed: Proceed, name: str, method: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    plan, call = _plan_of(flow), call_here.get()
-    if plan is None or call is None:
+    order = _order_of(flow)
+    if order is None:
         return await proceed(name, method, *args, **kwargs)
-    step = call.step = MethodStep(flow, name, plan.guard.settings, routes=plan.routes(name))
+    call = _call_of(name)
+    step = call.step = MethodStep(flow, name, order.guard.settings, routes=order.routes(name))
     call.is_sync = not asyncio.iscoroutinefunction(method)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        return step.run(method, args, kwargs, movable=True)
+        return step.run(method, args, kwargs)
 
     async def arun(*args: Any, **kwargs: Any) -> Any:
         try:
             return await step.arun(method, args, kwargs)
         except asyncio.CancelledError:
-            plan.cancelled.add(name)
+            order.cancelled.add(name)
             raise
 
     try:
         returned = await proceed(name, run if call.is_sync else arun, *args, **kwargs)
     except BaseException as error:
-        plan.outcomes[name] = error
+        order.outcomes[name] = error
         raise
-    plan.note_result(name, returned[0])
+    order.note_result(name, returned[0] if isinstance(returned, tuple) else returned)
     return returned
 
 
-@around("flow", "feedback")
-async def _feedback(flow: Any, proceed: Proceed, name: str, *args: Any) -> Any:
-    plan, call = _plan_of(flow), call_here.get()
-    if plan is None or call is None:
-        return await proceed(name, *args)
-    call.step = FeedbackStep(flow, name, plan.guard.settings, routes=True)
+async def await_feedback(flow: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    order = _order_of(flow)
+    if order is None or not args:
+        return await proceed(*args, **kwargs)
+    call = _call_of(args[0])
+    call.step = FeedbackStep(flow, call.name, order.guard.settings, routes=True)
     call.is_sync = False
-    return await call.step.arun(proceed, (name, *args), {})
+    return await call.step.arun(proceed, args, kwargs)
+
+
+def state(flow: Any, proceed: Proceed, /) -> Any:
+    """Give a method that was stopped a copy of the state, so that it overwrites no later work."""
+    activity, shared = current(), proceed()
+    if activity is None or not activity.fenced:
+        return shared
+    for caller in activity.lineage():
+        step = caller.work
+        if caller.fenced and isinstance(step, MethodStep) and step.flow is flow:
+            if caller.attempt not in step.copies:
+                step.copies[caller.attempt] = _detached(shared)
+            return step.copies[caller.attempt]
+    return shared
+
+
+def _detached(value: Any) -> Any:
+    """Copy the containers and models in a state, but not the clients or files that they hold."""
+    if isinstance(value, BaseModel):
+        return value.model_copy(update={name: _detached(held) for name, held in value})
+    if type(value) is dict:
+        return {key: _detached(held) for key, held in list(value.items())}
+    return copy.copy(value) if isinstance(value, dict | list | set) else value

@@ -1,17 +1,50 @@
-"""What the entry points of crews, Flows and agents share: validation, then one run."""
+"""What crews, Flows and agents share: finding their guard, validation, and one run per kickoff."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import copy_context
 from typing import Any
 
 from crewai import Crew
 
 from deadlockguard._api.validation import enforce
+from deadlockguard._core.activity import current
+from deadlockguard._core.settings import Settings
 from deadlockguard._core.work import Kwargs
-from deadlockguard.crewai import _compat, _seams
-from deadlockguard.crewai._guards import Guard, attach, guard_of, name_of
-from deadlockguard.crewai._seams import Proceed
-from deadlockguard.crewai._steps import Kickoff, kickoff_of
+from deadlockguard.crewai import _compat
+from deadlockguard.crewai._attached import NO_GUARD, Guard, attach, guard_of
+from deadlockguard.crewai._names import keep_name, name_of
+from deadlockguard.crewai._steps import Kickoff, is_guarded, kickoff_of
+from deadlockguard.crewai._wrapping import Proceed, cover
+
+_CONTEXT = "_deadlockguard_context"
+_INSTALLED = "__deadlockguard_installed__"
+
+
+def use_by_default(settings_for: Callable[[], Settings | None]) -> None:
+    type.__setattr__(Crew, _INSTALLED, staticmethod(settings_for))
+
+
+def installed_settings() -> Settings | None:
+    settings_for = getattr(Crew, _INSTALLED, None)
+    return None if settings_for is None else settings_for()
+
+
+def guard_for(app: Any) -> Guard | None:
+    """Return the guard under which `app` is to run now, or None if it runs as CrewAI has it."""
+    own, installed = guard_of(app), installed_settings()
+    if installed is None:
+        return own or (NO_GUARD if is_guarded() else None)
+    activity = current()
+    if activity is not None and any(_is_configured(run) for run in activity.run.lineage()):
+        # The run around this one passes its limits on, and has the budget and the callback.
+        installed = Settings(per=installed.per)
+    return Guard(installed) if own is None else Guard(own.settings.over(installed), own.given)
+
+
+def _is_configured(run: Any) -> bool:
+    return run.settings is not None and not run.is_block
 
 
 def run(app: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
@@ -29,29 +62,53 @@ async def arun(app: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _opened(app: Any) -> Kickoff | None:
-    guard = guard_of(app)
     # A stream returns before any work is done, and kicks off again when it is read.
-    if guard is None or getattr(app, "stream", False) or kickoff_of(app):
+    if getattr(app, "stream", False) or kickoff_of(app) or (guard := guard_for(app)) is None:
         return None
+    cover(app)
     if isinstance(app, _compat.BaseAgent):
         return Kickoff(app, f"{name_of(app)}'s kickoff", guard)
-    enforce(app, acyclic=guard.settings.acyclic, allow=guard.settings.allow)
+    # What guarded code kicks off without a guard of its own is not rejected.
+    if guard_of(app) or not is_guarded():
+        enforce(app, acyclic=guard.settings.acyclic, allow=guard.settings.allow)
     name = app.name if isinstance(app, Crew) else _compat.definition(app).name
     return Kickoff(app, name or "crew", guard)
 
 
 def _restored(app: Any, kwargs: Kwargs) -> Any:
     """A kickoff from a checkpoint runs a new object in place of `app`. It gets the same guard."""
-    config = kwargs.get("from_checkpoint")
-    if config is None or config.restore_from is None:
+    config, guard = kwargs.get("from_checkpoint"), guard_of(app)
+    if config is None or config.restore_from is None or guard_for(app) is None:
         return None
-    cls = Crew if isinstance(app, Crew) else _seams.unguarded_class(app)
-    restored = cls.from_checkpoint(config)
+    restored = (Crew if isinstance(app, Crew) else type(app)).from_checkpoint(config)
     kwargs["from_checkpoint"] = config.model_copy(update={"restore_from": None})
-    guard = guard_of(app)
     if guard is None:
         return restored
     by_id = {member.id: policy for member, policy in guard.given.items()}
     members = [*getattr(restored, "tasks", ()), *getattr(restored, "agents", ())] if by_id else []
     given = {member: by_id[member.id] for member in members if member.id in by_id}
     return attach(restored, Guard(guard.settings, given))
+
+
+def copy_member(member: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    """Give the copy of a task or an agent the name and the guard of its original."""
+    copy, guard = proceed(*args, **kwargs), guard_of(member)
+    keep_name(copy, name_of(member))
+    return copy if guard is None else cover(attach(copy, guard))
+
+
+def leave_context(member: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    """Keep this context for the thread that CrewAI is starting, which older releases give none."""
+    if is_guarded():
+        _compat.notes(member)[_CONTEXT] = copy_context()
+    return proceed(*args, **kwargs)
+
+
+def resume_context(member: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    """On that thread, go on in the context that `leave_context` kept."""
+    if _compat.note(member, _CONTEXT) is None:
+        return proceed(*args, **kwargs)
+    context = _compat.notes(member).pop(_CONTEXT, None)
+    if context is None or is_guarded():
+        return proceed(*args, **kwargs)
+    return context.run(proceed, *args, **kwargs)

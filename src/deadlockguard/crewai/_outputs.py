@@ -1,45 +1,92 @@
 """Turns a fallback's result into CrewAI's outputs, and marks them as partial.
 
 The mark is a record in `tool_failures`, CrewAI's own list of what went wrong on the way to a
-result. It therefore survives dumps and checkpoints, and leaves `raw` as the fallback gave it.
+result. It therefore survives dumps and checkpoints, and leaves `raw` as the fallback gave it. A
+release that has no such list gets the mark as a note on the object, which a dump omits.
 """
 
 from __future__ import annotations
 
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from crewai import Task, TaskOutput
 from crewai.lite_agent_output import LiteAgentOutput
-from crewai.tools.tool_failure import ToolFailure, ToolFailureRecord
+from crewai.tasks.output_format import OutputFormat
 from pydantic import BaseModel, ValidationError
 
 from deadlockguard._model.incident import Incident
 from deadlockguard.crewai import _compat
 
+Output = TypeVar("Output")
+
 _SOURCE = "deadlockguard"
+_MARK, _OWED = "_deadlockguard_partial", "_deadlockguard_owed_mark"
+
+
+class Mark(NamedTuple):
+    name: str
+    message: str
+    incident_id: str
 
 
 def is_partial(output: Any) -> bool:
     """Whether the output of a task, a crew or an agent holds a fallback's result."""
-    return bool(_marks(output))
+    return any(map(_messages, [output, *getattr(output, "tasks_output", ())]))
 
 
-def _marks(output: Any) -> list[ToolFailureRecord]:
-    return [r for r in getattr(output, "tool_failures", ()) if r.tool_name == _SOURCE]
+def _messages(output: Any) -> list[str]:
+    if (noted_mark := _compat.note(output, _MARK)) is not None:
+        return [noted_mark.message]
+    return [r.message for r in getattr(output, "tool_failures", ()) if r.tool_name == _SOURCE]
 
 
-def mark(name: str, incident: Incident) -> ToolFailureRecord:
+def mark(name: str, incident: Incident) -> Mark:
     message = f"The result of {name} is partial: it was stopped by a {incident.kind}."
-    failure = ToolFailure(message=message, code="partial", details={"incident": incident.id})
-    return ToolFailureRecord(tool_name=_SOURCE, failure=failure, task_name=name)
+    return Mark(name, message, incident.id)
+
+
+def _marked(output: Output, given: Mark) -> Output:
+    failure, record = _compat.find("ToolFailure"), _compat.find("ToolFailureRecord")
+    failures = getattr(output, "tool_failures", None)
+    if failure is None or record is None or failures is None:
+        _compat.notes(output)[_MARK] = given
+    else:
+        cause = failure(
+            message=given.message, code="partial", details={"incident": given.incident_id}
+        )
+        failures.append(record(tool_name=_SOURCE, failure=cause, task_name=given.name))
+    return output
+
+
+def owe_mark(task: Task, given: Mark | None) -> None:
+    """Have the next output that CrewAI makes for `task` marked, or with None, not marked."""
+    _compat.notes(task)[_OWED] = given
+
+
+def apply_owed_mark(task: Task, output: object) -> None:
+    if output is not None and (given := _compat.note(task, _OWED)) is not None:
+        owe_mark(task, None)
+        _marked(output, given)
 
 
 def noted(text: str, outputs: list[Any]) -> str:
-    """`text`, with a line that tells its reader of each output that is partial."""
-    notes = [f"[{record.message}]" for output in outputs for record in _marks(output)]
+    """Return `text`, with a line that tells its reader of each output that is partial."""
+    notes = [f"[{message}]" for output in outputs for message in _messages(output)]
     return "\n\n".join(filter(None, [text, *notes])) if notes else text
+
+
+def tool_failure(message: str) -> Any:
+    """Return what tells the model, and CrewAI if it can be told, that a tool has failed."""
+    failure = _compat.find("ToolFailure")
+    return message if failure is None else failure(message=message)
+
+
+def file_content(output: TaskOutput) -> object:
+    return output.json_dict or (
+        output.pydantic.model_dump_json() if output.pydantic else output.raw
+    )
 
 
 def as_text(result: Any) -> str:
@@ -62,27 +109,30 @@ def _as_model(result: Any, model: type[BaseModel] | None) -> BaseModel | None:
     return None
 
 
-def task_output(task: Task, role: str, result: Any, record: ToolFailureRecord) -> TaskOutput:
+def _format_of(task: Task) -> OutputFormat:
+    if task.output_json:
+        return OutputFormat.JSON
+    return OutputFormat.PYDANTIC if task.output_pydantic else OutputFormat.RAW
+
+
+def task_output(task: Task, role: str, result: Any, given: Mark) -> TaskOutput:
     as_json = _as_model(result, task.output_json)
-    return TaskOutput(
+    fields = as_json.model_dump(mode="json") if as_json else getattr(result, "json_dict", None)
+    output = TaskOutput(
         name=task.name or task.description,
         description=task.description,
         expected_output=task.expected_output,
         agent=result.agent if isinstance(result, TaskOutput) else role,
         raw=as_text(result),
         pydantic=_as_model(result, task.output_pydantic),
-        json_dict=as_json.model_dump(mode="json")
-        if as_json
-        else getattr(result, "json_dict", None),
-        output_format=_compat.output_format(task),
-        tool_failures=[record],
+        json_dict=fields,
+        output_format=_format_of(task),
     )
+    return _marked(output, given)
 
 
 def agent_output(
-    role: str, model: type[BaseModel] | None, result: Any, record: ToolFailureRecord
+    role: str, model: type[BaseModel] | None, result: Any, given: Mark
 ) -> LiteAgentOutput:
     pydantic = _as_model(result, model)
-    return LiteAgentOutput(
-        raw=as_text(result), pydantic=pydantic, agent_role=role, tool_failures=[record]
-    )
+    return _marked(LiteAgentOutput(raw=as_text(result), pydantic=pydantic, agent_role=role), given)

@@ -1,4 +1,4 @@
-"""`human_input`, `@human_feedback` and `Flow.ask` as waits for a person."""
+"""Treats `human_input`, `@human_feedback` and `Flow.ask` as waits for a person."""
 
 from __future__ import annotations
 
@@ -12,16 +12,14 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from crewai.core.providers.human_input import get_provider, reset_provider, set_provider
-from crewai.flow.async_feedback.providers import ConsoleProvider
-
 from deadlockguard._core import run_blocks, stopping
 from deadlockguard._core.activity import here
 from deadlockguard._loops import live
 from deadlockguard._model.policy import UNSET
 from deadlockguard._waits import console, people
-from deadlockguard.crewai import _compat, _events
-from deadlockguard.crewai._seams import Proceed, around
+from deadlockguard.crewai import _compat
+from deadlockguard.crewai._steps import is_enforced
+from deadlockguard.crewai._wrapping import Proceed
 from deadlockguard.errors import StallError
 
 _MOMENT = 0.05
@@ -97,20 +95,20 @@ class _Reviewer:
     def __init__(self, *last_replies: object) -> None:
         self._last = list(last_replies) or None
 
-    def prompt(self, crew: Any) -> str:
+    def prompt(self, *args: Any, **kwargs: Any) -> str:
         if self._last is not None:
             return _text(self._last.pop() if self._last else "")
-        question = self._question(crew)
+        question = self._question(*args, **kwargs)
         return self._heard(question, question.ask())
 
-    async def aprompt(self, crew: Any) -> str:
+    async def aprompt(self, *args: Any, **kwargs: Any) -> str:
         if self._last is not None:
-            return self.prompt(crew)
-        question = self._question(crew)
+            return self.prompt()
+        question = self._question(*args, **kwargs)
         return self._heard(question, await question.aask())
 
-    def _question(self, crew: Any) -> _Question:
-        return _Question(partial(_at_console(_compat.review_prompt()), crew))
+    def _question(self, *args: Any, **kwargs: Any) -> _Question:
+        return _Question(partial(_at_console(_compat.review_prompt()), *args, **kwargs))
 
     def _heard(self, question: _Question, reply: object) -> str:
         if not question.is_answered:
@@ -119,62 +117,61 @@ class _Reviewer:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        token = set_provider(_compat.reviewer(self.prompt, self.aprompt))
+        token = _compat.need("set_provider")(_compat.reviewer(self.prompt, self.aprompt))
         try:
             yield
         finally:
-            reset_provider(token)
+            _compat.need("reset_provider")(token)
 
 
-@around("executor", "review")
-def _review(executor: Any, proceed: Proceed, answer: Any) -> Any:
-    if not _events.is_guarded():
-        return proceed(answer)
+def review(executor: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    rounds = partial(proceed, *args, **kwargs)
+    if not is_enforced():
+        return rounds()
     reviewer = _Reviewer()
-    if not _compat.is_console(get_provider()):  # the user's own: all its rounds are one wait
-        question = _Question(partial(proceed, answer))
+    if not _compat.asks_at_the_console():  # all the rounds of another provider are one wait
+        question = _Question(rounds)
         reply = question.ask()
         if question.is_answered:
             return reply
         reviewer = _Reviewer(reply)
     with reviewer.installed():
-        return proceed(answer)
+        return rounds()
 
 
-@around("executor", "areview")
-async def _areview(executor: Any, proceed: Proceed, answer: Any) -> Any:
-    if not _events.is_guarded():
-        return await proceed(answer)
+async def areview(executor: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    rounds = partial(proceed, *args, **kwargs)
+    if not is_enforced():
+        return await rounds()
     reviewer = _Reviewer()
-    if not _compat.is_console(get_provider()):
-        question = _Question(partial(proceed, answer))
+    if not _compat.asks_at_the_console():
+        question = _Question(rounds)
         reply = await question.aask()
         if question.is_answered:
             return reply
         reviewer = _Reviewer(reply)
     with reviewer.installed():
-        return await proceed(answer)
+        return await rounds()
 
 
-@around("flow", "ask")
-def _ask(flow: Any, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
+def ask(flow: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
     question = partial(proceed, *args, **kwargs)
-    return _Question(question).ask() if _events.is_guarded() else question()
+    return _Question(question).ask() if is_enforced() else question()
 
 
-@around("flow", "input_provider")
-def _input_provider(flow: Any, proceed: Proceed) -> Any:
-    provider = proceed()
-    if isinstance(provider, ConsoleProvider):
+def input_provider(flow: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    provider = proceed(*args, **kwargs)
+    if is_enforced() and isinstance(provider, _compat.need("ConsoleProvider")):
         provider = copy.copy(provider)
         vars(provider)["request_input"] = _at_console(provider.request_input)
     return provider
 
 
-@around("flow", "feedback_provider")
-def _feedback_provider(flow: Any, proceed: Proceed, definition: Any) -> Any:
-    provider = proceed(definition)
-    if not _events.is_guarded():
+def feedback_provider(
+    flow: Any, proceed: Proceed, /, feedback_definition: Any, *args: Any, **kwargs: Any
+) -> Any:
+    provider = proceed(feedback_definition, *args, **kwargs)
+    if not is_enforced():
         return provider
 
     async def request_feedback(context: Any, flow: Any) -> str:
@@ -185,8 +182,8 @@ def _feedback_provider(flow: Any, proceed: Proceed, definition: Any) -> Any:
                 _at_console(_compat.feedback_prompt(flow)),
                 message=context.message,
                 output=context.method_output,
-                metadata=definition.metadata,
-                emit=definition.emit,
+                metadata=feedback_definition.metadata,
+                emit=feedback_definition.emit,
                 method_name=context.method_name,
             )
         return _text(await _Question(ask).aask())
@@ -194,10 +191,11 @@ def _feedback_provider(flow: Any, proceed: Proceed, definition: Any) -> Any:
     return SimpleNamespace(request_feedback=request_feedback)
 
 
-@around("flow", "outcome")
-def _outcome(flow: Any, proceed: Proceed, feedback: str, outcomes: Any, **kwargs: Any) -> Any:
+def outcome(
+    flow: Any, proceed: Proceed, /, feedback: str, outcomes: Any, *args: Any, **kwargs: Any
+) -> Any:
     """A default that is one of the outcomes is not for a model to interpret."""
-    is_default = _events.is_guarded() and here().run.needs_review
+    is_default = is_enforced() and here().run.needs_review
     if is_default and feedback == people.policy_here().person.default and feedback in outcomes:
         return feedback
-    return proceed(feedback, outcomes, **kwargs)
+    return proceed(feedback, outcomes, *args, **kwargs)

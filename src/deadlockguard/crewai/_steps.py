@@ -1,11 +1,11 @@
-"""One call into CrewAI as an activity. Each kind of call says what it adds, sync or async."""
+"""Runs one call into CrewAI as an activity. Each kind of call is a subclass of `Step`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from deadlockguard._core import reporting, stopping
 from deadlockguard._core.activity import Activity, current, here
@@ -13,19 +13,22 @@ from deadlockguard._core.calls import acall, call
 from deadlockguard._core.work import Args, Kwargs, Work, run_work
 from deadlockguard._loops import live
 from deadlockguard._model.incident import Incident
-from deadlockguard.crewai import _compat, _events
-from deadlockguard.crewai._guards import Guard
-from deadlockguard.crewai._seams import Proceed
+from deadlockguard.crewai._attached import Guard
+from deadlockguard.crewai._open_events import OpenEvents, scope_here
+from deadlockguard.crewai._wrapping import Proceed
 from deadlockguard.errors import Abandoned, IncidentError
+
+W = TypeVar("W")
 
 
 class Step(Work):
-    """It is made for one call, since CrewAI's objects are the user's to change between calls."""
+    """A step is made for one call, because the user may change CrewAI's objects between calls."""
 
-    #: The latest attempt.
+    #: This is the latest attempt.
     activity: Activity | None = None
-    #: The incident that a fallback answered.
+    #: This is the incident that a fallback answered.
     answered: Incident | None = None
+    events: OpenEvents
 
     def run(self, function: Proceed, args: Args, kwargs: Kwargs, *, movable: bool = False) -> Any:
         with self._calling():
@@ -47,32 +50,33 @@ class Step(Work):
         return result
 
     def shaped(self, result: Any, args: Args, incident: Incident) -> Any:
-        self._call.answered = incident
-        self._call._tidy()
+        self._original.answered = incident
+        self._original._end_events()
         return self.stand_in(result, incident)
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
-        _events.listen()
-        self._scope = _compat.open_events()
-        self._call = self  # the core copies a work that it lends limits to
+        around = step_around(Step)
+        self.events = OpenEvents() if around is None else around.events
+        self._scope = scope_here()
+        self._original = self  # the core copies a work to which it passes limits on
         try:
             yield
         except IncidentError:
-            self._tidy()
+            self._end_events()
             raise
         except BaseException as error:
-            # Cancelled or interrupted: what it started on other threads would hold up the exit.
+            # After a cancellation or an interrupt, its other threads would hold up the exit.
             if self.activity is not None and not isinstance(error, Exception):
                 stopping.abandon(self.activity)
-            caller = current()  # one that is abandoned can emit nothing
+            caller = current()  # a caller that is abandoned can emit nothing
             if self.activity and self.activity.fenced and not (caller and caller.fenced):
-                self._tidy()
+                self._end_events()
             raise
 
-    def _tidy(self) -> None:
+    def _end_events(self) -> None:
         if self.activity is not None:
-            _events.tidy(self.activity, self._scope)
+            self.events.end_abandoned(self._scope)
 
     def _attempt(self, function: Proceed, /, *args: Any, **kwargs: Any) -> Any:
         activity = self._begin(args, kwargs)
@@ -95,7 +99,7 @@ class Step(Work):
     def _begin(self, args: Args, kwargs: Kwargs) -> Activity:
         activity = self.activity = here()
         if activity.attempt:
-            self._tidy()
+            self._end_events()
         self.begin(activity, args, kwargs)
         return activity
 
@@ -112,20 +116,59 @@ class Kickoff(Step):
     def __init__(self, app: Any, name: str, guard: Guard) -> None:
         super().__init__(name, "run", run_work(name, guard.settings).own, joins=True)
         self.app, self.guard, self.opens = app, guard, guard.settings
+        #: These are the warnings and incidents that are given only once in a run.
+        self.said: set[str] = set()
+        #: For each agent whose remote tools have been fetched, these are their `per` keys.
+        self.remote_keys: dict[int, list[str]] = {}
+
+
+def step_around(kind: type[W]) -> W | None:
+    """Return the innermost step of this kind that the running code is part of."""
+    activity = current()
+    works = (caller.work for caller in activity.lineage()) if activity else ()
+    return next((work for work in works if isinstance(work, kind)), None)
+
+
+def kickoff_here() -> Kickoff | None:
+    """Return the kickoff that this code is directly in, outside its tasks and methods."""
+    activity = current()
+    if activity is None or activity.work.kind not in ("run", "function"):
+        return None
+    work = activity.run.root.work
+    return work if isinstance(work, Kickoff) else None
 
 
 def kickoff_of(app: object) -> Kickoff | None:
-    """The run of `app`, if this code is directly in it. One entry point often calls another."""
+    """Return the run of `app`, if this code is directly in it. One entry point calls another."""
+    kickoff = kickoff_here()
+    return kickoff if kickoff is not None and kickoff.app is app else None
+
+
+def is_guarded() -> bool:
+    """Whether this code runs inside guarded work. A `run()` block alone guards nothing."""
     activity = current()
-    work = activity.run.root.work if activity else None
-    is_direct = activity is not None and activity.work.kind in ("run", "function")
-    return work if is_direct and isinstance(work, Kickoff) and work.app is app else None
+    while activity is not None and activity.work.kind == "block":
+        activity = activity.parent
+    return activity is not None
+
+
+def is_enforced() -> bool:
+    """Whether this code runs inside guarded work whose course we may change."""
+    return is_guarded()
 
 
 def escalate(error: IncidentError) -> NoReturn:
     """Stop the caller with an error that CrewAI would show to the model, or would retry."""
     stopping.stop(next(a for a in here().lineage() if a.work.kind != "block"), error)
     raise Abandoned from None
+
+
+@contextmanager
+def escalating() -> Iterator[None]:
+    try:
+        yield
+    except IncidentError as error:
+        escalate(error)
 
 
 def report_dropped(chain: list[str], detail: str, fix: str) -> None:

@@ -1,4 +1,4 @@
-"""A task as an activity. It is a leaf: the policy for the whole crew binds it."""
+"""Runs a task as an activity, which the policy for the whole crew binds."""
 
 from __future__ import annotations
 
@@ -20,27 +20,39 @@ from deadlockguard._core.work import Args, Kwargs, Work
 from deadlockguard._loops import live
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import Policy
-from deadlockguard.crewai import _compat, _outputs, _seams
+from deadlockguard.crewai import _compat, _kickoffs, _outputs
 from deadlockguard.crewai._assignments import Assignment, take_over
-from deadlockguard.crewai._crew_plan import CrewPlan
-from deadlockguard.crewai._guards import NO_GUARD, carry_over, guard_of, name_of, policy_of
-from deadlockguard.crewai._seams import Proceed, around
+from deadlockguard.crewai._attached import NO_GUARD, guard_of, policy_of
+from deadlockguard.crewai._capabilities import OUTPUT_FILES
+from deadlockguard.crewai._names import name_of
+from deadlockguard.crewai._steps import is_enforced
+from deadlockguard.crewai._task_order import TaskOrder
+from deadlockguard.crewai._wrapping import Proceed, cover
 from deadlockguard.errors import Abandoned
 
 
 class TaskStep(Assignment):
-    def __init__(self, task: Task, agent: Any, context: str | None, plan: CrewPlan | None) -> None:
-        guard = NO_GUARD if plan is None else plan.guard
-        routes = plan is not None and plan.feeds_a_condition(task)
+    def __init__(
+        self, task: Task, agent: Any, context: str | None, order: TaskOrder | None
+    ) -> None:
+        guard = NO_GUARD if order is None else order.guard
+        failed_start = order.failed_starts.pop(id(task), None) if order else None
+        routes = order is not None and order.feeds_a_condition(task)
         own = policy_of(guard, agent, task)
+        if failed_start is not None:  # the retries were spent on fetching its tools
+            own = Policy(retries=0).over(own)
         super().__init__(name_of(task), "task", own, guard.settings, routes=routes, joins=True)
-        self.guard, self.task, self.agent, self.context = guard, task, agent, context
+        self.assign(guard, agent, task)
+        self.context = context
         self.orchestrator = name_of(agent)
-        self._plan, self._earlier_output = plan, task.output
+        self._order, self._earlier_output = order, task.output
+        self._failed_start = failed_start
 
     def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
-        if self._plan is not None and self._plan.is_over:
+        if self._order is not None and self._order.is_over:
             raise Abandoned
+        if self._failed_start is not None:
+            raise self._failed_start
         live.started(activity, arguments=(self.task.description, self.context), turn=0)
 
     def end(self, activity: Activity, outcome: Any) -> None:
@@ -51,26 +63,23 @@ class TaskStep(Assignment):
         return _outputs.task_output(self.task, role, result, _outputs.mark(self.name, incident))
 
     def stand_in(self, result: Any, incident: Incident) -> TaskOutput:
-        self.tell_later_tasks()
         record = _outputs.mark(self.name, incident)
         return _outputs.task_output(self.task, self.agent.role, result, record)
 
     @contextmanager
-    def planned(self) -> Iterator[None]:
-        _seams.extend(self.agent)
-        if self._plan is not None:
-            self._plan.start(self.task, self)
+    def in_order(self) -> Iterator[None]:
+        if self._order is not None:
+            self._order.start(self.task, self)
         try:
             yield
         finally:
-            if self._plan is not None:
-                self._plan.end(self.task)
+            if self._order is not None:
+                self._order.end(self.task)
 
     def delivery(self) -> Work:
         """The callbacks that get a fallback's result have the task's time, and a second more."""
-        return Work(
-            self.name, "fallback", Policy(timeout=self.policy.timeout and 1 + self.policy.timeout)
-        )
+        limit = self.policy.timeout
+        return Work(self.name, "fallback", Policy(timeout=limit and 1 + limit))
 
     def deliver(self, output: TaskOutput) -> Iterator[Any]:
         """Do for a fallback's result what CrewAI does for a real one. Yields callback results."""
@@ -79,8 +88,9 @@ class TaskStep(Assignment):
         crewai_event_bus.emit(task, TaskStartedEvent(context=self.context, task=task))
         task.output, task.end_time = output, datetime.now()
         if not was_stuck_in_these:
-            if task.output_file and output.raw:  # a skipped task leaves the last good file
-                _compat.save_output_file(task, output)
+            # A skipped task leaves the last good file.
+            if task.output_file and output.raw and OUTPUT_FILES.is_on:
+                _compat.save_output_file(task, _outputs.file_content(output))
             crews = getattr(self.agent.crew, "task_callback", None)
             for callback in (task.callback, None if crews == task.callback else crews):
                 yield callback(output) if callback else None
@@ -89,33 +99,37 @@ class TaskStep(Assignment):
 
 def _step_for(task: Task, agent: Any, context: str | None) -> TaskStep | None:
     activity, agent = current(), agent or task.agent
-    plan = activity.run.plan if activity else None
-    if not (isinstance(plan, CrewPlan) and task in plan):
-        plan = None
-    if agent is None or (plan is None and guard_of(task) is None):
+    order = activity.run.plan if activity else None
+    if not (isinstance(order, TaskOrder) and task in order):
+        order = None
+    if agent is None or (order is None and guard_of(task) is None):
         return None
-    return TaskStep(task, agent, context, plan)
+    return TaskStep(task, cover(agent), context, order)
 
 
-@around("task", "run")
-def _run(task: Task, proceed: Proceed, agent: Any, context: str | None, tools: Any) -> Any:
+def run(
+    task: Task, proceed: Proceed, /, agent: Any, context: Any, *args: Any, **kwargs: Any
+) -> Any:
     step = _step_for(task, agent, context)
     if step is None:
-        return proceed(agent, context, tools)
-    with step.planned():
-        output = step.run(proceed, (agent, context, tools), {}, movable=bool(task.async_execution))
+        return proceed(agent, context, *args, **kwargs)
+    with step.in_order():
+        # CrewAI has made a thread for an async task alone, so nobody can tell if it moves.
+        movable = bool(task.async_execution)
+        output = step.run(proceed, (agent, context, *args), kwargs, movable=movable)
         if step.answered is not None:
             call(step.delivery(), _deliver, (step, output), {})
     return output
 
 
-@around("task", "arun")
-async def _arun(task: Task, proceed: Proceed, agent: Any, context: str | None, tools: Any) -> Any:
+async def arun(
+    task: Task, proceed: Proceed, /, agent: Any, context: Any, *args: Any, **kwargs: Any
+) -> Any:
     step = _step_for(task, agent, context)
     if step is None:
-        return await proceed(agent, context, tools)
-    with step.planned():
-        output = await step.arun(proceed, (agent, context, tools), {})
+        return await proceed(agent, context, *args, **kwargs)
+    with step.in_order():
+        output = await step.arun(proceed, (agent, context, *args), kwargs)
         if step.answered is not None:
             await acall(step.delivery(), _adeliver, (step, output), {})
     return output
@@ -133,24 +147,32 @@ async def _adeliver(step: TaskStep, output: TaskOutput) -> None:
             await result
 
 
-@around("task", "run_in_thread")
-def _run_in_thread(
-    task: Task, proceed: Proceed, agent: Any, context: Any, tools: Any, future: Future[Any]
+def run_in_thread(
+    task: Task,
+    proceed: Proceed,
+    /,
+    agent: Any,
+    context: Any,
+    tools: Any,
+    future: Future[Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
-    """CrewAI passes on only an `Exception`. After any other, the crew would wait for ever."""
-    try:
-        proceed(agent, context, tools, future)
-    except BaseException as error:
-        future.set_exception(error)
+    """CrewAI passes on only some errors. After any other, the crew would wait for ever."""
+
+    def settle() -> None:
+        try:
+            proceed(agent, context, tools, future, *args, **kwargs)
+        except BaseException as error:
+            if not is_enforced():
+                raise
+            future.set_exception(error)
+
+    _kickoffs.resume_context(task, settle)
 
 
-@around("task", "__setattr__")
-def _set(task: Task, proceed: Proceed, name: str, value: Any) -> None:
-    if name == "output":  # the file and the callbacks follow, with no event before them
-        check_fence()
+def set_field(task: Task, proceed: Proceed, /, name: str, value: Any) -> None:
+    if name == "output":
+        check_fence()  # the file and the callbacks follow, with no event before them
+        _outputs.apply_owed_mark(task, value)
     proceed(name, value)
-
-
-@around("task", "copy")
-def _copy(task: Task, proceed: Proceed, *args: Any, **kwargs: Any) -> Any:
-    return carry_over(task, proceed(*args, **kwargs))

@@ -32,7 +32,7 @@ _ASKING = {"ask", "HumanFeedbackPending"}
 
 def read(app: object) -> Topology | None:
     """Return the topology of a crew, Flow or agent, and None for anything else."""
-    from deadlockguard.crewai._guards import guard_of  # The guard is built on this module.
+    from deadlockguard.crewai._attached import guard_of  # The guard is built on this module.
 
     if isinstance(app, Crew):
         topology = read_crew(app)

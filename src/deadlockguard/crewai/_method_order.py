@@ -1,4 +1,4 @@
-"""What a Flow has started and may yet start, as the wait-for graph needs it.
+"""Tells the wait-for graph what a Flow has started and may yet start.
 
 CrewAI runs a Flow as a tree of calls: each method's call also makes those of its listeners, some
 at once and some in turn. When every leaf of that tree is inside a method, nothing can start until
@@ -19,7 +19,7 @@ from deadlockguard._core.wait_graph import Gate, Vertex, is_running, owner
 from deadlockguard._cpython import concurrency
 from deadlockguard._model.topology import Topology
 from deadlockguard.crewai import _compat
-from deadlockguard.crewai._guards import Guard
+from deadlockguard.crewai._attached import Guard
 from deadlockguard.crewai._steps import Step
 from deadlockguard.crewai._topology import read_flow
 
@@ -27,9 +27,9 @@ _TOPOLOGY = "_deadlockguard_topology"
 
 
 @dataclass(eq=False)
-class Call:
+class MethodCall:
     name: str
-    parent: Call | None
+    parent: MethodCall | None
     children: int = 0
     step: Step | None = None
     is_sync: bool = False
@@ -39,14 +39,14 @@ class Call:
         activity = self.step.activity if self.step else None
         return activity if activity is not None and is_running(activity) else None
 
-    def follows_from(self, other: Call) -> bool:
+    def follows_from(self, other: MethodCall) -> bool:
         call = self.parent
         while call is not None and call is not other:
             call = call.parent
         return call is other
 
 
-call_here: ContextVar[Call | None] = ContextVar("deadlockguard_flow_call", default=None)
+call_here: ContextVar[MethodCall | None] = ContextVar("deadlockguard_flow_call", default=None)
 
 
 def topology_of(flow: Any) -> Topology:
@@ -57,7 +57,7 @@ def topology_of(flow: Any) -> Topology:
     return cast(Topology, notes[_TOPOLOGY])
 
 
-class FlowPlan:
+class MethodOrder:
     def __init__(self, flow: Any, guard: Guard) -> None:
         self.flow, self.guard = flow, guard
         self.methods: dict[str, Any] = _compat.definition(flow).methods
@@ -67,16 +67,16 @@ class FlowPlan:
         self._listened_to = {name for c in conditions for name in _compat.triggers(c)}
         self.topology = topology_of(flow)
         self._loop = asyncio.get_running_loop()
-        self._calls: dict[Call, None] = {}
+        self._calls: dict[MethodCall, None] = {}
         #: For each method that has ended, what it last raised.
         self.outcomes: dict[str, BaseException | None] = {}
         #: The async methods that were cut short.
         self.cancelled: set[str] = set()
-        #: For each label with a listener, the method that returned it.
+        #: For each label with a listener, this is the method that returned it.
         self.labels: dict[str, str] = {}
         #: The routers that have returned a label without one.
         self.unheard: set[str] = set()
-        self.last_calls: dict[str, Call] = {}
+        self.last_calls: dict[str, MethodCall] = {}
 
     def routes(self, name: str) -> bool:
         return bool(self.methods[name].router) or name in self._feed_routers
@@ -92,14 +92,14 @@ class FlowPlan:
     def follow(self, name: str, work: Awaitable[Any]) -> Awaitable[Any]:
         """Enter a call in the tree now, although the event loop will start it later."""
         parent = call_here.get()
-        call = Call(name, parent if parent in self._calls else None)
+        call = MethodCall(name, parent if parent in self._calls else None)
         self._calls[call] = None
         self.last_calls[name] = call
         if call.parent is not None:
             call.parent.children += 1
         return self._followed(call, work)
 
-    async def _followed(self, call: Call, work: Awaitable[Any]) -> Any:
+    async def _followed(self, call: MethodCall, work: Awaitable[Any]) -> Any:
         outer = call_here.get()
         call_here.set(call)
         try:
@@ -133,6 +133,6 @@ class FlowPlan:
         blockers = [owner(activity) for _, activity in running]
         return [Gate("method order", blockers, any_of=True, fix=fix)]
 
-    def _may_run_again(self, name: str, leaves: list[Call]) -> bool:
+    def _may_run_again(self, name: str, leaves: list[MethodCall]) -> bool:
         unfinished = (self.methods.keys() - self.outcomes.keys()) | {call.name for call in leaves}
         return name in self.topology.may_run_after(unfinished | {name})

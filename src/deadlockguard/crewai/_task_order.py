@@ -1,4 +1,4 @@
-"""The order in which a crew will start its tasks, as the wait-for graph needs it."""
+"""Tells the wait-for graph in what order a crew will start its tasks."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ from functools import cached_property
 from typing import Any
 
 from crewai import Task
-from crewai.tasks.conditional_task import ConditionalTask
 
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.wait_graph import Gate, Vertex, is_running, owner
 from deadlockguard.crewai import _compat
-from deadlockguard.crewai._guards import name_of
+from deadlockguard.crewai._names import agents_of, name_of, tool_name
 from deadlockguard.crewai._steps import Kickoff, Step
-from deadlockguard.crewai._topology import agents_of
+from deadlockguard.errors import IncidentError
 
 
-class CrewPlan:
-    def __init__(self, kickoff: Kickoff, tasks: list[Task]) -> None:
-        self.crew, self.guard, self.tasks = kickoff.app, kickoff.guard, list(tasks)
-        self._places = {id(task): place for place, task in enumerate(tasks)}
+class TaskOrder:
+    def __init__(self, kickoff: Kickoff) -> None:
+        self.crew, self.guard = kickoff.app, kickoff.guard
+        #: By the id of a task, this is the error that kept its tools from being fetched.
+        self.failed_starts: dict[int, IncidentError] = {}
         self._running: dict[int, Step] = {}
         self._ended: set[int] = set()
         #: The tasks before this one have ended or were passed over.
@@ -28,8 +28,20 @@ class CrewPlan:
         #: The crew has failed, and no task may start any more.
         self.is_over = False
 
+    @property
+    def tasks(self) -> list[Task]:
+        """The crew's tasks, which a callback may still change after the kickoff has begun."""
+        tasks: list[Task] = self.crew.tasks
+        return tasks
+
     def __contains__(self, task: object) -> bool:
+        if id(task) not in self._places and any(task is own for own in self.tasks):
+            del self._places
         return id(task) in self._places
+
+    @cached_property
+    def _places(self) -> dict[int, int]:
+        return {id(task): place for place, task in enumerate(self.tasks)}
 
     def start(self, task: Task, step: Step) -> None:
         place = self._places[id(task)]
@@ -47,7 +59,7 @@ class CrewPlan:
 
     def feeds_a_condition(self, task: Task) -> bool:
         following = self.tasks[self._places[id(task)] + 1 :][:1]
-        return any(isinstance(later, ConditionalTask) for later in following)
+        return any(hasattr(later, "should_execute") for later in following)
 
     def knows(self, name: str) -> bool:
         return name in self._homes
@@ -77,19 +89,19 @@ class CrewPlan:
 
     @cached_property
     def _homes(self) -> dict[str, dict[int, bool]]:
-        """By name, the tasks in which it may run, and whether it then lasts as long as they do."""
+        """For each name, the tasks in which it may run, and whether it lasts as long as they do."""
         homes: dict[str, dict[int, bool]] = {}
         agents = agents_of(self.crew)
         for place, task in enumerate(self.tasks):
             agent = self.crew.manager_agent if self.crew.process == "hierarchical" else task.agent
             tools = [*(task.tools or ()), *_tools(agent)]
             delegates = agent is None or agent.allow_delegation
-            if delegates or any(isinstance(tool, _compat.BaseAgentTool) for tool in tools):
+            if delegates or any(map(_compat.is_delegation_tool, tools)):
                 tools += [tool for coworker in agents for tool in _tools(coworker)]
                 for coworker in agents:
                     homes.setdefault(name_of(coworker), {})[place] = False
             for tool in tools:
-                homes.setdefault(tool.name, {})[place] = False
+                homes.setdefault(tool_name(tool), {})[place] = False
             for member in filter(None, (task, agent)):
                 homes.setdefault(name_of(member), {})[place] = True
         return homes

@@ -1,0 +1,34 @@
+"""Guards the crews, agents and Flows that nobody passed to `guard`.
+
+This module can be imported beside any release of CrewAI, and loads the adapter when it is called.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import cache
+
+from deadlockguard._core.settings import Settings
+from deadlockguard.errors import GuardError
+
+
+def install(settings_for: Callable[[], Settings | None]) -> None:
+    """From now on, guard every kickoff with what `settings_for` returns as it begins."""
+    from deadlockguard.crewai import _capabilities, _handlers, _kickoffs
+
+    _capabilities.TASKS.require("crews and agents")
+    _kickoffs.use_by_default(settings_for)
+    _handlers.wrap_crewai()
+
+
+@cache
+def listen() -> None:
+    """From now on, guard the kickoffs that guarded code makes, or say once why we cannot."""
+    try:
+        from deadlockguard.crewai import _handlers
+    except GuardError as error:
+        message = "Crews, agents and Flows inside guarded code run unguarded. %s"
+        logging.getLogger("deadlockguard").warning(message, error)
+    else:
+        _handlers.wrap_crewai()
