@@ -87,8 +87,15 @@ def test_a_loop_is_still_found_when_its_conversation_had_to_be_closed(monkeypatc
         ([{"role": "assistant", "content": [{"type": "hologram"}]}] * 5, "hologram (5)"),
         ([{"type": "item_reference", "id": "msg_1"}], "item_reference"),
         (list(recordings.stored_responses(LOOP, "a"))[-1:], "previous response"),
-        (recordings.otlp("a", [{"gen_ai.operation.name": "chat"}] * 9), "no recorded content"),
-        (recordings.otlp("a", [{"gen_ai.operation.name": "execute_tool"}] * 9), "no recorded"),
+        (recordings.otlp("a", [{"gen_ai.operation.name": "chat"}] * 9), "no readable content"),
+        (recordings.otlp("a", [{"gen_ai.operation.name": "execute_tool"}] * 9), "no readable"),
+        (
+            [
+                {"run_type": "chain", "id": "a", "inputs": {"messages": [["user", "Hello"]]}},
+                {"run_type": "llm", "trace_id": "a", "parent_run_id": "a", "inputs": {}},
+            ],
+            "no readable content",
+        ),
         ([{"run_type": "llm", "inputs": {"messages": [{"who": "me"}]}}], "unknown form"),
     ],
 )
@@ -112,6 +119,12 @@ def test_what_cannot_be_read_is_never_normal(records, cause):
 def test_anything_else_is_refused_with_what_is_read(data):
     with pytest.raises(BadInput, match=r"scan reads .*LangSmith and Langfuse"):
         scan_bytes(data)
+
+
+def test_a_crewai_log_whose_records_have_run_together_is_refused():
+    line = '2026-01-01 10:00:00: task_name="a", task="b", agent="c", status="started"'
+    with pytest.raises(BadInput, match="entry 1: the status of a task"):
+        scan_bytes(f"{line} {line}".encode())
 
 
 def test_messages_that_were_saved_as_strings_are_refused_with_the_remedy():
@@ -193,7 +206,8 @@ class TestRealRecordings:
         verdict = dg.scan(collector.traced_runs, semantic=False)
         assert (verdict.status, verdict.coverage.conversations) == (status, 1)
 
-    def test_spans_that_the_sdk_prints_with_no_parent(self, laps, status):
+    def test_spans_that_the_sdk_prints_with_no_parent(self, laps, status, monkeypatch):
+        monkeypatch.delenv("OTEL_SDK_DISABLED", raising=False)
         sdk = pytest.importorskip("opentelemetry.sdk.trace")
         from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
 
@@ -205,8 +219,6 @@ class TestRealRecordings:
             tracer.start_span(
                 "get_order", attributes={"openinference.span.kind": "TOOL"} | attributes
             ).end()
-        if not out.getvalue():
-            pytest.skip("OpenTelemetry's SDK is switched off in this environment")
         assert scan_bytes(out.getvalue().encode()).status == status
 
     @pytest.mark.parametrize("name", ["log.json", "log.txt"])

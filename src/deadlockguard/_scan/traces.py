@@ -58,19 +58,21 @@ class Traces:
 def _excerpts(spans: Iterable[Span]) -> Iterator[Excerpt]:
     """`spans` are those of one trace, the preferred kinds first."""
     tools_read: set[str] = set()
-    has_content = False
-    for _, of_kind in groupby(spans, lambda span: span.kind):
+    read: set[str] = set()
+    empty: set[str] = set()
+    for kind, of_kind in groupby(spans, lambda span: span.kind):
         known = frozenset(tools_read)
         for place, span in enumerate(of_kind):
+            (read if span.excerpts else empty).add(kind)
             for excerpt in span.excerpts:
-                has_content = True
                 tools = {call.name for entry in excerpt.entries for call in entry.message.calls}
-                is_node_output = span.kind == "state" and place and excerpt.is_fragment
+                is_node_output = kind == "state" and place and excerpt.is_fragment
                 if (not known or tools - known) and not is_node_output:
                     tools_read |= tools
                     yield _labelled(excerpt, span)
-    if not has_content:
-        yield Excerpt([unreadable("span with no recorded content")], "new", span.trace)
+    # A question and its final answer say nothing about the calls that were made between them.
+    if empty and read <= {"state"} and not tools_read:
+        yield Excerpt([unreadable("span with no readable content")], "new", span.trace)
 
 
 def _labelled(excerpt: Excerpt, span: Span) -> Excerpt:

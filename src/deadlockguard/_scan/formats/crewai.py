@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 
 from deadlockguard._model.messages import Fields, Message, ToolResult, call_of, result_text
-from deadlockguard._scan.formats.values import text_at
+from deadlockguard._scan.formats.values import described, text_at
 from deadlockguard._scan.records import Entry, Excerpt, tool_use
 
 begins_record = re.compile(r'\d{4}-\d\d-\d\d \d\d:\d\d:\d\d: (?=(?:task_name|task)=")').match
@@ -19,13 +19,15 @@ def read(record: Fields) -> list[Excerpt] | None:
     if not {"timestamp", "task", "agent", "status"} <= record.keys():
         return None
     agent, task = (text_at(record, "agent") or "None").strip(), text_at(record, "task")
+    if record["status"] not in ("started", "completed"):
+        status = described(record["status"])
+        raise ValueError(f'the status of a task must be "started" or "completed", not {status}')
     if record["status"] == "started":
         return [Excerpt([Entry(agent, Message("system"))])]
     # A task with no name is logged under its description, or as "None".
     name = text_at(record, "task_name")
     call = call_of("a task" if name in (None, "None", task) else f"task {name}", task)
-    output = result_text(record.get("output") or record.get("error"))
-    result = ToolResult(None, None, output, record["status"] == "failed")
+    result = ToolResult(None, None, result_text(record.get("output")))
     return [Excerpt([tool_use(agent, call, result)])]
 
 

@@ -18,19 +18,22 @@ from deadlockguard._scan.records import Excerpt, Span
 _MODEL_OPERATIONS = ("chat", "generate_content", "text_completion")
 _MESSAGE_EVENTS = {f"gen_ai.{role}.message": role for role in ("user", "assistant", "tool")}
 _FAILED = ("ERROR", "STATUS_CODE_ERROR", 2)
+_BATCHES = ("resourceSpans", "resource_spans", "batches")  # The last is Grafana Tempo's name.
 _IDS = ("traceId", "trace_id", "context", "context.trace_id")
 
 
 def read(record: Fields) -> Iterator[Span] | None:
-    if "resourceSpans" in record or "resource_spans" in record:
+    if objects_at(record, *_BATCHES):
         return _batch(record)
     has_attributes = "attributes" in record or "span_kind" in record
     return _span(record) if has_attributes and any(key in record for key in _IDS) else None
 
 
 def _batch(record: Fields) -> Iterator[Span]:
-    for resource in objects_at(record, "resourceSpans", "resource_spans"):
-        for scope in objects_at(resource, "scopeSpans", "scope_spans"):
+    for resource in objects_at(record, *_BATCHES):
+        for scope in objects_at(
+            resource, "scopeSpans", "scope_spans", "instrumentationLibrarySpans"
+        ):
             for span in objects_at(scope, "spans"):
                 yield from _span(span)
 
