@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from deadlockguard._core import watchdog
+from deadlockguard._api import wiring
+from deadlockguard._core.runtime import runtime
 from deadlockguard.demo import OFFLINE
 from tests.support import FakeClock
 
@@ -17,6 +18,7 @@ os.environ.update(
 )
 for name in ("REDIS_URL", "DEADLOCKGUARD_REDIS_URL", "DEADLOCKGUARD_STORE"):
     os.environ.pop(name, None)
+wiring.connect()
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def clock(monkeypatch):
     """Stops the guard's clock. `clock.advance(seconds)` moves it and runs the watchdog."""
     yield FakeClock().install(monkeypatch)
     monkeypatch.undo()
-    watchdog.do_round()
+    runtime.watchdog.do_round()
 
 
 @pytest.fixture

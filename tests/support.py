@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import queue
 import subprocess
 import sys
 import textwrap
@@ -10,7 +11,8 @@ import time
 from concurrent.futures import Future
 
 import deadlockguard as dg
-from deadlockguard._core import clock, watchdog
+from deadlockguard._core import clock
+from deadlockguard._core.runtime import runtime
 
 PATIENCE = 20
 
@@ -24,7 +26,7 @@ class FakeClock:
     def advance(self, seconds):
         """WorkerCall on, and return once the watchdog has done what fell due."""
         self.time += seconds
-        watchdog.do_round()
+        runtime.watchdog.do_round()
 
     def run_until(self, condition, step=0.3, most=50):
         """Let time pass in steps, for what takes the watchdog several looks."""
@@ -38,6 +40,24 @@ class FakeClock:
     def install(self, monkeypatch):
         monkeypatch.setattr(clock, "now", lambda: self.time)
         return self
+
+
+class Unwakeable:
+    """An event whose wait is inside C, so that a stopped call cannot be unwound from it."""
+
+    def __init__(self):
+        self._tokens, self._is_set = queue.SimpleQueue(), False
+
+    def wait(self):
+        self._tokens.put(self._tokens.get())
+        return True
+
+    def set(self):
+        self._is_set = True
+        self._tokens.put(None)
+
+    def is_set(self):
+        return self._is_set
 
 
 def until(condition):

@@ -1,24 +1,25 @@
 """Finds and breaks hangs, loops and dropped work in teams of agents."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from deadlockguard._api.exports import on_first_use
 
+TYPE_CHECKING = False  # Importing `typing` would slow the start of every program under `run`.
 if TYPE_CHECKING:
     from deadlockguard._api.endpoint import agent_endpoint
     from deadlockguard._api.guarding import guard
+    from deadlockguard._api.snapshots import snapshot
     from deadlockguard._api.validation import validate
     from deadlockguard._core.activity import heartbeat
     from deadlockguard._core.degrade import Degrade
     from deadlockguard._core.orchestrator import RoundRobin
     from deadlockguard._core.run_blocks import run, used_fallback
     from deadlockguard._core.runs import Run
-    from deadlockguard._core.snapshots import snapshot
-    from deadlockguard._core.workers import stuck_threads
+    from deadlockguard._core.runtime import stuck_threads
     from deadlockguard._history.store import store_incidents
     from deadlockguard._loops.semantic import Semantic
     from deadlockguard._model.findings import Finding, Report
     from deadlockguard._model.incident import Incident
     from deadlockguard._model.policy import SKIP, Person, Policy
+    from deadlockguard._model.usage import Usage
     from deadlockguard._scan.scan import scan
     from deadlockguard._static.prompts import lint_prompts
     from deadlockguard._waits.locks import Lock, Semaphore
@@ -53,6 +54,7 @@ __all__ = [
     "Semantic",
     "Semaphore",
     "StallError",
+    "Usage",
     "agent_endpoint",
     "await_for",
     "guard",
@@ -69,7 +71,6 @@ __all__ = [
     "wait_for",
 ]
 
-# A name loads when it is first used, so that a command or a program pays only for what it calls.
 _HOMES = {
     "_api.endpoint": "agent_endpoint",
     "errors": "BudgetError DeadlockError GuardError IncidentError InvalidGraphError "
@@ -85,23 +86,18 @@ _HOMES = {
     "_waits.locks": "Lock Semaphore",
     "_core.orchestrator": "RoundRobin",
     "_model.policy": "SKIP Person Policy",
+    "_model.usage": "Usage",
     "_core.runs": "Run",
-    "_core.snapshots": "snapshot",
+    "_api.snapshots": "snapshot",
     "_waits.values": "await_for provide wait_for",
-    "_core.workers": "stuck_threads",
+    "_core.runtime": "stuck_threads",
     "_model.findings": "Finding Report",
     "_static.prompts": "lint_prompts",
     "_api.validation": "validate",
 }
 
-if not TYPE_CHECKING:  # or a misspelt name would pass the type checker
-
-    def __getattr__(name: str) -> Any:
-        for home, names in _HOMES.items():
-            if name in names.split():
-                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
-                return globals()[name]
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:  # Otherwise a misspelt name would pass the type checker.
+    __getattr__ = on_first_use(__name__, _HOMES)
 
     def __dir__() -> list[str]:
         return __all__

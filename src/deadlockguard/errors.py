@@ -22,6 +22,8 @@ class IncidentError(GuardError):
     def __init__(self, incident: Incident) -> None:
         super().__init__(incident.headline)
         self.incident = incident
+        if incident.action in ("reported", "stopped"):
+            incident.error = self
 
     def __str__(self) -> str:
         return str(self.incident)

@@ -10,10 +10,10 @@ import pytest
 
 import deadlockguard as dg
 from deadlockguard._core import workers
-from deadlockguard._core.activity import live
 from deadlockguard._core.calls import acall
+from deadlockguard._core.runtime import runtime
 from deadlockguard._core.work import Work
-from tests.support import auntil, run_script, spawn, until
+from tests.support import Unwakeable, auntil, run_script, spawn, until
 
 
 def test_a_healthy_call_keeps_its_signature_result_and_exceptions():
@@ -189,7 +189,7 @@ def test_abandoned_work_starts_no_more_guarded_calls(clock):
 
 
 def test_calls_never_queue_behind_stuck_ones_until_the_limit(clock, monkeypatch):
-    release = threading.Event()
+    release = Unwakeable()
     stuck = dg.agent_endpoint(
         lambda: (clock.advance(6), release.wait()), timeout=5, fallback=dg.SKIP
     )
@@ -200,8 +200,10 @@ def test_calls_never_queue_behind_stuck_ones_until_the_limit(clock, monkeypatch)
     count = dg.stuck_threads()
     assert count >= 40
     monkeypatch.setattr(workers, "MOST_STUCK", 40)
-    with pytest.raises(dg.GuardError, match="still blocked"):
+    with pytest.raises(dg.StallError, match="threads are stuck"):
         healthy()
+    assert dg.agent_endpoint(print, timeout=60, fallback=lambda: "fallback")() == "fallback"
+    assert dg.agent_endpoint(lambda: "no deadline", retries=1)() == "no deadline"
     release.set()
     until(lambda: dg.stuck_threads() <= count - 40)
 
@@ -259,7 +261,7 @@ def test_a_result_that_is_ready_in_time_is_not_lost_to_a_busy_event_loop(clock):
         work = Work("step", own=dg.Policy(timeout=5))
         call = asyncio.create_task(acall(work, go_on.wait, (), {}, sync=True))
         await asyncio.sleep(0)
-        (activity,) = [activity for activity in live if activity.work is work]
+        (activity,) = [activity for activity in runtime.live if activity.work is work]
         go_on.set()
         until(lambda: activity.wake is None)
         clock.advance(6)
@@ -338,7 +340,7 @@ def test_guarding_twice_wraps_once(never):
         (lambda: dg.agent_endpoint(timeout=-1), "seconds or a timedelta, above zero"),
         (lambda: dg.agent_endpoint(timeout="3"), "seconds or a timedelta"),
         (lambda: dg.agent_endpoint(timeout=float("nan")), "above zero"),
-        (lambda: dg.agent_endpoint(timout=3), "Valid settings: timeout, idle_timeout"),
+        (lambda: dg.agent_endpoint(timout=3), "Valid settings: timeout, model_timeout"),
         (lambda: dg.agent_endpoint(30), "by keyword"),
         (lambda: dg.Policy(fallback="text"), "give a function"),
         (lambda: dg.Policy(retries=-1), "0 or more"),

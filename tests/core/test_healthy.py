@@ -11,10 +11,10 @@ from concurrent import futures
 import pytest
 
 import deadlockguard as dg
-from deadlockguard._api.endpoint import endpoint_of
-from deadlockguard._core import deadlines, watchdog
+from deadlockguard._core import deadlines
 from deadlockguard._core.activity import Activity
-from deadlockguard._core.runtime import mutex
+from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._core.work import endpoint_of
 from deadlockguard._cpython import stacks
 from tests.support import auntil, is_waiting, run_script, spawn, until
 
@@ -270,7 +270,7 @@ def test_twice_the_crowd_is_twice_the_work(clock, crowded):
             if crowded == "timeouts":
                 with mutex:  # so that the round is this thread's
                     clock.time += 2
-                    deadlines._patrol(clock.time)
+                    deadlines.patrol(clock.time)
             await members
 
     small, large = (calls_made_by(lambda size=n: asyncio.run(main(size))) for n in (200, 400))
@@ -295,12 +295,12 @@ def test_a_coroutine_that_a_busy_machine_holds_up_is_not_blamed(clock, pause, in
     with dg.run() as run:
         call = spawn(asyncio.run, main())
         started.wait()
-        with watchdog._one_round, mutex:
+        with runtime.watchdog._one_round, mutex:
             if in_the_guard:
                 go_on.set()
                 until(lambda: stacks.frames_of(threads[0])[-1].f_code.co_name == "provide")
             clock.time += pause
-            deadlines._patrol(clock.time)
+            deadlines.patrol(clock.time)
         go_on.set()
         call.result()
     assert not run.incidents

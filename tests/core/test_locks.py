@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import deadlockguard as dg
-from tests.support import auntil, is_waiting, spawn, until
+from tests.support import Unwakeable, auntil, is_waiting, spawn, until
 
 
 def crossing(first, second, **policies):
@@ -263,7 +263,7 @@ def test_a_cancelled_waiter_leaves_the_lock_usable():
 
 
 def test_a_lock_is_never_taken_from_an_abandoned_holder(clock):
-    lock, go_on = dg.Lock("db"), threading.Event()
+    lock, go_on = dg.Lock("db"), Unwakeable()
 
     @dg.agent_endpoint(timeout=10, fallback=dg.SKIP)
     def writer():
@@ -280,6 +280,7 @@ def test_a_lock_is_never_taken_from_an_abandoned_holder(clock):
     waiting = spawn(reader)
     until(lambda: is_waiting("reader"))
     clock.advance(11)
+    clock.advance(1)
     for error in waiting.exception(), spawn(reader).exception():
         assert error.incident.chain == ["reader", "db", "writer"] and "abandoned" in str(error)
     go_on.set()

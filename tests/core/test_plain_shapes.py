@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import pytest
 
 import deadlockguard as dg
-from deadlockguard._core import watchdog
+from deadlockguard._core.runtime import runtime
 from deadlockguard._cpython import stacks
 from deadlockguard._waits.plain import claims
 from tests.core.meeting import Meeting
@@ -347,8 +347,8 @@ def test_it_is_named_within_a_second_even_after_a_late_heartbeat(clock):
         until(lambda: threads and claims.wanted_in(stacks.frames_of(threads[0])))
         began = clock.time
         while not run.incidents and clock.time < began + 1:
-            with watchdog._one_round:
-                due = watchdog._due
+            with runtime.watchdog._one_round:
+                due = runtime.watchdog.due
             clock.advance(max(due - clock.time, 0.01))  # only when it asks to be woken
         assert clock.time < began + 1 and call.result() == "fallback"
 

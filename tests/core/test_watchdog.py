@@ -1,18 +1,15 @@
 import asyncio
-import gc
 import logging
 import pickle
 import queue
 import socket
-import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
 import deadlockguard as dg
-from deadlockguard._core import deadlines
-from deadlockguard._cpython import collector
+from deadlockguard._core import diagnosis
 from tests.support import run_script, spawn, until
 
 
@@ -157,10 +154,10 @@ def test_the_watchdog_sleeps_when_nothing_is_due(tmp_path):
     script = """
         import time
         import deadlockguard as dg
-        from deadlockguard.runtime import watchdog
+        from deadlockguard._core.runtime import runtime
 
         dg.agent_endpoint(timeout=60)(print)("called")
-        while watchdog._due != float("inf"):
+        while runtime.watchdog.due != float("inf"):
             time.sleep(0.05)
         """
     assert run_script(tmp_path, script) == "called\n"
@@ -168,18 +165,18 @@ def test_the_watchdog_sleeps_when_nothing_is_due(tmp_path):
 
 def test_deadlines_work_after_a_fork(tmp_path):
     script = """
-        import os, threading, warnings
+        import os, queue, warnings
         import deadlockguard as dg
 
         warnings.simplefilter("ignore")
-        stuck = dg.agent_endpoint(timeout=0.05, fallback=lambda: "fallback")(threading.Event().wait)
+        stuck = dg.agent_endpoint(timeout=0.05, fallback=lambda: "left")(queue.SimpleQueue().get)
         stuck()
         if os.fork() == 0:
             print(stuck(), dg.stuck_threads(), flush=True)
             os._exit(0)
         os.wait()
         """
-    assert run_script(tmp_path, script) == "fallback 1\n"
+    assert run_script(tmp_path, script) == "left 1\n"
 
 
 @pytest.mark.parametrize("prompt", ["breakpoint()", "input()"])
@@ -206,7 +203,7 @@ def test_the_clocks_stop_at_a_debugger_or_a_prompt(tmp_path, prompt):
 def test_a_collection_while_stacks_are_read_does_not_freeze_the_process(tmp_path):
     script = """
         import gc, threading, time
-        from deadlockguard.runtime import stacks
+        from deadlockguard._cpython import stacks
 
         class Garbage:
             def __init__(self):
@@ -271,23 +268,9 @@ def test_a_deadline_that_passes_as_a_call_is_handed_to_the_loops_pool(clock, nev
 
 def test_progress_just_as_a_stall_is_being_described_ends_it(clock, monkeypatch):
     def describe(kind, activity, *details):
-        activity.touch(clock.time)
+        activity.timer.touch(clock.time)
         return original(kind, activity, *details)
 
-    original = deadlines.describe
-    monkeypatch.setattr(deadlines, "describe", describe)
+    original = diagnosis.describe
+    monkeypatch.setattr(diagnosis, "describe", describe)
     assert dg.agent_endpoint(lambda: clock.advance(6) or "done", idle_timeout=5)() == "done"
-
-
-def test_source_is_parsed_without_a_collection_or_a_warning(recwarn):
-    def note(phase, info):
-        collections.append(sys._getframe(1).f_code.co_name)
-
-    collections = []
-    gc.callbacks.append(note)
-    try:
-        collector.parse("x = [y + 1 for y in '\\d']\n" * 500)
-    finally:
-        gc.callbacks.remove(note)
-    assert not recwarn and gc.isenabled()
-    assert "parse" not in collections or sys.version_info >= (3, 12)

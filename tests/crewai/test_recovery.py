@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import deadlockguard as dg
-from deadlockguard._core.wait_graph import waits
+from deadlockguard._core.runtime import runtime
 from deadlockguard.crewai import is_partial
 from tests.crewai.kit import agent, crew, final, last_task, managed, past_deadline, prompts, task
 from tests.support import spawn, until
@@ -36,7 +36,7 @@ def test_async_tasks_run_one_at_a_time_at_level_two(clock, stuck):
     def work():
         turns.append("begin")
         if len(turns) == 1:
-            until(lambda: any(wait.label == "its turn" for wait in list(waits.values())))
+            until(lambda: any(wait.label == "its turn" for wait in list(runtime.waits.values())))
         turns.append("end")
         return final("ok")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,17 +10,16 @@ from typing import Any, TypeVar, cast, overload
 
 from typing_extensions import Unpack
 
-from deadlockguard._api import sharing
-from deadlockguard._core.activity import active
+from deadlockguard._api import wiring
+from deadlockguard._core.activity import Activity, active
 from deadlockguard._core.calls import Function, acall, call
 from deadlockguard._core.generators import aiterate, iterate, relaying
-from deadlockguard._core.work import Work
+from deadlockguard._core.runtime import runtime
+from deadlockguard._core.work import ENDPOINT, Args, Kwargs, Work, endpoint_of
 from deadlockguard._model.frameworks import framework_of
 from deadlockguard._model.policy import Policy, PolicyFields
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_MARK = "__deadlockguard__"
 
 
 @overload
@@ -39,17 +37,27 @@ def agent_endpoint(
     own = Policy(**policy)
     if name is not None and not (isinstance(name, str) and name):
         raise TypeError(f"name={name!r} is not valid: give the name that reports should use.")
-    sharing.prepare()
+    _prepare()
     decorate = functools.partial(_decorate, name=name, own=own)
     return decorate if function is None else decorate(function)
 
 
-def endpoint_of(function: object) -> Work | None:
-    """The work of a decorated function, seen through bound methods, partials and `wraps`."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    work = getattr(function, _MARK, None)
-    return work if isinstance(work, Work) else None
+class _FunctionWork(Work):
+    def starting(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
+        if activity.parent is not None and activity.mode != "off":
+            from deadlockguard._loops import live  # Importing this module has a time limit.
+
+            live.nested(activity, (args, kwargs))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A function that cloudpickle sent to a new process is the first thing guarded there."""
+        vars(self).update(state)
+        _prepare()
+
+
+def _prepare() -> None:
+    wiring.connect()
+    runtime.hooks.guarding(None)
 
 
 def _decorate(function: Any, name: str | None, own: Policy) -> Any:
@@ -65,21 +73,21 @@ def _decorate(function: Any, name: str | None, own: Policy) -> Any:
             "For a graph, crew or Flow, use guard()."
         )
     earlier = endpoint_of(function)
-    work = Work(name or (earlier.name if earlier else _name(function)), own=own)
+    work = _FunctionWork(name or (earlier.name if earlier else _name(function)), own=own)
     if earlier is not None and getattr(function, "__code__", None) in _WRAPPERS:
-        work = Work(work.name, own=own.over(earlier.own))  # guarding twice wraps once
+        work = _FunctionWork(work.name, own=own.over(earlier.own))  # guarding twice wraps once
         if inspect.isfunction(function):
             function = function.__wrapped__  # type: ignore[attr-defined]
     code = getattr(inspect.unwrap(function), "__code__", None)
     first = code.co_varnames[: min(code.co_argcount, 1)] if code else ()
     work.is_method = first in (("self",), ("cls",)) and not inspect.ismethod(function)
     wrapper = functools.wraps(function)(_wrapper_for(function)(work, function))
-    setattr(wrapper, _MARK, work)
+    setattr(wrapper, ENDPOINT, work)
     return wrapper
 
 
 def _crewai() -> Any:
-    return importlib.import_module("deadlockguard.crewai._projects")
+    return wiring.adapter("crewai", "_projects")
 
 
 def _is_maker(function: Function, args: tuple[Any, ...]) -> bool:
@@ -110,46 +118,27 @@ def _wrapper_for(function: Any) -> Callable[[Work, Function], Function]:
 def _is_covered(work: Work) -> bool:
     """Whether an adapter has made this very call an activity, under the decorator's policy."""
     activity = active.get()
-    if activity is None or activity.covers is not work:
-        return False
-    activity.covers = None  # a recursive call is another activity
-    return True
-
-
-def _watched(function: Function) -> Function:
-    """For a call inside another activity, which may be a call of itself without end."""
-
-    def nested(*args: Any, **kwargs: Any) -> Any:
-        from deadlockguard._loops import live  # not at import, which has a time limit
-
-        live.nested(active.get(), (args, kwargs))
-        return function(*args, **kwargs)
-
-    return nested
+    return activity is not None and activity.covers(work)
 
 
 def _sync(work: Work, function: Function) -> Function:
-    nested = _watched(function)
-
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if _is_covered(work):
             return function(*args, **kwargs)
         if work.is_method and _is_maker(function, args):
             return _crewai().give_policy(function(*args, **kwargs), work.own)
-        return call(work, nested if active.get() else function, args, kwargs)
+        return call(work, function, args, kwargs)
 
     return guarded
 
 
 def _async(work: Work, function: Function) -> Function:
-    nested = _watched(function)
-
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         if _is_covered(work):
             return await function(*args, **kwargs)
         if work.is_method and _is_maker(function, args):
             return _crewai().give_policy(await function(*args, **kwargs), work.own)
-        return await acall(work, nested if active.get() else function, args, kwargs)
+        return await acall(work, function, args, kwargs)
 
     return guarded
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TypeVar
 
 from typing_extensions import Unpack
 
+from deadlockguard._api import wiring
+from deadlockguard._core.runtime import runtime
 from deadlockguard._core.settings import GuardFields, Settings
 from deadlockguard._model.frameworks import framework_of
 from deadlockguard._model.text import kind_of
@@ -28,6 +29,7 @@ def guard(app: App, /, **settings: Unpack[GuardFields]) -> App:
             f"guard() cannot guard {kind_of(app)}. It takes a compiled LangGraph "
             "graph, or a CrewAI Crew, Agent or Flow instance. For a function, use @agent_endpoint."
         )
-    adapter = importlib.import_module(f"deadlockguard.{framework}._guarding")
-    guarded: App = adapter.guard(app, checked)
+    if runtime.forced_mode == "off" or (checked.mode == "off" and runtime.installed is None):
+        return app
+    guarded: App = wiring.adapter(framework, "_guarding").guard(app, checked)
     return guarded

@@ -10,23 +10,39 @@ import threading
 from contextlib import suppress
 from types import ModuleType
 
-from deadlockguard._core import delivery, reporting, watchdog
-from deadlockguard._core.runtime import mutex
+from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._model.durations import NEVER
 from deadlockguard._model.incident import Incident
 from deadlockguard.errors import GuardError
 
 VARIABLE = "DEADLOCKGUARD_REDIS_URL"
 
-#: Whether a Redis was named in code.
-configured = False
-_joined_as = 0
-#: A child that is forked in the middle of an import could never finish it.
-_importing = threading.Lock()
+
+class Sharing:
+    def __init__(self) -> None:
+        #: This is true if a Redis was named in code.
+        self.configured = False
+        self.has_joined = False
+        #: This is the Redis package's `_membership` module, once that is loaded.
+        self.membership: ModuleType | None = None
+        #: A child that is forked in the middle of an import could never finish it.
+        self._importing = threading.Lock()
+        self.before_fork, self.after_fork = self._importing.acquire, self._importing.release
+
+    def in_child(self) -> None:
+        self.has_joined = False
+
+    def load(self) -> ModuleType:
+        # This goes by way of the package. A thread that began with the submodule would take
+        # Python's import locks in the other order from one that is making a shared lock.
+        with self._importing:
+            package = importlib.import_module("deadlockguard.redis")
+            self.membership = package._membership
+        return package
 
 
 def is_wanted() -> bool:
-    return configured or bool(os.environ.get(VARIABLE))
+    return runtime.part(Sharing).configured or bool(os.environ.get(VARIABLE))
 
 
 def prepare() -> None:
@@ -36,43 +52,34 @@ def prepare() -> None:
     imports of redis-py, and not be done before a short program ends.
     """
     if is_wanted():
-        with suppress(GuardError):  # it is logged when publishing starts
-            _membership()
+        with suppress(GuardError):  # It is logged when publishing starts.
+            runtime.part(Sharing).load()
 
 
-def _membership() -> ModuleType:
-    # By way of the package: a thread that began with the submodule would take Python's import
-    # locks in the other order from one that is making a shared lock.
-    with _importing:
-        membership: ModuleType = importlib.import_module("deadlockguard.redis")._membership
-    return membership
+def lock_class(name: str) -> type:
+    shared: type = getattr(runtime.part(Sharing).load(), f"Shared{name}")
+    return shared
 
 
 def join(now: float = 0.0) -> float:
-    global _joined_as
+    sharing = runtime.part(Sharing)
     with mutex:
-        if _joined_as != os.getpid() and is_wanted():
-            _joined_as = os.getpid()
-            if _publish not in reporting.listeners:
-                reporting.listeners.append(_publish)
-            delivery.post(join, _publish)
+        if not sharing.has_joined and is_wanted():
+            sharing.has_joined = True
+            runtime.delivery.post(join, publish)
     return NEVER
 
 
-def _publish(incident: Incident | None = None) -> None:
+def publish(incident: Incident | None = None) -> None:
     try:
         if is_wanted():
-            _membership().current().publish(incident)
+            runtime.part(Sharing).load()._membership.current().publish(incident)
     except GuardError as error:
-        if incident is None:  # once is enough
-            delivery.log(logging.ERROR, f"Nothing is published to Redis. {error}")
+        if incident is None:  # Once is enough.
+            runtime.delivery.log(logging.ERROR, f"Nothing is published to Redis. {error}")
 
 
-watchdog.duties.insert(0, join)
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_importing.acquire,
-        after_in_parent=_importing.release,
-        after_in_child=_importing.release,
-    )
+def expire_leases(now: float) -> float:
+    membership = runtime.part(Sharing).membership
+    due: float = NEVER if membership is None else membership.expire_leases(now)
+    return due

@@ -1,308 +1,498 @@
-"""An activity: one guarded call in progress.
+"""An activity is one guarded call in progress.
 
-Every guarded call passes through here, so the healthy path takes no lock. It relies on single dict
-and list operations being atomic, and on readers taking copies.
+Guarantees:
+- An activity either finishes or is stopped, never both. Whoever appends to `_verdicts` first has
+  decided, so the healthy path takes no lock.
+- Only its own methods change its state.
+- The fence of a stopped activity ends at its call. A thread or task that the call merely started,
+  and that may be serving other callers, no longer belongs to it.
 
-The life of an activity: `with activity:` is the time that its clocks run and it can be stopped.
-Within that, `enter` and `leave` bracket each stretch in which a caller waits for it, of which a
-generator has many. `close` ends its membership of the run, after any recovery.
+`with activity:` is the time in which its clocks run and it can be stopped. Within that, `enter` and
+`leave` bracket each stretch in which a caller waits for it, of which a generator has many. `close`
+ends its membership of the run, after any recovery.
 """
 
 from __future__ import annotations
 
-import os
-import sys
+import asyncio
+import enum
 import threading
-import weakref
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar, copy_context
-from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterator
+from contextvars import Context, ContextVar, copy_context
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from typing_extensions import Self
 
-from deadlockguard._core import clock, watchdog
-from deadlockguard._core.runs import Run, stirred
-from deadlockguard._core.runtime import mutex
-from deadlockguard._cpython import stacks
+from deadlockguard._core import clock
+from deadlockguard._core.runs import Run
+from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._core.timer import WORTH_TELLING, Timer
+from deadlockguard._cpython import pools, stacks
 from deadlockguard._cpython.thread_or_task import ThreadOrTask, current_thread_or_task
-from deadlockguard._model.durations import NEVER
-from deadlockguard._model.frameworks import crewai_listener
-from deadlockguard._model.incident import Party
+from deadlockguard._model.durations import AUTO, NEVER
+from deadlockguard._model.incident import Incident, Party
+from deadlockguard._model.policy import DEFAULT, Mode
 from deadlockguard.errors import Abandoned
 
 if TYPE_CHECKING:
     from deadlockguard._core.work import Work
-    from deadlockguard._model.incident import Incident
 
-#: Seconds of silence after which the watchdog starts to read an activity's stack.
-QUIET = 0.5
-#: Seconds that the code which follows a result gets, however near the deadline that result came.
-_LEAST_LEFT = 0.1
+T = TypeVar("T")
 
 active: ContextVar[Activity | None] = ContextVar("deadlockguard_activity", default=None)
-live: dict[Activity, None] = {}
-#: The innermost activity that each strand is running or waiting for.
-inside: dict[ThreadOrTask, Activity] = {}
-#: The open `run()` blocks of the main thread, each with the threads that are older than it.
-main_blocks: list[tuple[Activity, frozenset[threading.Thread]]] = []
 
-# Most activities never have either, so they share these until they do. Both stay empty.
+_live, _innermost, _main_blocks = runtime.live, runtime.innermost, runtime.main_blocks
+#: Most activities never have a child, so they share this until they do. It stays empty.
 _NO_CHILDREN: dict[Activity, None] = {}
-NO_INCIDENTS: list[Incident] = []
+#: No limit is learned for these kinds of work.
+_UNTIMED = ("run", "block", "fallback", "router")
 
 
-def current() -> Activity | None:
-    """The activity that this code belongs to."""
-    activity = active.get()
-    if activity is None and main_blocks:
-        # A plain thread inherits no context, yet one started in a script's block is part of it.
-        thread = threading.current_thread()
-        return next((block for block, older in main_blocks[::-1] if thread not in older), None)
-    return activity
+class State(enum.Enum):
+    RUNNING = enum.auto()
+    FINISHED = enum.auto()
+    #: It has been told to stop, and its caller is still waiting for it.
+    STOPPED = enum.auto()
+    #: It has been stopped, and its caller has gone on. Its code may still be running.
+    ABANDONED = enum.auto()
+
+
+_RUNNING, _FINISHED, _STOPPED, _ABANDONED = State
+
+
+class Request(Protocol):
+    """A wait for something outside the process, which a feature can describe and end."""
+
+    def describe(self) -> str:
+        """Return a clause such as "waiting for the first byte from api.example.com"."""
+
+    def fix(self) -> str:
+        """Return advice that fits the wait, as a sentence that starts in lower case."""
+
+    def close(self) -> None:
+        """End the wait, whose activity was stopped. The watchdog calls this: it must not block."""
 
 
 class Activity:
     __slots__ = (
-        *("work", "name", "parent", "run", "children", "priority", "context", "covers"),
-        *("caller", "runs_on", "thread", "outer", "lender", "is_async", "moved", "resumed", "wake"),
-        *("born", "started", "progress", "note", "deadline", "pauses", "paused_at"),
-        *("verdicts", "fenced", "lost", "over", "attempt", "unsettled", "seen", "expiries"),
-        *("yielded", "committed", "lap"),
+        *(
+            "id",
+            "work",
+            "name",
+            "parent",
+            "run",
+            "children",
+            "priority",
+            "mode",
+            "context",
+            "attempt",
+        ),
+        *("state", "_verdicts", "lost_at", "awaited", "timer", "_paused", "_covers"),
+        *("caller", "runs_on", "thread", "outer", "frame", "is_async", "moved", "wake"),
+        *("note", "lap", "requests", "last_request", "unsettled", "_parts", "_on_end"),
     )
 
     def __init__(self, work: Work, after: Activity | None = None) -> None:
         """`after` is the failed attempt that this one retries or is the fallback for."""
-        self.name = work.name
-        self.work = work
-        self.born = self.started = self.progress = clock.now()
+        #: No other activity in this process ever has the same number.
+        self.id = next(runtime.serials)
+        self.name, self.work = work.name, work
+        parent = current() if after is None else after.parent
+        if work.outlives_caller and parent is not None and parent.fenced:
+            parent = None
+        self.parent: Activity | None = parent
         self.children = _NO_CHILDREN
         self.context = copy_context()
-        self.covers = work.endpoint
+        self.attempt: int = 0 if after is None else after.attempt + 1
+        self.state = _RUNNING
+        self._verdicts: list[BaseException | None] = []
+        #: From this time on, a stopped activity counts as left running with what it holds.
+        self.lost_at = NEVER
+        #: These threads and tasks were part of its call when it was stopped.
+        self.awaited: Collection[ThreadOrTask] = ()
+        self.timer: Timer = Timer(parent.timer if parent else None, after.timer if after else None)
+        self._paused: Timer | None = None
+        self._covers = work.endpoint
+        #: `caller` waits for it. Its code runs on `runs_on`, which is on the thread `thread`.
         self.caller: ThreadOrTask = 0
         self.runs_on: ThreadOrTask = 0
-        self.thread = self.attempt = self.pauses = 0
+        self.thread = 0
+        #: This is the activity that `caller` was in before this one.
         self.outer: Activity | None = None
-        self.lender: Activity | None = None
-        self.is_async = self.moved = self.fenced = self.over = self.yielded = False
-        #: Its result has been handed on, so no retry or fallback can take its place.
-        self.committed = False
-        #: When its coroutine was resumed, for as long as that is running.
-        self.resumed: float | None = None
-        #: Gives its caller control back.
+        #: While its code is running, this is the frame of ours that called it.
+        self.frame: FrameType | None = None
+        self.is_async = self.moved = False
+        #: Calling this gives its caller control back.
         self.wake: Callable[[], object] | None = None
+        #: This is the note of its last heartbeat.
         self.note: str | None = None
-        #: The loop detector's state.
+        #: The loop detector keeps its state here.
         self.lap: Any = None
-        #: `lost` is when, having been stopped, it counts as left running with what it holds.
-        self.deadline = self.paused_at = self.lost = NEVER
-        #: The first entry decides the race between finishing (None) and being stopped.
-        self.verdicts: list[BaseException | None] = []
-        #: The incidents that an outermost activity sees delivered before it returns.
-        self.unsettled = NO_INCIDENTS
-        #: What the watchdog remembers of it.
-        self.seen: dict[str, float] | None = None
-        #: Its progress when its waits began to expire, and the times at which they did.
-        self.expiries: tuple[float, list[float]] | None = None
-        self.parent: Activity | None = current() if after is None else after.parent
-        self.run: Run = self._find_run() if after is None else after.run
-        if after is not None:
-            self.born, self.attempt, self.unsettled = after.born, after.attempt + 1, after.unsettled
-            if self.run.root is after:
-                self.run.root = self
-        if work.is_leaf and self.run.lent is not None:
-            self.work = work.under(self.run.lent)
-        inherited = self.parent.priority if self.parent else 0
-        self.priority: int = inherited if work.priority is None else work.priority
+        self.requests: dict[Request, ThreadOrTask] | None = None
+        #: For the last request that ended a long silence, this is when that began, and its text.
+        self.last_request: tuple[float, str, str] | None = None
+        #: An outermost activity sees these incidents delivered before it returns.
+        self.unsettled: list[Incident] | None = None if after is None else after.unsettled
+        self._parts: dict[type, Any] | None = None if after is None else after._parts
+        self._on_end: tuple[Callable[[bool], object], ...] = ()
+        if parent is None:
+            self.mode: Mode = runtime.mode(work.mode)
+            self.priority: int = work.priority or 0
+        else:
+            self.mode = parent.mode if work.mode is None else runtime.mode(work.mode)
+            self.priority = parent.priority if work.priority is None else work.priority
+        self.run: Run = self._find_run() if after is None else after.run.with_root(after, self)
+        if work.is_leaf and self.run.inherited is not None:
+            self.work = work.under(self.run.inherited)
 
     def _find_run(self) -> Run:
         parent = self.parent
         if parent is None:
-            if "crewai" in sys.modules:
-                crewai_listener()()
+            if self.mode != "off":
+                runtime.hooks.run_opens()
             return Run(self, None, self.work.opens)
         if self.work.kind in ("run", "block"):
             return Run(self, parent.run, self.work.opens)
         return parent.run
 
-    def join(self) -> None:
-        """Become a member of the parent and of the runs around it."""
-        if self.parent is None:
-            return  # its run knows it as the root
-        if self.parent.children is _NO_CHILDREN:
-            with mutex:
-                if self.parent.children is _NO_CHILDREN:
-                    self.parent.children = {}
-        self.parent.children[self] = None
-        run: Run | None = self.run
-        while run is not None:
-            run.members.setdefault(self.name, {})[self] = None
-            run = run.parent
+    # Its state
 
-    def close(self) -> None:
-        parent = self.parent
-        if parent is None:
-            return
-        parent.children.pop(self, None)
-        caller = self.caller if isinstance(self.caller, int) else weakref.ref(self.caller)
-        run: Run | None = self.run
-        while run is not None:
-            run.ended[self.name] = caller
-            run.members.get(self.name, {}).pop(self, None)
-            if run.expecting:
-                soon = stirred[run] = clock.now() + 0.01  # by when the framework has moved on
-                watchdog.wake_by(soon)
-            run = run.parent
-        if parent.over and not (parent.fenced or self.fenced):
-            # Or a call that schedules its successor would keep all the earlier ones alive.
-            self.parent, self.context = parent.parent, parent.context
-            self.caller = self.runs_on = 0
+    @property
+    def fenced(self) -> bool:
+        """Whether it has been stopped, so that its code may start nothing more."""
+        return self.state is _STOPPED or self.state is _ABANDONED
+
+    @property
+    def over(self) -> bool:
+        """Whether its caller has stopped waiting for it."""
+        return self.state is _FINISHED or self.state is _ABANDONED
+
+    @property
+    def verdict(self) -> BaseException | None:
+        """The reason why it was stopped, if it was."""
+        return self._verdicts[0] if self._verdicts else None
+
+    @property
+    def observes(self) -> bool:
+        """Whether the guard must leave it alone, in observe mode or off."""
+        return self.mode != "enforce"
 
     def __enter__(self) -> Self:
-        self.join()  # before the check: a stop either finds this child or is seen by it
-        if self.parent is not None and self.parent.fenced:
-            self.over = True
+        # It joins before the check, so a stop either finds this child or is seen by it.
+        self.join()
+        if self.parent is not None and (self.parent.fenced or self.fenced):
+            if self.work.outlives_caller and not self.fenced:
+                self.leave_parent()
+                return self.__enter__()
+            self.stop(Abandoned())
+            self.state = _ABANDONED
             raise Abandoned
-        timeout = self.work.policy.timeout
-        now = self.started = clock.now()
-        if not self.attempt:
-            self.born = now
-        if timeout is not None:
-            self.deadline = now + timeout
-        self.touch(now)
-        live[self] = None
-        self._schedule()
+        policy, timer = self.work.policy, self.timer
+        limit = policy.timeout
+        if limit is AUTO:
+            limit = runtime.durations.limit(self.work.kind, self.qualified_name)
+        timer.start(limit, policy.idle_timeout)
+        if self.mode != "off":
+            _live[self] = None
+            timer.schedule()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Finish. If it was stopped first, its outcome gives way to the reason for that."""
-        self.verdicts.append(None)
-        self.over = True
-        live.pop(self, None)
-        verdict = self.verdicts[0]
+        try:
+            for callback in self._on_end:
+                callback(error is None and not self.fenced)
+        finally:
+            self._on_end = ()
+            verdict = self.finish()
         if verdict is None:
-            self.touch(clock.now())
-        elif error is None or isinstance(error, Exception | Abandoned):
-            with mutex:  # the stop has recorded its incident once it lets go
-                raise verdict from None
+            if error is None and self.work.kind not in _UNTIMED and self.mode != "off":
+                timer = self.timer
+                took = timer.progress - timer.started - timer.excused
+                runtime.durations.add(self.work.kind, self.qualified_name, took)
+        elif error is not verdict and (error is None or self._is_from_the_stop(error)):
+            raise verdict from None
 
-    def enter(self) -> None:
-        strand = self.caller = current_thread_or_task()
-        if not self.moved:
-            self.runs_on, self.thread = strand, get_ident()
-        self.outer = inside.get(strand)
-        inside[strand] = self
+    def _is_from_the_stop(self, error: BaseException) -> bool:
+        # Sync code that runs an event loop is unwound by cancelling that loop's main task.
+        is_unwound = isinstance(error, asyncio.CancelledError) and not self.is_async
+        return is_unwound or isinstance(error, Exception | Abandoned)
+
+    def finish(self) -> BaseException | None:
+        """End its clocks. Return the reason why it was stopped, if it was."""
+        self._verdicts.append(None)
+        _live.pop(self, None)
+        verdict = self._verdicts[0]
+        if verdict is None:
+            self.state = _FINISHED
+            self.timer.end()
+        else:
+            with mutex:  # The stop has recorded its incident by the time that it lets go.
+                self.state = _ABANDONED
+        return verdict
+
+    def stop(self, verdict: BaseException) -> bool:
+        """Fence this activity alone. Return False if it had already ended or been stopped."""
+        with mutex:
+            is_first = not self._verdicts
+            self._verdicts.append(verdict)
+            if not is_first or self._verdicts[0] is not verdict:
+                return False
+            self.state = _STOPPED
+            return True
+
+    def leave_running(self, lost_at: float, awaited: Collection[ThreadOrTask]) -> None:
+        """Note which other threads and tasks were part of the call when it was stopped."""
+        self.lost_at = min(self.lost_at, lost_at)
+        self.awaited = {*self.awaited, *awaited}
+
+    def includes(self, runs_on: ThreadOrTask, thread: int = 0) -> bool:
+        """Tell whether a thread or task that has this stopped activity's context is its call's."""
+        thread = runs_on if isinstance(runs_on, int) else thread
+        if runs_on == self.runs_on or runs_on in self.awaited or thread in self.awaited:
+            return True
+        if self.work.joins or not self.runs_on:
+            return True
+        if not isinstance(self.runs_on, int):
+            return False
+        # Sync code cannot be cancelled, so it may go on to run an event loop or to use a pool.
+        if thread == self.thread and self.frame is not None:
+            return True
+        return pools.is_pool_thread(stacks.frames_of(thread))
+
+    # Its place in the run
+
+    def join(self) -> None:
+        """Become a member of the parent and of the runs around it."""
+        parent = self.parent
+        if parent is None:
+            return  # Its run knows it as the root.
+        if parent.children is _NO_CHILDREN:
+            with mutex:
+                if parent.children is _NO_CHILDREN:
+                    parent.children = {}
+        parent.children[self] = None
+        self.run.add(self)
+
+    def open_untimed(self) -> None:
+        """Begin as a scope that no caller waits for, such as a block. `finish` ends it."""
+        self.caller, self.thread = current_thread_or_task(), threading.get_ident()
+        self.join()
+        if self.parent is not None and self.parent.fenced:
+            self.stop(Abandoned())
+
+    def close(self) -> None:
+        parent = self.parent
+        if parent is None:
+            if self.state is _FINISHED and self.context.get(active) is not None:
+                self._let_go_of_caller(Context())
+            return
+        parent.children.pop(self, None)
+        self.run.remove(self)
+        if parent.state is _FINISHED and not self.fenced:
+            self.parent, self.timer.outer = parent.parent, parent.timer.outer
+            self._let_go_of_caller(parent.context)
+
+    def _let_go_of_caller(self, context: Context) -> None:
+        """Without this, a call that schedules its successor would keep all earlier ones alive."""
+        self.context = context
+        self.caller = self.runs_on = 0
+
+    def leave_parent(self) -> None:
+        """Go on alone, because it is not part of its parent's call, which is being stopped."""
+        assert self.parent is not None
+        self.parent.children.pop(self, None)
+        self.run.remove(self)
+        self.parent = self.timer.outer = None
+
+    def covers(self, endpoint: Work) -> bool:
+        """Tell, once, whether an adapter made this activity for that very decorated function."""
+        if self._covers is not endpoint:
+            return False
+        self._covers = None
+        return True
+
+    def cover_nothing(self) -> None:
+        self._covers = None
+
+    # Where it runs
+
+    def enter(self, frame: FrameType | None = None, *, is_async: bool = False) -> None:
+        """Begin a stretch in which this thread or task waits for it. `frame` calls its code."""
+        caller = self.caller = current_thread_or_task()
+        self.is_async = is_async
+        if frame is not None or not self.moved:
+            self.runs_on, self.thread, self.moved = caller, threading.get_ident(), False
+            self.frame = frame
+        self.outer = _innermost.get(caller)
+        _innermost[caller] = self
         if self.parent is not None and (self.work.is_leaf or self.work.opens):
-            self._take_over_clock(self.parent)
+            self._pause_caller(self.parent)
 
     def leave(self) -> None:
         self.wake = None
-        if inside.get(self.caller) is self:  # not so for a coroutine that was left behind
+        if not self.moved:
+            self.frame = None
+        if _innermost.get(self.caller) is self:  # This is not so for a coroutine left behind.
             if self.outer is None:
-                del inside[self.caller]
+                del _innermost[self.caller]
             else:
-                inside[self.caller] = self.outer
+                _innermost[self.caller] = self.outer
         self.outer = None
-        if self.lender is not None:
-            self.lender.resume()
-            self.lender = None
+        paused, self._paused = self._paused, None
+        if paused is not None:
+            paused.resume()
 
-    def _take_over_clock(self, above: Activity | None) -> None:
+    def _pause_caller(self, above: Activity | None) -> None:
         while above is not None and not above.work.is_leaf and not above.work.opens:
             above = above.parent
-        if above is not None and above.work.lends:
-            above.pause()
-            self.lender = above
+        if above is not None and above.work.pauses_for_children:
+            above.timer.pause()
+            self._paused = above.timer
 
-    def touch(self, now: float) -> None:
-        """Note progress, which is also progress for everything that waits on this."""
-        activity: Activity | None = self
-        while activity is not None:
-            activity.progress = now
-            activity = activity.parent
+    def move(self) -> None:
+        """Note that its code will run on a worker."""
+        self.moved = True
 
-    def pause(self) -> None:
-        with mutex:
-            if not self.pauses:
-                self.paused_at = clock.now()
-            self.pauses += 1
+    def arrive(self, frame: FrameType) -> None:
+        """Begin a stretch of its code on a worker. Call this on that worker."""
+        self.runs_on = self.thread = threading.get_ident()
+        self.frame = frame
+        _innermost[self.thread] = self
 
-    def resume(self) -> None:
-        with mutex:
-            if self.pauses == 1:
-                now = self.progress = clock.now()
-                self.deadline += now - self.paused_at
-            self.pauses -= 1
-        self._schedule()
+    def depart(self) -> None:
+        _innermost.pop(self.thread, None)
+        self.wake = self.frame = None
 
-    def commit(self) -> bool:
-        """Make its result final, so that more code can run in it without another handover.
+    def wake_with(self, wake: Callable[[], object]) -> None:
+        self.wake = wake
 
-        False if a limit is so near that a stop may be under way, or was lent by a stand-in that is
-        about to step down. That code then needs an activity of its own.
+    def begin_request(self, request: Request) -> None:
+        if self.requests is None:
+            with mutex:
+                self.requests = self.requests if self.requests is not None else {}
+        self.requests[request] = current_thread_or_task()
+
+    def end_request(self, request: Request) -> None:
+        if self.requests is not None:
+            self.requests.pop(request, None)
+        if clock.now() - self.timer.progress >= WORTH_TELLING and not self.fenced:
+            self.last_request = self.timer.progress, request.describe(), request.fix()
+
+    def part(self, kind: type[T]) -> T:
+        """Return a feature's state for this call, which later attempts at it share."""
+        if self._parts is None:
+            with mutex:
+                self._parts = self._parts if self._parts is not None else {}
+        found: T | None = self._parts.get(kind)
+        return self._parts.setdefault(kind, kind()) if found is None else found
+
+    def on_end(self, callback: Callable[[bool], object]) -> None:
+        """Have `callback` told, on the caller's thread, whether this attempt has ended well.
+
+        It is called while the activity can still be stopped.
         """
-        idle = self.work.policy.idle_timeout
-        with mutex:
-            now = clock.now()
-            limit = self.deadline if idle is None else min(self.deadline, self.progress + idle)
-            self.committed = limit - now > _LEAST_LEFT and not (self.verdicts or self.run.stand_ins)
-            self.touch(now)
-        return self.committed
+        self._on_end += (callback,)
 
-    def time_left(self) -> float:
-        return self.deadline - (self.paused_at if self.pauses else clock.now())
+    def incidents_to_settle(self) -> list[Incident]:
+        self.unsettled = self.unsettled or []
+        return self.unsettled
 
-    def shorten(self, time_left: float) -> None:
-        """Go on with no more time than an earlier activity had left."""
-        if self.deadline != NEVER:
-            self.deadline = min(self.deadline, self.started + max(time_left, _LEAST_LEFT))
-            watchdog.wake_by(self.deadline)
+    # Questions about it
 
-    def _schedule(self) -> None:
-        idle = self.work.policy.idle_timeout
-        quiet = QUIET if idle is None or idle > QUIET else idle
-        watchdog.wake_by(min(self.deadline, self.progress + quiet))
+    @property
+    def qualified_name(self) -> str:
+        """Its name after that of its graph, crew or Flow, if that has one."""
+        title = self.run.title
+        return self.name if title is None else f"{title}/{self.name}"
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The labels of the runs around it. An inner run's win, but the outermost names `graph`."""
+        runs = [run.labels for run in self.run.lineage() if run.labels]
+        found = {name: value for labels in reversed(runs) for name, value in labels.items()}
+        graphs = [labels["graph"] for labels in runs if "graph" in labels]
+        return found | {"graph": graphs[-1]} if graphs else found
+
+    def setting(self, name: str) -> Any:
+        """Return a field of the nearest policy that gives it, from this activity's outwards."""
+        for caller in self.lineage():
+            opens = caller.work.opens
+            for policy in (caller.work.policy, opens.policy if opens else DEFAULT):
+                if policy.sets(name):
+                    return getattr(policy, name)
+        return getattr(runtime.installed.policy if runtime.installed else DEFAULT, name)
 
     def lineage(self) -> Iterator[Activity]:
-        """This activity and those that it was called from, innermost first."""
+        """Yield this activity and those that it was called from, innermost first."""
         activity: Activity | None = self
         while activity is not None:
             yield activity
             activity = activity.parent
 
     def family(self) -> list[Activity]:
-        """This activity and all that are in progress under it, outermost first."""
+        """Return this activity and all that are in progress under it, outermost first."""
         found = [self]
         for activity in found:
             found.extend(list(activity.children))
         return found
 
-    def calls_below(self) -> int:
-        """How many guarded calls its strand is inside of, within this one."""
-        inner, calls = inside.get(self.runs_on), 0
+    def frames(self) -> list[FrameType]:
+        """Return the frames of its own code, down to any guarded call that it has made."""
+        frames = stacks.frames_of(self.runs_on, self.thread)
+        inner, below = _innermost.get(self.runs_on), set()
         while inner is not None and inner is not self:
-            calls += inner.runs_on == self.runs_on
+            below.add(inner.frame)
             inner = inner.outer if inner.caller == self.runs_on else None
-        return calls if inner is self else 0
+        start = next((i for i, frame in enumerate(frames) if frame is self.frame), 0)
+        end = next((i for i, frame in enumerate(frames) if i > start and frame in below), None)
+        return [f for f in frames[start:end] if stacks.origin(f.f_code.co_filename) != "ours"]
 
     def party(self) -> Party:
-        """Its line in a report, before what it holds and waits for is filled in."""
-        return Party(self.name, site=stacks.site_of(self))
+        """Return its line in a report, before what it holds and waits for is filled in."""
+        return Party(self.name, site=stacks.user_site(self.frames()))
 
     def __repr__(self) -> str:
         return f"<Activity {self.name!r}>"
 
 
+def current() -> Activity | None:
+    """Return the activity that this code belongs to."""
+    activity = active.get()
+    if activity is not None:
+        return activity if activity.state is _RUNNING else _after_its_end(activity)
+    if _main_blocks:
+        # A plain thread inherits no context, yet one started in a script's block is part of it.
+        thread = threading.current_thread()
+        return next((block for block, older in _main_blocks[::-1] if thread not in older), None)
+    return None
+
+
+def _after_its_end(activity: Activity) -> Activity | None:
+    """Decide where code belongs that still has the context of a stopped or finished activity."""
+    if not activity.fenced:
+        if activity.work.kind == "block" or not activity.run.root.over:
+            return activity
+    elif activity.includes(current_thread_or_task(), threading.get_ident()):
+        return activity
+    return next((a for a in activity.lineage() if a.state is _RUNNING), None)
+
+
 def within(inner: Activity | None, outer: Activity | None) -> bool:
-    """Whether `inner` is `outer` or was called from it. Everything is within None."""
+    """Tell whether `inner` is `outer` or was called from it. Everything is within None."""
     while inner is not outer and inner is not None:
         inner = inner.parent
     return inner is outer
 
 
+def is_running(activity: Activity) -> bool:
+    return activity.state is _RUNNING and activity.work.kind != "block"
+
+
 def here() -> Activity:
-    """`current`, for code that only ever runs in an activity."""
-    activity = current()
+    """Return `current()`, for code that only ever runs in an activity."""
+    activity = current() or active.get()
     assert activity is not None
     return activity
 
@@ -310,7 +500,7 @@ def here() -> Activity:
 def check_fence() -> None:
     """Unwind this code if its activity has been stopped."""
     activity = active.get()
-    if activity is not None and activity.fenced:
+    if activity is not None and activity.fenced and current() is activity:
         raise Abandoned
 
 
@@ -323,14 +513,4 @@ def heartbeat(note: str | None = None) -> None:
         raise Abandoned
     if note is not None:
         activity.note = note
-    activity.touch(clock.now())
-
-
-def _forget_in_child() -> None:
-    # The parent process is watching these. Their threads and callers do not exist here.
-    live.clear()
-    inside.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)
+    activity.timer.touch(clock.now())

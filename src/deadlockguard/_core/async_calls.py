@@ -8,33 +8,38 @@ through, and can stop doing so: what will not unwind is then finished in the bac
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
 from types import CoroutineType
 from typing import Any
 
 from deadlockguard._core import clock
-from deadlockguard._core.activity import Activity, active, inside
+from deadlockguard._core.activity import Activity, active
+from deadlockguard._core.runtime import runtime
 from deadlockguard._core.work import Args, Kwargs
-from deadlockguard._cpython import concurrency, stacks
+from deadlockguard._cpython import tasks
+from deadlockguard._model.durations import NEVER
 from deadlockguard.errors import Abandoned, IncidentError
 
-#: Seconds that a cancelled coroutine gets to clean up before its caller goes on without it.
+#: A cancelled coroutine gets this many seconds to clean up before its caller goes on without it.
 GRACE = 0.1
 
-_left_behind: set[asyncio.Task[None]] = set()
+
+class _LeftBehind(set["asyncio.Task[None]"]):
+    """The tasks that finish abandoned coroutines. An event loop holds its tasks only weakly."""
 
 
 async def run_inline(
     activity: Activity, function: Callable[..., Awaitable[Any]], args: Args, kwargs: Kwargs
 ) -> Any:
-    activity.is_async = True
-    activity.enter()
+    activity.enter(sys._getframe(), is_async=True)
     token = active.set(activity)
     driver = None
     try:
-        driver = activity.wake = _Driver(activity, function(*args, **kwargs))
-        if activity.fenced:  # it was stopped before it could be woken
+        driver = _Driver(activity, function(*args, **kwargs))
+        activity.wake_with(driver)
+        if activity.fenced:  # It was stopped before it could be woken.
             driver.close()
             raise Abandoned
         return await driver
@@ -47,7 +52,7 @@ async def run_inline(
             driver.finish()
         try:  # noqa: SIM105 (`suppress` would be a tenth of the cost of the call)
             active.reset(token)
-        except ValueError:  # it was left behind, or is being collected, in another context
+        except ValueError:  # It was left behind, or is being collected, in another context.
             pass
         activity.leave()
 
@@ -59,6 +64,7 @@ class _Driver(Generator[Any, Any, Any]):
         "_cancelled",
         "_cancels",
         "_giving_up",
+        "_scope",
         "_task",
         "cr_await",
     )
@@ -69,7 +75,8 @@ class _Driver(Generator[Any, Any, Any]):
         self._activity = activity
         self._task: Any = activity.runs_on
         self._awaited: Any = None
-        self._cancels: int = 0 if isinstance(self._task, int) else self._task.cancelling()
+        self._cancels: int = 0 if isinstance(self._task, int) else tasks.cancellations(self._task)
+        self._scope = None if isinstance(self._task, int) else tasks.anyio_scope(self._task)
         self._cancelled = self._giving_up = False
 
     def __await__(self) -> Generator[Any, Any, Any]:
@@ -92,18 +99,18 @@ class _Driver(Generator[Any, Any, Any]):
             self._leave_behind()
             raise asyncio.CancelledError
         activity = self._activity
-        activity.resumed = clock.now()
+        activity.timer.resumed = clock.now()
         try:
             awaited = self._awaited = resume(value)
         finally:
-            activity.resumed = None
+            activity.timer.resumed = None
         return awaited
 
     def __call__(self) -> None:
-        """From any thread: cancel the coroutine."""
+        """Cancel the coroutine, from any thread."""
         task = self._task
         if isinstance(task, asyncio.Task):
-            with suppress(RuntimeError):  # the loop has closed
+            with suppress(RuntimeError):  # The loop has closed.
                 task.get_loop().call_soon_threadsafe(self._cancel)
 
     def _cancel(self) -> None:
@@ -115,25 +122,28 @@ class _Driver(Generator[Any, Any, Any]):
     def _give_up(self) -> None:
         if self._task is not None:
             self._giving_up = True
-            concurrency.force_awake(self._task)
+            tasks.force_awake(self._task)
 
     def was_our_cancellation(self) -> bool:
-        """False also where another's came as well, or the stop is an outer activity's to answer."""
-        if not self._cancelled or not isinstance(self._activity.verdicts[0], IncidentError):
+        """Say no if another's came as well, or if the stop is an outer activity's to answer."""
+        if not self._cancelled or not isinstance(self._activity.verdict, IncidentError):
             return False
-        return bool(self._task.cancelling() <= self._cancels + 1)
+        return bool(tasks.cancellations(self._task) <= self._cancels + 1)
 
     def finish(self) -> None:
         if self._cancelled:
-            self._task.uncancel()
+            tasks.uncancel(self._task)
         self._task = None
 
     def _leave_behind(self) -> None:
         task = asyncio.get_running_loop().create_task(_finish_alone(self.cr_await, self._awaited))
-        concurrency.hand_over(self.cr_await, task)
-        _left_behind.add(task)
-        task.add_done_callback(_left_behind.discard)
-        inside[self._task] = self._activity
+        tasks.hand_over(self.cr_await, task)
+        tasks.hand_over_anyio_scopes(self._task, task, self._scope)
+        self._activity.leave_running(NEVER, [task])
+        left_behind = runtime.part(_LeftBehind)
+        left_behind.add(task)
+        task.add_done_callback(left_behind.discard)
+        runtime.innermost[self._task] = self._activity
 
 
 async def _finish_alone(steps: Any, awaited: Any) -> None:
@@ -143,7 +153,4 @@ async def _finish_alone(steps: Any, awaited: Any) -> None:
             await (asyncio.sleep(0) if awaited is None else asyncio.wait([awaited]))
             awaited = steps.send(None)
             if awaited is not None:
-                awaited._asyncio_future_blocking = False  # as a task does with what is yielded
-
-
-stacks.ENTRANCES.add(run_inline.__code__)
+                awaited._asyncio_future_blocking = False  # A task does this too.

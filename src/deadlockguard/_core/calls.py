@@ -2,164 +2,98 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+import sys
 from functools import partial
 from typing import Any
 
-from deadlockguard._api import sharing  # noqa: F401 (a watchdog duty)
-from deadlockguard._core import (
-    orchestrator,
-    reporting,
-)
-from deadlockguard._core.activity import Activity
+from deadlockguard._core import reporting
+from deadlockguard._core.activity import Activity, active
 from deadlockguard._core.async_calls import run_inline
-from deadlockguard._core.recovery import FAILURES, Fallback, decide
-from deadlockguard._core.sync_calls import WorkerCall, move_of, run_here
+from deadlockguard._core.attempts import Attempts, Function, to_its_end
+from deadlockguard._core.sync_calls import worker_for
 from deadlockguard._core.waiting import ablock, block
 from deadlockguard._core.work import Args, Kwargs, Work
-from deadlockguard._waits.plain import looks  # noqa: F401 (gives the watchdog its duties)
 
-Function = Callable[..., Any]
-_Runner = Callable[[Activity, Function, Args, Kwargs], Awaitable[Any]]
+__all__ = ["Function", "acall", "call", "to_its_end"]
 
 
 def call(
     work: Work, function: Function, args: Args, kwargs: Kwargs, *, movable: bool = False
 ) -> Any:
-    """Call a sync function. `movable` says that a framework has already taken it off its thread."""
-    activity = Activity(work)
+    """Call a sync function.
+
+    `movable` says that this thread was made for this one call, so that nobody can tell if it moves.
+    """
+    attempts = Attempts(work, function, args, kwargs)
     try:
         while True:
-            try:
-                if work.ladder is not None:
-                    work.ladder.admit(activity)
-                return _attempt(activity, function, args, kwargs, movable)
-            except FAILURES as error:
-                step = decide(activity, error, args, kwargs)
-                if step is None:
-                    raise
-            if isinstance(step, Fallback):
-                with step:
-                    return step.result(answer(step, activity))
-            block(step)
-            activity = successor(work, activity)
+            with attempts:
+                while attempts.must_wait and (wait := attempts.next_wait()):
+                    block(wait)
+                if attempts.fallback is not None:
+                    if attempts.is_skipped:
+                        return attempts.succeeded(attempts.function())
+                    function = partial(to_its_end, attempts.function)
+                    args, kwargs = attempts.args, attempts.kwargs
+                with attempts.activity as activity:
+                    activity.work.starting(activity, args, kwargs)
+                    if worker := worker_for(activity, movable):
+                        result = worker.run_once(function, args, kwargs)
+                    else:
+                        # This is `run_here`, written out so that recursion costs one frame less.
+                        activity.enter(sys._getframe())
+                        token = active.set(activity)
+                        try:
+                            result = function(*args, **kwargs)
+                        finally:
+                            active.reset(token)
+                            activity.leave()
+                return attempts.succeeded(result)
     finally:
-        close(activity)
-        reporting.see_delivered(activity)
+        attempts.close()
+        if attempts.activity.unsettled:
+            reporting.see_delivered(attempts.activity)
 
 
 async def acall(
     work: Work, function: Function, args: Args, kwargs: Kwargs, *, sync: bool = False
 ) -> Any:
     """Await an async function, or with `sync`, a sync one that runs on a worker."""
-    activity = Activity(work)
+    attempts = Attempts(work, function, args, kwargs)
+    may_await = True
     try:
         while True:
-            try:
-                if work.ladder is not None:
-                    await work.ladder.aadmit(activity)
-                with activity:
-                    run: _Runner = _run_moved if sync else run_inline
+            with attempts:
+                while attempts.must_wait and (wait := attempts.next_wait(is_async=True)):
+                    await ablock(wait)
+                if attempts.fallback is not None:
+                    if attempts.is_skipped:
+                        return attempts.succeeded(attempts.function())
+                    function, args, kwargs = attempts.function, attempts.args, attempts.kwargs
+                    sync = not inspect.iscoroutinefunction(function)
+                with attempts.activity as activity:
+                    activity.work.starting(activity, args, kwargs)
+                    run = _run_sync if sync else run_inline
                     result = await run(activity, function, args, kwargs)
-                _succeeded(activity)
-                return result
-            except FAILURES as error:
-                step = decide(activity, error, args, kwargs)
-                if step is None:
-                    raise
-            if isinstance(step, Fallback):
-                with step:
-                    return step.result(await aanswer(step, activity))
-            await ablock(step)
-            activity = successor(work, activity)
+                return attempts.succeeded(result)
     except GeneratorExit:
-        activity.unsettled = []  # a coroutine that is being closed may not await
+        may_await = False  # The coroutine is being closed.
         raise
     finally:
-        close(activity)
-        if activity.unsettled:
-            await reporting.asee_delivered(activity)
+        attempts.close()
+        if attempts.activity.unsettled and may_await:
+            await reporting.asee_delivered(attempts.activity)
 
 
-def _attempt(
-    activity: Activity, function: Function, args: Args, kwargs: Kwargs, movable: bool
-) -> Any:
-    with activity:
-        if move := move_of(activity, movable):
-            try:
-                result = move.run(function, args, kwargs)
-            finally:
-                if activity.work.shares_context and not activity.fenced:
-                    move.share_context()
-                move.end()
-        else:
-            result = run_here(activity, function, args, kwargs)
-    _succeeded(activity)
+async def _run_sync(activity: Activity, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Run a sync function for async code, on a worker where it can be left behind."""
+    worker = worker_for(activity, movable=True, is_async=True)
+    assert worker is not None
+    try:
+        result = await worker.arun(function, args, kwargs)
+    finally:
+        worker.end()
+    if activity.work.kind == "fallback" and inspect.isawaitable(result):
+        return await run_inline(activity, lambda: result, (), {})
     return result
-
-
-async def _run_moved(activity: Activity, function: Function, args: Args, kwargs: Kwargs) -> Any:
-    move = WorkerCall(activity)
-    try:
-        return await move.arun(function, args, kwargs)
-    finally:
-        move.end()
-
-
-def _succeeded(activity: Activity) -> None:
-    run = activity.run
-    if run.stand_ins and activity.work.kind not in ("fallback", "router"):
-        orchestrator.restore(activity)
-    if run.fallbacks and activity.work.kind == "function":
-        run.forget_fallback(activity.name)
-
-
-def successor(work: Work, failed: Activity) -> Activity:
-    """Take a failed attempt's place in its run, with no moment at which neither is there."""
-    activity = Activity(work, failed)
-    activity.join()
-    close(failed)
-    return activity
-
-
-def close(activity: Activity) -> None:
-    activity.close()
-    if activity.work.ladder is not None:
-        activity.work.ladder.dismiss(activity)
-
-
-def answer(fallback: Fallback, failed: Activity) -> Any:
-    """Run a fallback for sync code, under its own deadline."""
-    if fallback.is_skip:
-        return fallback.function()
-    activity, function = successor(fallback.work, failed), partial(to_its_end, fallback.function)
-    try:
-        return _attempt(activity, function, fallback.args, fallback.kwargs, movable=False)
-    finally:
-        activity.close()
-
-
-def to_its_end(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function, sync or async, from sync code."""
-    result = function(*args, **kwargs)
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
-
-
-async def aanswer(fallback: Fallback, failed: Activity) -> Any:
-    """Run a fallback for async code. A sync one goes to a worker, where it can be left behind."""
-    if fallback.is_skip:
-        return fallback.function()
-    inline = inspect.iscoroutinefunction(fallback.function)
-    runner: _Runner = run_inline if inline else _run_moved
-    activity = successor(fallback.work, failed)
-    try:
-        with activity:
-            result = await runner(activity, fallback.function, fallback.args, fallback.kwargs)
-            if inspect.isawaitable(result):
-                activity.moved = False
-                result = await run_inline(activity, lambda: result, (), {})
-            return result
-    finally:
-        activity.close()

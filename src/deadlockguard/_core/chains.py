@@ -75,7 +75,9 @@ def _with_producers(cycle: list[Vertex]) -> list[Vertex]:
 def _from_senior(cycle: list[Vertex]) -> list[Vertex]:
     """Start with the highest priority, then the oldest, so that a manager heads the chain."""
     starts = [
-        (-vertex[1].priority, vertex[1].born, index) if vertex[1] else (0, NEVER, index)
+        (-vertex[1].priority, vertex[1].timer.first_started, index)
+        if vertex[1]
+        else (0, NEVER, index)
         for index, vertex in enumerate(cycle)
         if isinstance(vertex, tuple)
     ]

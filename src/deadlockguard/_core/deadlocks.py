@@ -17,7 +17,7 @@ _QUICK, _THOROUGH = View(), View(thorough=True)
 
 
 def check(wait: Wait) -> None:
-    """Under the mutex: break every deadlock that `wait` is in or behind."""
+    """Break every deadlock that `wait` is in or behind. Call this under the mutex."""
     start: Vertex = wait
     while not wait.done and (deadlock := find_deadlock(start, _QUICK.needs)):
         if not all(member.is_lock for member in members(deadlock)):
@@ -36,13 +36,16 @@ def break_by_victim(deadlock: Deadlock) -> bool:
     if verdict is None:
         return False
     victim, incident = verdict
+    if victim.observes:
+        observe(incident, victim.activity, members(deadlock))
+        return False
     announce(incident, victim.activity, members(deadlock))
     victim.fail(DeadlockError(incident))
     return True
 
 
 def judge(deadlock: Deadlock) -> tuple[Wait, Incident] | None:
-    """The victim, and the incident that names it."""
+    """Return the victim, and the incident that names it."""
     waits = members(deadlock)
     # A wait with a default is a way out that the user wrote, and taking it fails nobody.
     candidates = [w for w in waits if w.has_default] or [w for w in waits if w.unwinds]
@@ -54,6 +57,14 @@ def judge(deadlock: Deadlock) -> tuple[Wait, Incident] | None:
     incident.reason = "its wait has a default" if victim.has_default else reason
     incident.steps.append(Step("default" if victim.has_default else "stopped"))
     return victim, incident
+
+
+def observe(incident: Incident, victim: Activity | None, waits: list[Wait]) -> None:
+    """Report a deadlock that is left as it is, once."""
+    if not all(wait.is_observed for wait in waits):
+        reporting.observe(incident, victim, *[wait.activity for wait in waits])
+    for wait in waits:
+        wait.is_observed = True
 
 
 def announce(incident: Incident, victim: Activity | None, waits: list[Wait]) -> None:

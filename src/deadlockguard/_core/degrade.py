@@ -1,4 +1,4 @@
-"""The ladder for a whole system that keeps failing: skip, then one at a time, then a person."""
+"""Lowers the service of a system that keeps failing: skip, then one at a time, then a person."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from deadlockguard._core import clock, reporting
-from deadlockguard._core.runtime import mutex
-from deadlockguard._core.wait_graph import Wait, waits
-from deadlockguard._core.waiting import ablock, block
-from deadlockguard._cpython import stacks
+from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._core.wait_graph import Wait
+from deadlockguard._cpython import blocking
 from deadlockguard._cpython.thread_or_task import current_thread_or_task
 from deadlockguard._model.durations import NEVER, Duration, seconds
 from deadlockguard._model.incident import Incident, Step
@@ -23,7 +22,9 @@ _SKIP, _ONE_AT_A_TIME, _PERSON = 1, 2, 3
 #: An activity that is silent for this long no longer keeps others from their turn.
 _LONGEST_TURN = 30.0
 
-_ladders: WeakSet[Degrade] = WeakSet()
+
+class _Everyone(WeakSet["Degrade"]):
+    """Every `Degrade` in the process."""
 
 
 class Degrade:
@@ -44,7 +45,7 @@ class Degrade:
         self._running: dict[Activity, None] = {}
         self._queue: dict[_Turn, None] = {}
         with mutex:
-            _ladders.add(self)
+            runtime.part(_Everyone).add(self)
 
     @property
     def level(self) -> int:
@@ -61,11 +62,11 @@ class Degrade:
 
     @staticmethod
     def confirm_all() -> None:
-        """`confirm` every ladder that is waiting for a person, as after `degrade=True`."""
+        """`confirm` every `Degrade` that is waiting for a person, as after `degrade=True`."""
         with mutex:
-            for ladder in list(_ladders):
-                if ladder.level == _PERSON:
-                    ladder.confirm()
+            for degrade in list(runtime.part(_Everyone)):
+                if degrade.level == _PERSON:
+                    degrade.confirm()
 
     def escalate(self, incident: Incident) -> bool:
         """Count an incident. False if the work is now a person's, and may not be skipped."""
@@ -83,18 +84,14 @@ class Degrade:
         if level > _SKIP:
             reporting.add_step(incident, "handed_over" if level == _PERSON else "serialized")
 
-    def admit(self, activity: Activity) -> None:
+    def turn(self, activity: Activity, *, is_async: bool) -> Wait | None:
+        """Return the wait that must end before an activity starts, if there is one."""
         # A sync call in a task must not wait for its turn: it would block those that have theirs.
-        if self.level == _PERSON or (
-            self.level > _SKIP and isinstance(current_thread_or_task(), int)
-        ):
-            activity.join()
-            block(_Turn(self, activity))
-
-    async def aadmit(self, activity: Activity) -> None:
-        if self.level > _SKIP:
-            activity.join()
-            await ablock(_Turn(self, activity))
+        may_wait = is_async or isinstance(current_thread_or_task(), int)
+        if activity.observes or self.level <= _SKIP or (self.level < _PERSON and not may_wait):
+            return None
+        activity.join()
+        return _Turn(self, activity)
 
     def dismiss(self, activity: Activity) -> None:
         if activity in self._running:
@@ -114,37 +111,37 @@ class Degrade:
 class _Turn(Wait):
     """A wait to start. It is never part of a deadlock, because blocked work gives up its turn."""
 
-    def __init__(self, ladder: Degrade, starter: Activity) -> None:
+    def __init__(self, degrade: Degrade, starter: Activity) -> None:
         super().__init__("its turn")
-        self.ladder, self.starter, self.name = ladder, starter, starter.name
+        self.degrade, self.starter, self.name = degrade, starter, starter.name
 
     def enlist(self) -> None:
-        self.ladder._queue[self] = None
+        self.degrade._queue[self] = None
 
     def withdraw(self) -> None:
-        self.ladder._queue.pop(self, None)
+        self.degrade._queue.pop(self, None)
 
     def review(self, now: float) -> None:
-        level = self.ladder.level
+        level = self.degrade.level
         if level < _ONE_AT_A_TIME:
             self.resolve()
         elif level == _PERSON:
             if now - self.began >= (self.starter.work.policy.human_timeout or 0):
                 self._refuse()
-        elif all(self._gives_way(other, now) for other in self.ladder._running):
-            self.ladder._running[self.starter] = None
+        elif all(self._gives_way(other, now) for other in self.degrade._running):
+            self.degrade._running[self.starter] = None
             self.resolve()
 
     def _gives_way(self, running: Activity, now: float) -> bool:
         if not running.runs_on:
-            return False  # it has only just been let in
-        if running.fenced or now - running.progress >= _LONGEST_TURN:
+            return False  # It has only just been let in.
+        if running.fenced or now - running.timer.progress >= _LONGEST_TURN:
             return True
-        if running.runs_on in waits or any(a.work.ladder for a in running.family()[1:]):
+        if running.runs_on in runtime.waits or any(a.work.degrade for a in running.family()[1:]):
             return True
-        if now - max(self.began, running.progress) < 0.25:
+        if now - max(self.began, running.timer.progress) < 0.25:
             return False
-        return stacks.blocked_in(stacks.frames_in(running)) in stacks.WAITS_FOR_OTHERS
+        return blocking.blocked_in(running.frames()) in blocking.WAITS_FOR_OTHERS
 
     def _refuse(self) -> None:
         incident = Incident(

@@ -21,7 +21,7 @@ def refusal(delegator: Activity, is_coworker: Callable[[Activity], bool]) -> str
         return None
     cycle, now = callers[closes_at::-1], clock.now()
     coworker, asker = cycle[0].name, cycle[-1].name
-    parties = [Party(a.name, [], b.name, now - b.started) for a, b in pairwise(cycle)]
+    parties = [Party(a.name, [], b.name, now - b.timer.started) for a, b in pairwise(cycle)]
     chain = [*(activity.name for activity in cycle), coworker]
     incident = Incident(
         "deadlock",
@@ -32,6 +32,9 @@ def refusal(delegator: Activity, is_coworker: Callable[[Activity], bool]) -> str
         fix=f"give {asker} what it needs from {coworker} with the work that is delegated to it.",
         steps=[Step("refused")],
     )
+    if delegator.observes:
+        reporting.observe(incident, delegator)
+        return None
     reporting.report(incident, delegator)
     return (
         f"Refused: {coworker} is waiting for your answer ({' → '.join(chain)}), and so cannot take "

@@ -43,10 +43,10 @@ class RoundRobin:
         run, name = stuck.run, stuck.work.orchestrator or stuck.name
         with mutex:
             run.stand_ins = run.stand_ins or {}
-            turn, lent = run.stand_ins.get(name, (0, run.lent))
-            run.stand_ins[name] = turn + 1, lent
+            turn, inherited = run.stand_ins.get(name, (0, run.inherited))
+            run.stand_ins[name] = turn + 1, inherited
             bound = Policy(timeout=self.timeout)
-            run.lent = bound if lent is None else lent.over(bound)
+            run.inherited = bound if inherited is None else inherited.over(bound)
         if stuck.work.orchestrator:  # its list of tasks comes to an end by itself
             turn %= len(self.workers)
         if turn > len(self.workers):  # it was told to end, and has come back
@@ -63,4 +63,4 @@ def restore(activity: Activity) -> None:
     run = activity.run
     with mutex:
         if run.stand_ins and activity.name in run.stand_ins:
-            run.lent = run.stand_ins.pop(activity.name)[1]
+            run.inherited = run.stand_ins.pop(activity.name)[1]

@@ -1,13 +1,12 @@
-"""What follows an incident: a fresh attempt, a fallback, or the error.
-
-This decides. Sync calls, async calls and generators each carry the decision out in their own way.
-"""
+"""Decides what follows an incident: a fresh attempt, a fallback, or the error."""
 
 from __future__ import annotations
 
 import inspect
 import random
+import sys
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
@@ -15,41 +14,69 @@ from weakref import WeakSet
 from deadlockguard._core import reporting
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.orchestrator import RoundRobin
+from deadlockguard._core.runtime import runtime
 from deadlockguard._core.wait_graph import Wait
 from deadlockguard._core.work import Args, Kwargs, Work
-from deadlockguard._model.incident import Action, Incident
+from deadlockguard._cpython import stacks
+from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import SKIP, Policy
-from deadlockguard.errors import IncidentError
+from deadlockguard.errors import IncidentError, StallError
 
-#: What is caught in order to look for an incident in it.
-FAILURES = (IncidentError, ExceptionGroup)
+if sys.version_info < (3, 11):
+    from exceptiongroup import ExceptionGroup
 
 _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.05, 10.0
 #: A fallback has its activity's own deadline within these bounds, and the longest if it has none.
 _SHORTEST_FALLBACK, _UNLIMITED_FALLBACK = 1.0, 300.0
 
-#: The incidents that ended a leaf that was retried, or its fallback.
-_retried: WeakSet[Incident] = WeakSet()
-_jitter = random.Random()  # our own, so that a seeded program's numbers do not change
+
+class _Retried(WeakSet[Incident]):
+    """The incidents that ended a leaf that was retried, or its fallback."""
+
+
+def explained(error: BaseException, activity: Activity) -> BaseException:
+    """Return our own error in place of a client's timeout error that `model_timeout` caused.
+
+    The client's error was raised `from` a `StallError`, and an SDK may have wrapped it since.
+    An error that the user's code raised in answer to that one is theirs, and passes unchanged.
+    """
+    if not isinstance(error, Exception) or isinstance(error, IncidentError):
+        return error
+    link: BaseException | None = error
+    for _ in range(10):
+        if link is None or _is_raised_by_user(link):
+            break
+        if isinstance(cause := link.__cause__, StallError) and "Timeout" in type(link).__name__:
+            if cause.incident.action != "stopped":
+                reporting.add_step(cause.incident, "stopped")
+            reporting.record(cause.incident, activity)
+            return StallError(cause.incident)
+        link = link.__cause__ or link.__context__
+    return error
+
+
+def _is_raised_by_user(error: BaseException) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(frames) and stacks.origin(frames[-1].f_code.co_filename) == "user"
 
 
 def decide(
-    activity: Activity, error: Exception, args: Args, kwargs: Kwargs
+    activity: Activity, error: Exception, args: Args, kwargs: Kwargs, has_yielded: bool
 ) -> BackOff | Fallback | None:
-    """None means that the error is raised."""
+    """Return the next step, or None if the error is to be raised."""
     incidents = _incidents_in(error)
-    if not incidents or activity.committed or (activity.parent and activity.parent.fenced):
+    if not incidents or activity.observes or (activity.parent and activity.parent.fenced):
         return None
     work, incident = activity.work, incidents[0]
-    if _may_retry(activity, incident):
+    if not has_yielded and _may_retry(activity, incident):
         for each in incidents:
             reporting.add_step(each, "retried")
             reporting.publish(each)
         return BackOff(activity.attempt)
     _note_retried(activity, incident)
     answer = work.policy.fallback
-    if work.ladder is not None:
-        if not work.ladder.escalate(incident) and answer is None:
+    if work.degrade is not None:
+        if not work.degrade.escalate(incident) and answer is None:
             return None
         if answer is None and not work.routes:
             answer = SKIP
@@ -58,21 +85,21 @@ def decide(
 
 def _may_retry(activity: Activity, incident: Incident) -> bool:
     work = activity.work
-    if activity.attempt >= work.policy.retries or activity.yielded:
+    if activity.attempt >= work.policy.retries:
         return False
-    if incident.kind == "livelock":  # it would go round the same laps, and pay for them again
+    if incident.kind in ("livelock", "budget"):  # It would only pay for the same laps again.
         return False
     # The whole graph's `retries` are used once, by the innermost work, and not at every level.
-    return work.own.sets("retries") or incident not in _retried
+    return work.own.sets("retries") or incident not in runtime.part(_Retried)
 
 
 def _note_retried(activity: Activity, incident: Incident) -> None:
     if activity.attempt and activity.work.is_leaf:
-        _retried.add(incident)
+        runtime.part(_Retried).add(incident)
 
 
 def _incidents_in(error: BaseException) -> list[Incident]:
-    """None at all if an exception of the user's own is among them: that must get through."""
+    """Return none at all if an exception of the user's own is among them: that must get out."""
     if isinstance(error, IncidentError):
         return [] if error.final else [error.incident]
     if not isinstance(error, ExceptionGroup):
@@ -86,7 +113,8 @@ class BackOff(Wait):
 
     def __init__(self, attempt: int) -> None:
         longest = min(_FIRST_BACK_OFF * 2 ** min(attempt, 16), _LONGEST_BACK_OFF)
-        super().__init__("its back-off", _jitter.uniform(longest / 2, longest))
+        # The shared generator is left alone, so that a seeded program's numbers do not change.
+        super().__init__("its back-off", random.SystemRandom().uniform(longest / 2, longest))
 
     def review(self, now: float) -> None:
         if now >= self.expires:
@@ -94,14 +122,13 @@ class BackOff(Wait):
 
 
 class Fallback:
-    """The call that answers for a failed activity. `with` it, the incident learns how that went."""
+    """The call that answers for a failed activity."""
 
     def __init__(
         self, failed: Activity, answer: Any, incidents: list[Incident], args: Args, kwargs: Kwargs
     ) -> None:
         self._failed, self._incidents, self._args = failed, incidents, args
         work, incident = failed.work, incidents[0]
-        self._action: Action = "skipped" if answer is SKIP else "fallback"
         self.function: Callable[..., Any] = answer
         self.args: Args = ()
         self.kwargs: Kwargs = {}
@@ -113,46 +140,49 @@ class Fallback:
             offered = work.fallback_input(args, kwargs)
             self.args, self.kwargs = _fit(answer, *offered, incident, work.is_method)
         policy = work.policy
-        limit = max(
-            policy.timeout or policy.idle_timeout or _UNLIMITED_FALLBACK, _SHORTEST_FALLBACK
+        own_limit = (
+            min(failed.timer.limit, policy.timeout) if policy.timeout else policy.idle_timeout
         )
+        limit = max(own_limit or _UNLIMITED_FALLBACK, _SHORTEST_FALLBACK)
         if isinstance(answer, RoundRobin):
             limit = max(limit, answer.timeout * len(answer.workers))
         own = Policy(timeout=limit, priority=failed.priority, in_place=policy.in_place)
         self.work = Work(work.name, "fallback", own)
         self.is_skip = answer is SKIP
+        self._has_ended = False
+        for each in incidents:
+            reporting.add_step(each, "skipped" if self.is_skip else "fallback")
 
-    def __enter__(self) -> None:
-        for incident in self._incidents:
-            reporting.add_step(incident, self._action)
-
-    def result(self, answer: Any) -> Any:
+    def answered(self, answer: Any) -> Any:
         """Mark the activity's result as a fallback's, and give it the framework's shape."""
         incident = self._incidents[0]
         shaped = self._failed.work.shaped(answer, self._args, incident)
-        for run in self._failed.run.lineage():
-            run.fallbacks = run.fallbacks or {}
-            run.fallbacks[self._failed.name] = incident
+        self._failed.run.mark_fallback(self._failed.name, incident)
+        self._end(None)
         return shaped
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def failed(self, error: BaseException) -> None:
         if isinstance(error, IncidentError):
             _note_retried(self._failed, error.incident)
-        for incident in self._incidents:
+        self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        for incident in () if self._has_ended else self._incidents:
             if isinstance(error, Exception):
                 reporting.add_step(incident, "raised")
             else:
-                incident.steps[-1].at = time.time()  # recovery ends when the fallback does
+                incident.steps[-1].at = time.time()  # Recovery ends when the fallback does.
             reporting.publish(incident)
+        self._has_ended = True
 
 
 def _fit(
     fallback: Callable[..., Any], args: Args, kwargs: Kwargs, incident: Incident, is_method: bool
 ) -> tuple[Args, Kwargs]:
-    """As much of the activity's input as the fallback has parameters for."""
+    """Return as much of the activity's input as the fallback has parameters for."""
     try:
         parameters = inspect.signature(fallback).parameters
-    except ValueError:  # a built-in such as `dict`
+    except ValueError:  # It is a built-in such as `dict`.
         return (), {}
     kinds = {parameter.kind for parameter in parameters.values()}
     if inspect.Parameter.VAR_KEYWORD not in kinds:

@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from typing_extensions import Unpack
 
 from deadlockguard._core import reporting
-from deadlockguard._core.activity import Activity, active, current, main_blocks
+from deadlockguard._core.activity import Activity, active, current
 from deadlockguard._core.runs import Run
+from deadlockguard._core.runtime import runtime
 from deadlockguard._core.settings import callback
 from deadlockguard._core.work import Work
-from deadlockguard._cpython.thread_or_task import current_thread_or_task
 from deadlockguard._model.incident import Incident
+from deadlockguard._model.policy import BudgetFields, Policy, reject_unknown
 
 
 class Block:
     """The context manager that `run()` returns. It serves `with` and `async with`."""
 
-    def __init__(self, name: str, on_incident: Callable[[Incident], object] | None) -> None:
-        self._work, self._on_incident = Work(name, "block"), on_incident
+    def __init__(
+        self, work: Work, on_incident: Callable[[Incident], object] | None, labels: dict[str, Any]
+    ) -> None:
+        self._work, self._on_incident, self._labels = work, on_incident, labels
 
     def __enter__(self) -> Run:
         root = self._root = Activity(self._work)
-        root.run.is_block, root.run.on_incident = True, self._on_incident
-        root.caller = current_thread_or_task()
-        root.join()
-        root.fenced = root.parent is not None and root.parent.fenced
+        root.run.on_incident, root.run.labels = self._on_incident, self._labels
+        root.open_untimed()
         self._token = active.set(root)
         if root.parent is None or root.parent.work.kind == "block":
             self._adopt_new_threads()
@@ -34,13 +38,13 @@ class Block:
     def _adopt_new_threads(self) -> None:
         # Elsewhere the block is probably one request among many, and new threads are not its own.
         if self._root.caller == threading.main_thread().ident:
-            main_blocks.append((self._root, frozenset(threading.enumerate())))
+            runtime.main_blocks.append((self._root, frozenset(threading.enumerate())))
 
     def _close(self) -> None:
         active.reset(self._token)
-        for block in [block for block in main_blocks if block[0] is self._root]:
-            main_blocks.remove(block)
-        self._root.over = True
+        for block in [block for block in runtime.main_blocks if block[0] is self._root]:
+            runtime.main_blocks.remove(block)
+        self._root.finish()
         self._root.close()
 
     def __exit__(self, *exception: object) -> None:
@@ -55,13 +59,35 @@ class Block:
         await reporting.asee_delivered(self._root)
 
 
-def run(name: str = "run", *, on_incident: Callable[[Incident], object] | None = None) -> Block:
-    """Collect the incidents of everything started inside, and let it share provided values."""
-    return Block(name, callback(on_incident))
+def run(
+    name: str = "run",
+    *,
+    on_incident: Callable[[Incident], object] | None = None,
+    labels: Mapping[str, Any] | None = None,
+    **budgets: Unpack[BudgetFields],
+) -> Block:
+    """Collect the incidents of everything started inside, and let it share provided values.
+
+    `labels` are copied into each incident. `max_model_calls`, `max_tokens` and `max_cost`, with
+    `prices` and `wrap_up`, cap what the whole block may spend.
+    """
+    reject_unknown(budgets, ("on_incident", "labels", *BudgetFields.__annotations__))
+    runtime.read_environment()
+    return Block(Work(name, "block", Policy(**budgets)), callback(on_incident), _labels(labels))
+
+
+def _labels(given: object) -> dict[str, Any]:
+    """Labels go into JSON, so a value that is no plain one, such as a UUID, becomes its text."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise TypeError('labels is not valid: give a dict such as {"order": "17"}.')
+    plain = (str, int, float, bool, type(None))
+    return {name: value if type(value) in plain else str(value) for name, value in given.items()}
 
 
 def used_fallback(name: str | None = None) -> bool:
-    """Whether the latest result of `name`, or of anything in this run, came from a fallback."""
+    """Tell whether the latest result of `name`, or of anything in this run, was a fallback's."""
     activity = current()
     if activity is None:
         return False

@@ -1,30 +1,29 @@
-"""A run: the incidents, values and activities of one invoke, kickoff or block."""
+"""A run holds the incidents, values and activities of one invoke, kickoff or block."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
+from deadlockguard._core import clock
+from deadlockguard._core.runtime import runtime
 from deadlockguard._core.work import PASSED_ON
+from deadlockguard._model.usage import Ledger, Usage
 
 if TYPE_CHECKING:
-    from weakref import ReferenceType
-
     from deadlockguard._core.activity import Activity
     from deadlockguard._core.settings import Settings
     from deadlockguard._core.wait_graph import Vertex, Wait
     from deadlockguard._model.incident import Incident
     from deadlockguard._model.policy import Policy
 
-
 T = TypeVar("T")
-
-#: The runs in which an activity has ended, each with when to review its `expecting` waits.
-stirred: dict[Run, float] = {}
 
 
 class _OnFirstUse(Generic[T]):
-    """Like `cached_property`, but two threads that race for it get the same object."""
+    """This is like `cached_property`, but two threads that race for it get the same object."""
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
@@ -43,71 +42,123 @@ class Plan(Protocol):
     """
 
     def knows(self, name: str) -> bool:
-        """Whether this run, or one nested in it, is what would start an activity called `name`."""
+        """Tell whether this run, or one nested in it, would start an activity called `name`."""
 
     def before(self, name: str) -> list[Vertex] | None:
-        """For each way that `name` may yet start, what must finish first.
+        """Return, for each way that `name` may yet start, what must finish first.
 
-        Empty if it will never start again. None if nothing is known to be in its way.
+        The list is empty if it will never start again, and None if nothing is in its way.
         """
 
 
 class Run:
     """One invoke, kickoff, `with run()` block or outermost guarded call.
 
-    `incidents` holds those of the run and of all that it started. `needs_review` is true once a
-    default has answered in place of a person. The rest is for the guard.
+    - `incidents` holds those of the run and of all that it started.
+    - `usage` counts its model calls, their tokens and their cost.
+    - `needs_review` is true once a default has answered in place of a person.
+    - `labels` are copied into each of its incidents.
     """
 
     # Most runs are one short call, so whatever they may not need starts as a class attribute.
+    name: str
     incidents: _OnFirstUse[list[Incident]] = _OnFirstUse(list)
     needs_review = False
-    #: By name, the activities in progress here or in a nested run.
+    labels: Mapping[str, Any] = MappingProxyType({})
+
+    #: By name, these are the activities in progress here or in a nested run.
     members: _OnFirstUse[dict[str, dict[Activity, None]]] = _OnFirstUse(dict)
-    #: By name, the strand that called the last activity to end. A task would keep its result.
-    ended: _OnFirstUse[dict[str, int | ReferenceType[Any]]] = _OnFirstUse(dict)
-    is_block = False
+    #: By name, this is the caller of the last activity to end. A task is held weakly.
+    ended: _OnFirstUse[dict[str, int | weakref.ReferenceType[Any]]] = _OnFirstUse(dict)
+    ledger: _OnFirstUse[Ledger] = _OnFirstUse(Ledger)
+    _parts: _OnFirstUse[dict[type, Any]] = _OnFirstUse(dict)
+    #: This is the name that the author gave to the graph, crew or Flow around its activities.
+    title: str | None = None
     on_incident: Callable[[Incident], object] | None = None
     plan: Plan | None = None
-    #: The limits that an enclosing graph passes on to this run's leaves.
-    lent: Policy | None = None
-    #: Whether this run, or one around it, has a `run_timeout`.
+    #: An enclosing graph passes these limits on to this run's leaves.
+    inherited: Policy | None = None
+    #: A run around this one has a `run_timeout` but stays on its thread, so leaves must move.
     bounded = False
-    #: The loop detector's state.
+    #: The loop detector keeps its state here.
     laps: Any = None
-    #: How many turns each stuck orchestrator's stand-in has taken, and `lent` before the first.
+    #: For each stuck orchestrator, this is its stand-in's turns, and `inherited` before the first.
     stand_ins: dict[str, tuple[int, Policy | None]] | None = None
-    #: The values provided in this run itself, and those provided in runs nested in it.
+    #: These are the values provided in this run itself, and those provided in runs nested in it.
     values: dict[str, Any] | None = None
-    lifted: dict[str, Any] | None = None
-    #: By name, the activities whose latest result came from a fallback.
+    nested_values: dict[str, Any] | None = None
+    #: By name, these are the activities whose latest result came from a fallback.
     fallbacks: dict[str, Incident] | None = None
-    #: By label, waits that may be decided when an activity here ends or a value is provided.
+    #: By label, these waits may be decided when an activity here ends or a value is provided.
     expecting: dict[str, dict[Wait, None]] | None = None
 
     def __init__(self, root: Activity, parent: Run | None, settings: Settings | None) -> None:
-        self.name: str = root.name
+        self.name = root.name
         self.root, self.parent, self.settings = root, parent, settings
         if parent is not None:
-            self.lent, self.bounded = parent._passed_on(), parent.bounded
+            self.inherited, self.bounded = parent._passed_on(), parent.bounded
+            self.title = parent.title
         if settings is not None:
-            self.on_incident = settings.on_incident
+            self.on_incident, self.title = settings.on_incident, root.work.title or self.title
             self.bounded |= settings.run_timeout is not None and root.work.policy.in_place
+
+    @property
+    def usage(self) -> Usage:
+        return self.ledger.usage()
+
+    @property
+    def is_block(self) -> bool:
+        return self.root.work.kind == "block"
 
     def _passed_on(self) -> Policy | None:
         if self.settings is None or not any(map(self.settings.policy.sets, PASSED_ON)):
-            return self.lent
+            return self.inherited
         limits = self.settings.policy.only(*PASSED_ON)
-        return limits if self.lent is None else limits.over(self.lent)
+        return limits if self.inherited is None else limits.over(self.inherited)
+
+    def part(self, kind: type[T]) -> T:
+        """Return a feature's state for this run, which is made by calling `kind` when needed."""
+        found: T | None = self._parts.get(kind)
+        return self._parts.setdefault(kind, kind()) if found is None else found
+
+    def with_root(self, failed: Activity, successor: Activity) -> Run:
+        """Let a fresh attempt take the place of one that may have been the root."""
+        if self.root is failed:
+            self.root = successor
+        return self
+
+    def add(self, activity: Activity) -> None:
+        run: Run | None = self
+        while run is not None:
+            run.members.setdefault(activity.name, {})[activity] = None
+            run = run.parent
+
+    def remove(self, activity: Activity) -> None:
+        caller = activity.caller
+        held = caller if isinstance(caller, int) else weakref.ref(caller)
+        run: Run | None = self
+        while run is not None:
+            run.ended[activity.name] = held
+            run.members.get(activity.name, {}).pop(activity, None)
+            if run.expecting:
+                # By then the framework has started whatever follows.
+                soon = runtime.runs_to_review[run] = clock.now() + 0.01
+                runtime.watchdog.wake_by(soon)
+            run = run.parent
+
+    def mark_fallback(self, name: str, incident: Incident) -> None:
+        for run in self.lineage():
+            run.fallbacks = run.fallbacks or {}
+            run.fallbacks[name] = incident
 
     def forget_fallback(self, name: str) -> None:
-        """A real result of `name` has taken the place of any fallback's."""
+        """Note that a real result of `name` has taken the place of any fallback's."""
         for run in self.lineage():
             if run.fallbacks:
                 run.fallbacks.pop(name, None)
 
     def lineage(self) -> Iterator[Run]:
-        """This run and those around it, innermost first."""
+        """Yield this run and those around it, innermost first."""
         run: Run | None = self
         while run is not None:
             yield run

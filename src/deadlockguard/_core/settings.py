@@ -7,11 +7,18 @@ from typing import Any, cast
 
 from typing_extensions import Unpack
 
-from deadlockguard._api import sharing
 from deadlockguard._core.degrade import Degrade
+from deadlockguard._core.runtime import runtime
 from deadlockguard._model.durations import Duration, seconds
 from deadlockguard._model.incident import Incident
-from deadlockguard._model.policy import DEFAULT, Policy, PolicyFields, reject_unknown, whole_number
+from deadlockguard._model.policy import (
+    DEFAULT,
+    Mode,
+    Policy,
+    PolicyFields,
+    reject_unknown,
+    whole_number,
+)
 
 
 class GuardFields(PolicyFields, total=False):
@@ -44,16 +51,17 @@ class Settings:
         self.on_incident = callback(fields.get("on_incident"))
         self.acyclic = bool(fields.get("acyclic"))
         self.allow = (allow,) if isinstance(allow, str) else tuple(allow)
-        self.degrade = _ladder(fields.get("degrade"))
+        self.degrade = _degrade(fields.get("degrade"))
         self.semantic = fields.get("semantic") or False
-        if self.semantic:
-            from deadlockguard._loops import live
-
-            live.prepare(self.semantic)
-        sharing.prepare()
+        runtime.hooks.guarding(self)
         self._fields = fields.copy()
         if "allow" in fields:
             self._fields["allow"] = self.allow  # it may have been an iterator
+
+    @property
+    def mode(self) -> Mode:
+        """The mode in force, once the environment and `install` have had their say."""
+        return runtime.mode(self.policy.mode if self.policy.sets("mode") else None)
 
     def over(self, earlier: Settings) -> Settings:
         """The settings of something guarded twice: the later keywords win, field by field."""
@@ -97,7 +105,7 @@ def _per(value: object) -> dict[object, Policy]:
     raise TypeError('per is not valid: give a dict such as {"name": Policy(timeout=30)}.')
 
 
-def _ladder(value: object) -> Degrade | None:
+def _degrade(value: object) -> Degrade | None:
     if value is None or isinstance(value, Degrade):
         return value
     if isinstance(value, bool):

@@ -1,62 +1,129 @@
-"""Stops an activity from outside, and fences all that it has started."""
+"""Stops an activity from outside, together with all that is part of its call.
+
+Guarantees:
+- The caller gets control back at once wherever that is possible: a coroutine is cancelled, a call
+  on a worker is left behind, and a guarded wait is ended.
+- Blocked sync code is then unwound, at most once for each thread, by the watchdog.
+- Only the stopped call is touched. That is its own thread or task, its guarded calls, and the
+  threads and tasks with its context that it was waiting for.
+- In observe mode nothing is stopped, and the incident says what would have been done.
+"""
 
 from __future__ import annotations
 
-from deadlockguard._core import clock, reporting, waiting
-from deadlockguard._core.activity import Activity
-from deadlockguard._core.runtime import mutex
-from deadlockguard._core.wait_graph import waits, waits_of
-from deadlockguard._cpython import concurrency
+import asyncio
+from contextlib import suppress
+from contextvars import Context
+
+from deadlockguard._core import clock, contexts, reporting, waiting
+from deadlockguard._core.activity import Activity, active, within
+from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._core.unwinding import Unwinding
+from deadlockguard._cpython import pools
 from deadlockguard._model.incident import Step
 from deadlockguard.errors import Abandoned, IncidentError
 
-#: Seconds for which code that was told to unwind may hold its locks before their waiters give up.
+#: Code that was told to unwind may hold its locks for this many seconds before waiters give up.
 UNWINDING = 1.0
 
 
 def stop(activity: Activity, error: IncidentError) -> bool:
-    """Make `activity` end with `error`, and record its incident. False if it had already ended."""
+    """Make `activity` end with `error`, and record its incident. Return False if it goes on."""
     with mutex:
-        activity.verdicts.append(error)
-        if activity.verdicts[0] is not error or activity.fenced:
+        if activity.observes:
+            reporting.observe(error.incident, activity)
+            return False
+        if not activity.stop(error):
             return False
         if not error.incident.steps:
             error.incident.steps.append(Step("stopped"))
         reporting.record(error.incident, activity)
-        activity.touch(clock.now())  # its callers get their full time to carry on without it
+        # Its callers get their full time to carry on without it.
+        activity.timer.touch(clock.now())
         _fence(activity)
     return True
 
 
-def abandon(activity: Activity) -> None:
+def abandon(activity: Activity, reason: BaseException | None = None) -> None:
     """Fence an activity whose caller has gone, such as by KeyboardInterrupt. It is no incident."""
     with mutex:
-        if not activity.fenced:
-            activity.verdicts.append(Abandoned())
+        if not activity.fenced and not activity.observes:
+            activity.stop(reason or Abandoned())
             _fence(activity)
 
 
 def _fence(activity: Activity) -> None:
-    now = clock.now()
-    family = [activity]
-    for member in family:
-        member.fenced = True  # before its children are read: see Activity.__enter__
-        if member is not activity:
-            member.verdicts.append(Abandoned())
-        family += [child for child in list(member.children) if not child.fenced]
-    for member in family:
-        # Code in a coroutine or in one of our waits is about to unwind. Other code may never.
-        unwinds = not isinstance(member.runs_on, int) or member.runs_on in waits
-        member.lost = now + UNWINDING if unwinds else now
-    concurrency.detach_pool_threads(family)
-    for wait in [wait for member in family for wait in waits_of.get(member, ())]:
-        if not wait.done:
+    with pools.one_reading():
+        family = [activity]
+        for member in family:
+            # Each is stopped before its children are read: see `Activity.__enter__`.
+            member.stop(Abandoned())
+            _note_awaited(member)
+            for child in [child for child in list(member.children) if not child.fenced]:
+                if _is_part_of(member, child):
+                    family.append(child)
+                else:
+                    child.leave_parent()
+        _release_threads(family)
+    for loop in contexts.loops_of(family):
+        if asyncio.current_task(loop) is not None:
+            # The task may be halfway through handing a call to a pool, which does not show it yet.
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(_look_again, family, context=Context())
+    for wait in [wait for member in family for wait in runtime.waits_of.get(member, ())]:
+        if not wait.done and wait.activity and wait.activity.includes(wait.runs_on):
             wait.resolve(error=Abandoned())
-    waiting.sweep_now()
+    waiting.review_soon()
+    _wake_callers(family)
+
+
+def _note_awaited(member: Activity) -> None:
+    if member.fenced:
+        awaited = contexts.all_waited_for(member.runs_on) if member.runs_on else []
+        member.leave_running(clock.now() + UNWINDING, awaited)
+
+
+def _is_part_of(member: Activity, child: Activity) -> bool:
+    """Tell a call's own child from one that a batcher or worker, started by it, is running."""
+    if child.work.outlives_caller:
+        return False
+    if not child.caller or member.includes(child.caller, child.thread):
+        return True
+    return contexts.is_one_call(child.caller, child.thread)
+
+
+def _look_again(family: list[Activity]) -> None:
+    with mutex, pools.one_reading():
+        for member in family:
+            _note_awaited(member)
+        _release_threads(family)
+
+
+def _wake_callers(family: list[Activity]) -> None:
     woken = set()
     for member in family:
         wake = member.wake
         # One cancellation unwinds every coroutine of a task, and the outermost answers for it.
-        if wake is not None and (member.moved or member.runs_on not in woken):
+        if wake is not None and member.fenced and (member.moved or member.runs_on not in woken):
             woken.add(member.runs_on)
             wake()
+
+
+def _release_threads(family: list[Activity]) -> None:
+    """Keep stopped work from holding up its pools and the exit, and have it unwound."""
+    stopped = [member for member in family if member.fenced]
+    unwinding = runtime.part(Unwinding)
+    for member in stopped:
+        if member.requests or (member.frame and (member.moved or not member.is_async)):
+            unwinding.add(member.thread, member)
+    awaited = {other for member in stopped for other in member.awaited}
+    loops_pools = [pools.default_pool(loop) for loop in contexts.loops_of(stopped)]
+    for thread, job in pools.jobs().items():
+        if not getattr(runtime.innermost.get(thread), "fenced", True):
+            continue  # The thread is running a guarded call that goes on.
+        owner = None if job.context is None else job.context.get(active)
+        is_own = owner is not None and owner.fenced and within(owner, family[0])
+        if thread in awaited or (is_own and owner and owner.includes(thread)):
+            job.detach(replace=job.serves_a_loop() or job.runs_in(loops_pools))
+        if thread in awaited and is_own and owner and thread not in runtime.innermost:
+            unwinding.add(thread, owner, job)

@@ -1,20 +1,20 @@
 """The wait-for graph.
 
-It has two kinds of vertex. An owner is a strand together with an activity: it holds locks and
-produces values. A wait, or a gate, stands between an owner and those that it waits for. Edges are
-not stored. They are read from the state of locks and activities whenever a wait is checked.
+It has two kinds of vertex. An owner is a thread or task together with an activity: it holds locks
+and produces values. A wait, or a gate, stands between an owner and those that it waits for. Edges
+are not stored. They are read from the state of locks and activities when a wait is checked.
 """
 
 from __future__ import annotations
 
 import asyncio
-import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from deadlockguard._core import clock, watchdog
-from deadlockguard._core.activity import Activity, current, inside, within
+from deadlockguard._core import clock
+from deadlockguard._core.activity import Activity, current, is_running, within
 from deadlockguard._core.deadlock_rules import FREE, Need, Standing
+from deadlockguard._core.runtime import runtime
 from deadlockguard._cpython import stacks
 from deadlockguard._cpython.thread_or_task import ThreadOrTask, current_thread_or_task, name_of
 from deadlockguard._model.durations import NEVER
@@ -26,10 +26,7 @@ if TYPE_CHECKING:
 Owner: TypeAlias = "tuple[ThreadOrTask, Activity | None]"
 Vertex: TypeAlias = "Owner | Wait | Gate"
 
-#: The guarded wait that each strand is blocked in.
-waits: dict[ThreadOrTask, Wait] = {}
-#: The same waits, by activity.
-waits_of: dict[Activity | None, dict[Wait, None]] = {}
+__all__ = ["Gate", "Owner", "Vertex", "View", "Wait", "is_running", "owner", "standing", "who"]
 
 
 def owner(activity: Activity) -> Owner:
@@ -49,7 +46,7 @@ class Gate:
 
 
 class Wait:
-    """One strand, blocked. Subclasses say for what. Every method is called under the mutex."""
+    """A thread or task that is blocked. Every method is called under the mutex."""
 
     #: Whether its blockers hold the thing named by `label`.
     is_lock = False
@@ -65,12 +62,14 @@ class Wait:
     #: "host:pid", if it is a wait across workers.
     worker: str | None = None
 
+    #: In observe mode, this is set once the deadlock that it is in has been reported.
+    is_observed = False
     done = False
     expired = False
     result: Any = None
     error: BaseException | None = None
     is_async = False
-    #: Wakes the strand. False if its event loop has closed.
+    #: This wakes the waiter. It returns False if its event loop has closed.
     signal: Callable[[], bool]
 
     def __init__(self, label: str, timeout: float | None = None) -> None:
@@ -100,7 +99,7 @@ class Wait:
         """Leave that queue."""
 
     def undo(self) -> None:
-        """Give back what was granted to a strand that is no longer there to use it."""
+        """Give back what was granted to a waiter that is no longer there to use it."""
 
     def review(self, now: float) -> None:
         """End the wait if it is in vain. Called before it blocks, and from time to time after."""
@@ -114,25 +113,30 @@ class Wait:
         self.resolve(error=error)
 
     def begin(self) -> None:
-        waits[self.runs_on] = self
-        waits_of.setdefault(self.activity, {})[self] = None
+        runtime.waits[self.runs_on] = self
+        runtime.waits_of.setdefault(self.activity, {})[self] = None
         self.enlist()
 
     def resolve(self, result: Any = None, error: BaseException | None = None) -> None:
         self.done, self.result, self.error = True, result, error
-        if waits.get(self.runs_on) is self:
-            del waits[self.runs_on]
-        if (siblings := waits_of.get(self.activity)) is not None:
+        if runtime.waits.get(self.runs_on) is self:
+            del runtime.waits[self.runs_on]
+        if (siblings := runtime.waits_of.get(self.activity)) is not None:
             siblings.pop(self, None)
             if not siblings:
-                del waits_of[self.activity]
+                del runtime.waits_of[self.activity]
         self.withdraw()
         if not self.signal():
             self.undo()
 
+    @property
+    def observes(self) -> bool:
+        """Whether the guard must leave it alone, in observe mode or off."""
+        return runtime.mode() != "enforce" if self.activity is None else self.activity.observes
+
     def review_by(self, when: float) -> None:
         self.due = min(self.due, when)
-        watchdog.wake_by(when)
+        runtime.watchdog.wake_by(when)
 
 
 def standing(activity: Activity | None, began: float) -> Standing:
@@ -143,42 +147,41 @@ def standing(activity: Activity | None, began: float) -> Standing:
         helpless = 1 if activity.parent and any(map(_recovers, activity.lineage())) else 2
     # A retry keeps its first start time. The same one then loses each time until the other is
     # through, so two that retry cannot take turns at failing each other.
-    return Standing(activity.priority, helpless, -activity.born)
+    return Standing(activity.priority, helpless, -activity.timer.first_started)
 
 
 def _recovers(activity: Activity) -> bool:
     policy = activity.work.policy
-    has_way_out = policy.fallback is not None or policy.retries > activity.attempt
-    return has_way_out and not activity.committed
+    return policy.fallback is not None or policy.retries > activity.attempt
 
 
-def who(strand: ThreadOrTask, activity: Activity | None) -> str:
+def who(runs_on: ThreadOrTask, activity: Activity | None) -> str:
     """The name that reports use for an owner."""
     if activity is not None and activity.work.kind == "block":
         activity = next((a for a in activity.lineage() if a.work.kind != "block"), None)
-    return name_of(strand) if activity is None else activity.name
+    return name_of(runs_on) if activity is None else activity.name
 
 
 class View:
     """One reading of the graph.
 
-    `sighted` adds the waits that the watchdog has read from stacks. A `thorough` view also looks
+    `inferred` adds the waits that the watchdog has read from stacks. A `thorough` view also looks
     for tasks and threads that might yet provide a value, which is too slow to do for every wait.
     """
 
     def __init__(
         self,
-        sighted: Callable[[ThreadOrTask], Wait | None] = lambda _: None,
+        inferred: Callable[[ThreadOrTask], Wait | None] = lambda _: None,
         *,
         thorough: bool = False,
     ) -> None:
-        self.sighted, self.thorough = sighted, thorough
+        self.inferred, self.thorough = inferred, thorough
 
     def needs(self, vertex: Vertex) -> Need[Vertex]:
         if not isinstance(vertex, tuple):
             return vertex.needs(self)
-        strand, activity = vertex
-        wait = waits.get(strand)
+        runs_on, activity = vertex
+        wait = runtime.waits.get(runs_on)
         if (
             wait
             and activity
@@ -186,43 +189,34 @@ class View:
             and not (wait.is_async or activity.children)
         ):
             return False, (wait,)  # the usual case, in short
-        blockers = self.blockers(strand, activity)
-        if not isinstance(strand, int) and not strand.done():
+        blockers = self.blockers(runs_on, activity)
+        if not isinstance(runs_on, int) and not runs_on.done():
             # A task also waits for any other that is blocking their event loop.
-            running = asyncio.current_task(strand.get_loop())
-            if running is not None and running is not strand:
+            running = asyncio.current_task(runs_on.get_loop())
+            if running is not None and running is not runs_on:
                 blockers += self.blockers(running, None, sync_only=True)
         return False, blockers
 
     def blockers(
-        self, strand: ThreadOrTask, activity: Activity | None, *, sync_only: bool = False
+        self, runs_on: ThreadOrTask, activity: Activity | None, *, sync_only: bool = False
     ) -> list[Vertex]:
-        """What keeps `strand` from getting back to `activity`.
+        """Return what keeps `runs_on` from getting back to `activity`.
 
         A pool thread may have moved on to other work since it took a lock. That work's waits do
         not count, because they say nothing of who will release the lock.
         """
         found: list[Vertex] = []
-        wait = waits.get(strand) or self.sighted(strand)
+        wait = runtime.waits.get(runs_on) or self.inferred(runs_on)
         if wait and within(wait.activity, activity) and not (sync_only and wait.is_async):
             found.append(wait)
-        inner = inside.get(strand)
+        inner = runtime.innermost.get(runs_on)
         if inner is None or not within(inner, activity):
             return found
         while inner is not None and not (sync_only and inner.is_async):
-            if inner.runs_on != strand and not inner.fenced:
+            if inner.runs_on != runs_on and not inner.fenced:
                 found.append(owner(inner))
             elif inner.work.joins:
                 children = list(inner.children)
-                found += [owner(c) for c in children if c.caller != strand and is_running(c)]
-            inner = inner.outer if inner is not activity and inner.caller == strand else None
+                found += [owner(c) for c in children if c.caller != runs_on and is_running(c)]
+            inner = inner.outer if inner is not activity and inner.caller == runs_on else None
         return found
-
-
-def is_running(activity: Activity) -> bool:
-    return not activity.verdicts and activity.work.kind != "block"
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=waits.clear)
-    os.register_at_fork(after_in_child=waits_of.clear)

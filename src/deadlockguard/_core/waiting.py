@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-from _thread import allocate_lock
+import threading
 from typing import Any
 
-from deadlockguard._core import clock, deadlocks, delivery, reporting, watchdog
-from deadlockguard._core.activity import QUIET
-from deadlockguard._core.runs import stirred
-from deadlockguard._core.runtime import mutex
-from deadlockguard._core.wait_graph import Wait, waits
+from deadlockguard._core import clock, deadlocks, reporting
+from deadlockguard._core.delivery import PATIENCE
+from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._core.timer import QUIET
+from deadlockguard._core.wait_graph import Wait
 from deadlockguard._cpython.thread_or_task import settle, settle_soon
 from deadlockguard._model.durations import NEVER
 from deadlockguard._model.incident import Incident, Party
@@ -20,12 +20,9 @@ from deadlockguard.errors import Abandoned, IncidentError
 #: This many waits that expire within this many seconds, without progress, are a stall.
 _EXPIRIES, _EXPIRY_WINDOW = 5, 30.0
 
-#: When every wait is next reviewed, due or not.
-_next_sweep = 0.0
-
 
 def block(wait: Wait) -> Any:
-    gate = allocate_lock()
+    gate = threading.Lock()
     gate.acquire()
 
     def signal() -> bool:
@@ -40,7 +37,7 @@ def block(wait: Wait) -> Any:
         _give_up(wait)
         raise
     if (incident := _nobody_will_answer(wait)) is not None:
-        concurrent.futures.wait(reporting.settle([incident]), delivery.PATIENCE)
+        concurrent.futures.wait(reporting.settle([incident]), PATIENCE)
     return _outcome(wait)
 
 
@@ -76,11 +73,11 @@ def _begin(wait: Wait) -> None:
             _review(wait, wait.began)
             deadlocks.check(wait)
         if not wait.done:
-            watchdog.wake_by(min(wait.due, wait.began + QUIET))
+            runtime.watchdog.wake_by(min(wait.due, wait.began + QUIET))
 
 
 def _give_up(wait: Wait) -> None:
-    """The strand was cancelled or interrupted, perhaps just as its wait ended."""
+    """End the wait of code that was cancelled or interrupted, perhaps just as it was granted."""
     with mutex:
         if wait.done:
             wait.undo()
@@ -89,7 +86,7 @@ def _give_up(wait: Wait) -> None:
 
 
 def _nobody_will_answer(wait: Wait) -> Incident | None:
-    """The incident of a wait outside any guarded call, where no fallback can follow."""
+    """Return the incident of a wait outside any guarded call, where no fallback can follow."""
     if not isinstance(wait.error, IncidentError):
         return None
     callers = wait.activity.lineage() if wait.activity else ()
@@ -100,7 +97,7 @@ def _outcome(wait: Wait) -> Any:
     if wait.error is not None:
         raise wait.error
     if wait.activity is not None and not wait.expired:
-        wait.activity.touch(clock.now())
+        wait.activity.timer.touch(clock.now())
     return wait.result
 
 
@@ -108,7 +105,7 @@ def _review(wait: Wait, now: float) -> None:
     wait.review(now)
     if not wait.done and now >= wait.expires:
         wait.expired = True
-        if wait.expires > wait.began:  # a wait with no time at all is only a look
+        if wait.expires > wait.began:  # A wait with no time at all is only a look.
             _count_expiry(wait, now)
         wait.expire()
 
@@ -117,10 +114,8 @@ def _count_expiry(wait: Wait, now: float) -> None:
     activity = wait.activity
     if activity is None:
         return
-    progress, earlier = activity.expiries or (activity.progress, [])
-    recent = [t for t in earlier if progress == activity.progress and now - t <= _EXPIRY_WINDOW]
-    activity.expiries = activity.progress, [*recent[-_EXPIRIES:], now]
-    if len(recent) + 1 == _EXPIRIES:
+    recent = activity.timer.count_expiry(now, _EXPIRY_WINDOW)
+    if len(recent) == _EXPIRIES:
         incident = Incident(
             "stall",
             [wait.name, wait.label],
@@ -133,41 +128,49 @@ def _count_expiry(wait: Wait, now: float) -> None:
         reporting.report(incident, activity)
 
 
-def sweep_now() -> None:
+def review_soon() -> None:
     """Have every wait reviewed, since a lock's holder may have been abandoned."""
-    global _next_sweep
-    if waits:
-        _next_sweep = 0.0
-        watchdog.wake_by(clock.now())
+    if runtime.waits:
+        runtime.part(WaitReview).next_of_all = 0.0
+        runtime.watchdog.wake_by(clock.now())
 
 
-def _review_all(now: float) -> float:
-    """End the waits that have expired or are in vain."""
-    global _next_sweep
-    sweep = not now < _next_sweep <= now + QUIET
-    if sweep:
-        _next_sweep = now + QUIET
+class WaitReview:
+    """The watchdog's duty of ending the waits that have expired or are in vain."""
+
+    #: This is when every wait is next reviewed, due or not.
+    next_of_all = 0.0
+
+    def __call__(self, now: float) -> float:
+        all_are_due = not now < self.next_of_all <= now + QUIET
+        if all_are_due:
+            self.next_of_all = now + QUIET
+        due = _hasten_expecting(now)
+        for wait in list(runtime.waits.values()):
+            if all_are_due or wait.due <= now:
+                with mutex:
+                    wait.due = wait.expires
+                    if not wait.done:
+                        _review(wait, now)
+                    if not wait.has_one_blocker:
+                        deadlocks.check(wait)  # It may have lost its last way out.
+            if not wait.done:
+                due = min(due, wait.due, self.next_of_all)
+        return due
+
+
+def _hasten_expecting(now: float) -> float:
+    """Make the waits of each run in which an activity has ended due now, and again a little later.
+
+    Without the first review, a stream of endings could put the second off for ever.
+    """
     due = NEVER
-    for run in list(stirred):
-        when = stirred.pop(run)
+    for run in list(runtime.runs_to_review):
+        when = runtime.runs_to_review.pop(run)
         with mutex:
             for alike in (run.expecting or {}).values():
                 for wait in alike:
-                    # Once now, so that a stream of endings cannot put it off, and once when due.
                     wait.due = min(wait.due, now)
         if when > now:
-            due = min(due, stirred.setdefault(run, when))
-    for wait in list(waits.values()):
-        if sweep or wait.due <= now:
-            with mutex:
-                wait.due = wait.expires
-                if not wait.done:
-                    _review(wait, now)
-                if not wait.has_one_blocker:
-                    deadlocks.check(wait)  # it may have lost its last way out
-        if not wait.done:
-            due = min(due, wait.due, _next_sweep)
+            due = min(due, runtime.runs_to_review.setdefault(run, when))
     return due
-
-
-watchdog.duties.append(_review_all)

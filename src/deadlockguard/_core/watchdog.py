@@ -1,102 +1,97 @@
-"""The one thread that keeps time.
+"""The one thread that keeps time. `_api/wiring.py` lists what it does.
 
-No call sets a timer. It only makes sure that the watchdog will be awake by a certain time, which
-is one comparison unless it is the earliest. The thread runs our own code and nothing else.
+Guarantees:
+- It runs our own code and nothing else, so nothing that it watches can hold it up.
+- No call sets a timer. A call only makes sure that the watchdog will be awake by a certain time,
+  which is one comparison unless that time is the earliest.
+- It sleeps while nothing is due, and it starts only when something first is.
 """
 
+from __future__ import annotations
+
 import logging
-import os
+import queue
 import threading
 import time
-from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
-from deadlockguard._core import clock, delivery
-from deadlockguard._core.runtime import mutex
+from deadlockguard._core import clock
+from deadlockguard._core.delivery import Delivery
 from deadlockguard._model.durations import NEVER
 
-#: Guards the wait-for graph and every stop. No user code runs under it. It is reentrant because
-#: the garbage collector may close a generator, and so release a lock, at any point.
+#: A duty does what is due at the time given, and returns when it is next needed.
+Duty = Callable[[float], float]
 
-
-#: Each duty does what is due at the time given, and returns when it is next needed.
-duties: list[Callable[[float], float]] = []
-
-#: Rest for this many times as long as a round took, so that watching never crowds out working.
+#: It rests this many times as long as a round took, so that watching never crowds out working.
 _REST = 4
 _LONGEST_REST = 0.1
 _NAME = "deadlockguard-watchdog"
 
-_due = NEVER
-_bell: SimpleQueue[None] | None = None
-_one_round = threading.Lock()
 
+class Watchdog:
+    def __init__(self, mutex: AbstractContextManager[bool], delivery: Delivery) -> None:
+        self._mutex, self._delivery = mutex, delivery
+        self.duties: Sequence[Duty] = ()
+        self.forget()
 
-def wake_by(when: float) -> None:
-    """Make sure that the duties run no later than `when`."""
-    global _due, _bell
-    if when >= _due:
-        return
-    with mutex:
-        if _bell is None:
-            bell: SimpleQueue[None] = SimpleQueue()
-            try:
-                threading.Thread(target=_watch, args=(bell,), name=_NAME, daemon=True).start()
-            except RuntimeError:
-                if is_exiting():
-                    return
+    def forget(self) -> None:
+        self.due = NEVER
+        self._bell: queue.SimpleQueue[None] | None = None
+        self._one_round = threading.Lock()
+
+    def wake_by(self, when: float) -> None:
+        """Make sure that the duties run no later than `when`."""
+        if when >= self.due:
+            return
+        with self._mutex:
+            if bell := self._bell or self._start():
+                self.due = min(self.due, when)
+                bell.put(None)
+
+    def _start(self) -> queue.SimpleQueue[None] | None:
+        # The queue's class is looked up only now, because gevent may have replaced it.
+        self._bell = queue.SimpleQueue()
+        try:
+            threading.Thread(
+                target=self._watch, args=(self._bell,), name=_NAME, daemon=True
+            ).start()
+        except RuntimeError:
+            self._bell = None
+            if not is_exiting():
                 raise
-            _bell = bell
-        _due = min(_due, when)
-        _bell.put(None)
+        return self._bell
+
+    def is_current_thread(self) -> bool:
+        return threading.current_thread().name == _NAME
+
+    def do_round(self) -> None:
+        """Run every duty once."""
+        with self._one_round:
+            with self._mutex:
+                self.due = NEVER  # Whatever starts from here on wakes the watchdog itself.
+            for duty in self.duties:
+                try:
+                    self.wake_by(duty(clock.now()))
+                except Exception as error:  # One bad round must not end every deadline.
+                    self._delivery.log(logging.ERROR, "The watchdog failed in a round.", error)
+                    self.wake_by(clock.now() + 1)
+
+    def _watch(self, bell: queue.SimpleQueue[None]) -> None:
+        self.do_round()  # Some duties have something to start.
+        while True:
+            left = self.due - clock.now()
+            if left > 0:
+                try:
+                    bell.get(timeout=None if left == NEVER else min(left, 3600))
+                except queue.Empty:
+                    continue
+            else:
+                began = time.thread_time()
+                self.do_round()
+                time.sleep(min((time.thread_time() - began) * _REST, _LONGEST_REST))
 
 
 def is_exiting() -> bool:
     """From then on Python 3.12 starts no thread, which must not fail a call in an exit handler."""
     return not threading.main_thread().is_alive()
-
-
-def must_not_wait() -> bool:
-    """Whether this is the watchdog or holds the mutex, as code that the collector runs may."""
-    return threading.current_thread().name == _NAME or mutex._is_owned()  # type: ignore[attr-defined]
-
-
-def do_round() -> None:
-    """Run every duty once."""
-    global _due
-    with _one_round:
-        with mutex:
-            _due = NEVER  # whatever starts from here on rings for itself
-        for duty in duties:
-            try:
-                wake_by(duty(clock.now()))
-            except Exception as error:  # one bad round must not end every deadline in the process
-                delivery.log(logging.ERROR, "The watchdog failed in a round.", error)
-                wake_by(clock.now() + 1)
-
-
-def _watch(bell: SimpleQueue[None]) -> None:
-    do_round()  # some duties have something to start
-    while True:
-        left = _due - clock.now()
-        if left > 0:
-            try:
-                bell.get(timeout=None if left == NEVER else min(left, 3600))
-            except Empty:
-                continue
-        else:
-            began = time.thread_time()
-            do_round()
-            time.sleep(min((time.thread_time() - began) * _REST, _LONGEST_REST))
-
-
-def _restart_in_child() -> None:
-    global _due, _bell, _one_round
-    _due, _bell, _one_round = NEVER, None, threading.Lock()
-    mutex.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=mutex.acquire, after_in_parent=mutex.release, after_in_child=_restart_in_child
-    )

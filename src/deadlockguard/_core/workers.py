@@ -1,79 +1,87 @@
-"""Daemon threads on which sync calls run, so that a caller can leave a blocked one behind.
+"""Reusable threads on which sync calls run, so that a caller can leave a blocked one behind.
 
-There is no queue: a call takes an idle worker or starts a new one, and never waits behind others.
+Guarantees:
+- A job never waits behind another: it takes an idle worker or starts a new one. The bound on live
+  work is that of the callers, each of which keeps its own thread while it waits.
+- A worker never holds up the exit, but a thread that its job starts does, as it would unguarded.
+- A worker that is left behind counts as stuck until its job returns, and then it ends.
 """
 
 from __future__ import annotations
 
-import os
+import queue
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 
-from deadlockguard.errors import GuardError
-
-#: Past this many threads that were left behind and are still blocked, sync work is refused.
+#: With this many threads still blocked in abandoned calls, work with a deadline is refused.
 MOST_STUCK = 2000
 _IDLE_SECONDS = 5.0
 
-_idle: list[Worker] = []
-_stuck: set[Worker] = set()
 
-
-def stuck_threads() -> int:
-    """How many threads are still running a call that was abandoned. Python cannot kill them."""
-    return len(_stuck)
-
-
-class Worker:
-    """Belongs to one activity from `take` until `release` or `leave_behind`."""
-
+class Workers:
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self.submit = self._jobs.put
-        threading.Thread(target=self._serve, name="deadlockguard-worker", daemon=True).start()
+        self.idle: list[Worker] = []
+        self.stuck: set[Worker] = set()
 
-    @staticmethod
-    def take() -> Worker:
-        if len(_stuck) >= MOST_STUCK:
-            raise GuardError(
-                f"{len(_stuck)} threads are still blocked in calls that were abandoned, so no more "
-                "sync work is taken on. Give those calls timeouts of their own, or restart."
-            )
-        return Worker.idle_or_new()
-
-    @staticmethod
-    def idle_or_new() -> Worker:
+    def take(self) -> Worker:
+        """Return a worker that is the caller's until it calls `release` or `leave_behind`."""
         try:
-            return _idle.pop()
+            return self.idle.pop()
         except IndexError:
-            return Worker()
+            return Worker(self)
+
+    def start(self, job: Callable[[], object]) -> None:
+        """Run one job in the background. It must not raise."""
+        worker = self.take()
+        worker.submit(job)
+        worker.submit(worker.release)
+
+    def are_exhausted(self) -> bool:
+        return len(self.stuck) >= MOST_STUCK
+
+    def forget(self) -> None:
+        self.idle.clear()
+        self.stuck.clear()
+
+
+class Worker(threading.Thread):
+    def __init__(self, pool: Workers) -> None:
+        super().__init__(name="deadlockguard-worker", daemon=True)
+        self._pool = pool
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        #: A new thread is a daemon if the one that starts it says so. A job's caller sets this.
+        self.acts_as_daemon = True
+        self.start()
+
+    @property
+    def daemon(self) -> bool:  # type: ignore[override]
+        return self.acts_as_daemon
+
+    def submit(self, job: Callable[[], object]) -> None:
+        self._jobs.put(job)
 
     def release(self) -> None:
-        _stuck.discard(self)
-        _idle.append(self)
+        self.acts_as_daemon = True
+        self._pool.idle.append(self)
 
     def leave_behind(self) -> None:
-        """Count it as stuck until the jobs that it has now are done."""
-        _stuck.add(self)
-        self.submit(self.release)
+        self._pool.stuck.add(self)
+        self._jobs.put(None)
 
-    def _serve(self) -> None:
-        while True:
+    def run(self) -> None:
+        while self._run_next():
+            pass
+        self._pool.stuck.discard(self)
+
+    def _run_next(self) -> bool:
+        try:
+            job = self._jobs.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
             try:
-                self._jobs.get(timeout=_IDLE_SECONDS)()
-            except Empty:
-                try:
-                    _idle.remove(self)
-                except ValueError:
-                    continue  # it is in use
-                return
-
-
-def _forget_in_child() -> None:
-    _idle.clear()
-    _stuck.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)
+                self._pool.idle.remove(self)
+            except ValueError:
+                return True  # A caller has just taken it.
+            return False
+        if job is not None:
+            job()
+        return job is not None

@@ -4,64 +4,36 @@ from __future__ import annotations
 
 import asyncio
 import gc
-import linecache
 import os
-import re
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import groupby
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from deadlockguard._cpython import collector
 from deadlockguard._cpython.thread_or_task import ThreadOrTask
 
-if TYPE_CHECKING:
-    from deadlockguard._core.activity import Activity
-
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DEMO = os.path.join(_OURS, "demo")  # plays the user's part
+_DEMO = os.path.join(_OURS, "demo")  # The demo plays the user's part.
+_STANDARD = os.path.dirname(os.__file__) + os.sep
 _DEEPEST = 12
 
-# What a frame of the standard library says of the call that it is part of, by its file.
-_BLOCKED_IN = {
-    "socket.py": "a socket read",
-    "ssl.py": "a socket read",
-    "streams.py": "a socket read",
-    "subprocess.py": "a subprocess",
-    "queue.py": "a queue",
-    "queues.py": "a queue",
-    "_base.py": "a future",
-    "threads.py": "a call on another thread",
-    "threading.py": "a wait for another thread",
-    "locks.py": "a wait for another task",
-}
-#: What `blocked_in` says of a call that only another thread or task of the program can end.
-WAITS_FOR_OTHERS = ("a queue", "a lock", "a wait for another thread", "a wait for another task")
-# A call into C leaves no frame, so only the line that made it can tell.
-_BLOCKED_AT = {
-    r"\.(recv|recv_into|recvfrom|sock_recv)\(": "a socket read",
-    r"\bsleep\(": "a sleep",
-    r"\.acquire\(": "a lock",
-    r"(?<![\w.])input\(": "a prompt",
-}
-#: These name what they wrap to the garbage collector alone.
+#: Only the garbage collector can see what these awaitables wrap.
 _OPAQUE = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
 _DEBUGGER_PROMPTS = {"interaction": "pdb", "do_wait_suspend": "pydevd"}
 
-#: The code that calls an activity's function, and so marks where its frames begin.
-ENTRANCES: set[object] = set()
-
 
 def innermost_frames() -> dict[int, FrameType]:
-    with collector.paused():  # a collection in here can freeze the whole process
+    with collector.paused():  # A collection in here can freeze the whole process.
         return sys._current_frames()
 
 
 def thread_frames(frame: FrameType | None) -> list[FrameType]:
     """From the thread's start to `frame`."""
     frames = []
-    with collector.paused():  # or the frame's own thread could run on, and free it
+    with collector.paused():  # Otherwise the frame's own thread could run on, and free it.
         while frame is not None:
             frames.append(frame)
             frame = frame.f_back
@@ -85,13 +57,13 @@ def task_frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
             yield frame
 
 
-def frames_of(strand: ThreadOrTask, thread: int = 0) -> list[FrameType]:
+def frames_of(runs_on: ThreadOrTask, thread: int = 0) -> list[FrameType]:
     """Outermost first. A task that is running has its frames on `thread`."""
-    if isinstance(strand, int):
-        return thread_frames(innermost_frames().get(strand))
-    if asyncio.current_task(strand.get_loop()) is strand:
+    if isinstance(runs_on, int):
+        return thread_frames(innermost_frames().get(runs_on))
+    if asyncio.current_task(runs_on.get_loop()) is runs_on:
         return thread_frames(innermost_frames().get(thread))
-    return list(task_frames(strand))
+    return list(task_frames(runs_on))
 
 
 @lru_cache(maxsize=4096)
@@ -101,7 +73,7 @@ def origin(filename: str) -> str:
         return "ours"
     if "site-packages" in filename or "dist-packages" in filename:
         return "user" if filename.startswith(_DEMO) else "library"
-    standard = filename.startswith((os.path.dirname(linecache.__file__) + os.sep, "<frozen"))
+    standard = filename.startswith((_STANDARD, "<frozen"))
     return "standard" if standard else "user"
 
 
@@ -110,9 +82,9 @@ def is_theirs(code: CodeType) -> bool:
     return origin(code.co_filename) in ("user", "library")
 
 
-def site(frame: FrameType) -> str:
+def site(frame: FrameType, line: int | None = None) -> str:
     code = frame.f_code
-    return f"{os.path.basename(code.co_filename)}:{frame.f_lineno} in {code.co_name}"
+    return f"{os.path.basename(code.co_filename)}:{line or frame.f_lineno} in {code.co_name}"
 
 
 def calling_site() -> str | None:
@@ -132,38 +104,40 @@ def best_site(frames: list[FrameType]) -> str | None:
     return None
 
 
-def frames_in(activity: Activity) -> list[FrameType]:
-    """The frames of an activity's own code, down to any guarded call that it has made."""
-    frames = frames_of(activity.runs_on, activity.thread)
-    starts = [i + 1 for i, frame in enumerate(frames) if frame.f_code in ENTRANCES]
-    bounds = [0, *starts, len(frames)]
-    index = max(len(starts) - activity.calls_below(), 0)
-    own = frames[bounds[index] : bounds[index + 1]]
-    return [frame for frame in own if origin(frame.f_code.co_filename) != "ours"]
+def user_site(frames: list[FrameType]) -> str | None:
+    """Return the innermost line that the user wrote."""
+    users = [frame for frame in frames if origin(frame.f_code.co_filename) == "user"]
+    return site(users[-1]) if users else None
 
 
-def site_of(activity: Activity) -> str | None:
-    """Where the user's code has got to. A line of a framework's would say nothing of a caller."""
-    return best_site([f for f in frames_in(activity) if origin(f.f_code.co_filename) == "user"])
+def module_of(frame: FrameType) -> str:
+    name = frame.f_globals.get("__name__")
+    return name if isinstance(name, str) else ""
 
 
 def trace(frames: list[FrameType]) -> list[str]:
-    """From whatever called the user's code on. What leads up to that is a framework's plumbing."""
-    users = (i for i, frame in enumerate(frames) if origin(frame.f_code.co_filename) == "user")
-    return [site(frame) for frame in frames[max(next(users, 0) - 1, 0) :][-_DEEPEST:]]
+    """Describe a stack from the user's first line on, with each stretch of library frames folded.
+
+    The innermost frame is always shown, because that is where the call is blocked.
+    """
+    frames = [frame for frame in frames if origin(frame.f_code.co_filename) != "ours"]
+    lines: list[str] = []
+    for is_users, group in groupby(frames, lambda f: origin(f.f_code.co_filename) == "user"):
+        stretch = list(group)
+        if is_users:
+            lines += map(site, stretch)
+        elif stretch[-1] is frames[-1]:
+            lines += [*_folded(stretch[:-1]), site(stretch[-1])]
+        elif lines:
+            lines += _folded(stretch)
+    return lines[-_DEEPEST:]
 
 
-def blocked_in(frames: list[FrameType]) -> str | None:
-    """What the innermost frames are waiting in: "a socket read", "a queue"."""
-    calls = list(frames)
-    blocked = None
-    while calls and origin(calls[-1].f_code.co_filename) == "standard":
-        # The outermost one is the call that was made. A queue, say, waits on a condition inside.
-        blocked = _BLOCKED_IN.get(os.path.basename(calls.pop().f_code.co_filename), blocked)
-    if blocked or not calls:
-        return blocked
-    line = linecache.getline(calls[-1].f_code.co_filename, calls[-1].f_lineno or 0)
-    return next((what for call, what in _BLOCKED_AT.items() if re.search(call, line)), None)
+def _folded(frames: list[FrameType]) -> list[str]:
+    if len(frames) < 2:
+        return list(map(site, frames))
+    packages = dict.fromkeys(module_of(frame).partition(".")[0] for frame in frames)
+    return [f"({len(frames)} frames in {', '.join(filter(None, packages))})"]
 
 
 def debugger_is_stopped() -> bool:

@@ -1,27 +1,30 @@
-"""A strand is a thread or an asyncio task: the thing that runs code, and that blocks."""
+"""Code runs, and blocks, either on a thread or in an asyncio task. This names either one."""
 
 import asyncio
 import threading
 from asyncio import _get_running_loop, current_task
-from threading import get_ident
 from typing import Any, TypeAlias
 
+#: A thread is given by its ident.
 ThreadOrTask: TypeAlias = "int | asyncio.Task[Any]"
+
+running_loop = _get_running_loop
 
 
 def current_thread_or_task() -> ThreadOrTask:
+    # `get_ident` is looked up each time, because gevent may replace it after we are imported.
     loop = _get_running_loop()
-    return get_ident() if loop is None else current_task(loop) or get_ident()
+    return threading.get_ident() if loop is None else current_task(loop) or threading.get_ident()
 
 
 def settle(future: asyncio.Future[Any], result: object = None) -> None:
-    """On its own loop: give a future its result, unless its waiter has gone."""
+    """Give a future its result, unless its waiter has gone. Call this on the future's loop."""
     if not future.done():
         future.set_result(result)
 
 
 def settle_soon(future: asyncio.Future[Any], result: object = None) -> bool:
-    """The same from any thread. False if the loop has closed."""
+    """Do the same from any thread. Return False if the loop has closed."""
     try:
         future.get_loop().call_soon_threadsafe(settle, future, result)
     except RuntimeError:
@@ -29,10 +32,10 @@ def settle_soon(future: asyncio.Future[Any], result: object = None) -> bool:
     return True
 
 
-def name_of(strand: ThreadOrTask) -> str:
-    """What to call code that runs outside any activity."""
-    if not isinstance(strand, int):
-        return strand.get_name()
-    if strand == get_ident():
+def name_of(runs_on: ThreadOrTask) -> str:
+    """Return what reports call code that runs outside any activity."""
+    if not isinstance(runs_on, int):
+        return runs_on.get_name()
+    if runs_on == threading.get_ident():
         return threading.current_thread().name
-    return next((t.name for t in threading.enumerate() if t.ident == strand), f"thread {strand}")
+    return next((t.name for t in threading.enumerate() if t.ident == runs_on), f"thread {runs_on}")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from deadlockguard._core import delivery
+from deadlockguard._core.runtime import runtime
 from deadlockguard._loops import embeddings, stamps
 from deadlockguard._loops.circling import Circling
 from deadlockguard._loops.embeddings import Embed, Model
@@ -178,7 +178,9 @@ class _Listener:
             other.vector = other.vector or embed(other.opening)
         except Exception as error:
             self._has_model = False
-            delivery.log(logging.WARNING, "Embedding failed, so only words are compared.", error)
+            runtime.delivery.log(
+                logging.WARNING, "Embedding failed, so only words are compared.", error
+            )
             return None
         return embeddings.cosine(one.vector, other.vector)
 

@@ -1,11 +1,8 @@
 """Tells which framework an object is from, without importing any."""
 
-import importlib
 import sys
-from collections.abc import Callable
-from functools import cache
 from types import FrameType
-from typing import Literal, cast
+from typing import Literal
 
 
 def framework_of(obj: object) -> Literal["langgraph", "crewai"] | None:
@@ -26,13 +23,3 @@ def called_as_tool() -> bool:
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "") if frame else ""
     return bool(module.startswith(("langchain_core.tools.", "crewai.tools.")))
-
-
-@cache
-def crewai_listener() -> Callable[[], None]:
-    """Call it as a run opens, and the run will see the crews that its code kicks off."""
-    try:
-        adapter = importlib.import_module("deadlockguard.crewai._handlers")
-    except Exception:  # an unsupported CrewAI fails `guard(crew)`, and no other run
-        return lambda: None
-    return cast(Callable[[], None], adapter.listen)

@@ -80,9 +80,13 @@ class Incident:
     labels: dict[str, Any] = field(default_factory=dict)
     #: In observe mode, what would have been done.
     would_have: Action | None = None
+    #: This is the user's line at which its error was caught, so that the run went on.
+    caught_at: str | None = None
 
     #: A stopped loop's latest result, for its fallback. It is no field, so it is never stored.
     latest = cast(Any, None)
+    #: This is its error, until it is known where that ended. It is no field either.
+    error = cast("BaseException | None", None)
 
     @property
     def action(self) -> Action:
@@ -108,6 +112,9 @@ class Incident:
         given["parties"] = [Party(**party) for party in data.get("parties", ())]
         given["steps"] = [Step(**step) for step in data.get("steps", ())]
         return cls(**given)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "error"}
 
     def __str__(self) -> str:
         return wording.report(self)

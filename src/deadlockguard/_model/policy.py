@@ -6,11 +6,12 @@ import enum
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Final, Literal, TypedDict, get_args
-
-from typing_extensions import Unpack
+from typing import TYPE_CHECKING, Any, Final, Literal, TypedDict, get_args
 
 from deadlockguard._model.durations import Duration, Limit, limit, seconds
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Marker(enum.Enum):
@@ -47,7 +48,15 @@ class Person:
         vars(self).update(name=name, needs=names, default=default)
 
 
-class PolicyFields(TypedDict, total=False):
+class BudgetFields(TypedDict, total=False):
+    max_model_calls: int | None
+    max_tokens: int | None
+    max_cost: float | None
+    prices: Mapping[str, Any] | None
+    wrap_up: bool
+
+
+class PolicyFields(BudgetFields, total=False):
     timeout: Limit | None
     model_timeout: Limit | None
     tool_timeout: Limit | None
@@ -58,11 +67,6 @@ class PolicyFields(TypedDict, total=False):
     retries: int
     max_repeats: int | None
     correct: bool
-    wrap_up: bool
-    max_model_calls: int | None
-    max_tokens: int | None
-    max_cost: float | None
-    prices: Mapping[str, Any] | None
     mode: Mode
     in_place: bool
     person: Person

@@ -21,8 +21,18 @@ _OUTCOMES = {
     "corrected": "The agents were told to refocus.",
     "serialized": "Activities now run one at a time.",
     "handed_over": "The work was handed to a person.",
-    "observed": "Nothing was done, because the mode is observe.",
+    "observed": "Observed only: nothing was done.",
 }
+_WOULD_HAVE = {
+    "raised": "stopped, and the error raised",
+    "retried": "stopped and started afresh",
+    "fallback": "stopped, and its fallback run",
+    "skipped": "stopped and skipped",
+    "default": "given its default",
+    "corrected": "told that it is looping",
+}
+#: The log's own format, or the chain, already gives these labels.
+_UNSHOWN = ("host", "pid", "graph", "run_id")
 
 
 def seconds(duration: float) -> str:
@@ -44,10 +54,23 @@ def for_model(name: str, incident: Incident) -> str:
 
 
 def report(incident: Incident) -> str:
-    lines = [*_party_lines(incident.parties), _outcome(incident)]
+    return _text(headline(incident), incident, [_outcome(incident)])
+
+
+def notice(title: str, incident: Incident) -> str:
+    """Return a log line about a wait, with the diagnosis that an incident would have."""
+    return _text(
+        printable(f"{title}: {' → '.join(incident.chain)}, {incident.detail}"), incident, []
+    )
+
+
+def _text(first_line: str, incident: Incident, outcome: list[str]) -> str:
+    shown = [f"{name} {value}" for name, value in incident.labels.items() if name not in _UNSHOWN]
+    labels = printable(f"   ({', '.join(shown)})") if shown else ""
+    lines = [*_party_lines(incident.parties), *outcome]
     if incident.fix:
         lines.append(f"Fix: {incident.fix}")
-    return "\n  ".join([headline(incident), *map(printable, lines)])
+    return "\n  ".join([first_line + labels, *map(printable, lines)])
 
 
 def _party_lines(parties: list[Party]) -> list[str]:
@@ -79,6 +102,10 @@ def _outcome(incident: Incident) -> str:
     outcome = " ".join(_OUTCOMES[action] for action in dict.fromkeys(actions or [incident.action]))
     if actions[-2:] == ["fallback", "raised"]:
         outcome = "A fallback ran, and the error was raised."
+    if would := incident.would_have:
+        outcome += f" It would have been {_WOULD_HAVE.get(would, would)}."
+    if incident.caught_at:
+        outcome = f"Its error was caught at {incident.caught_at}, and the run went on without it."
     if incident.victim is None:
         return outcome
     reason = f" ({incident.reason})" if incident.reason else ""

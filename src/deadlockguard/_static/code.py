@@ -6,8 +6,8 @@ import os
 from functools import partial
 from types import CodeType, FunctionType
 
-from deadlockguard._api.endpoint import endpoint_of
 from deadlockguard._core.orchestrator import RoundRobin
+from deadlockguard._core.work import endpoint_of
 from deadlockguard._cpython.bytecode import names_in
 from deadlockguard._model.topology import Place
 

@@ -14,23 +14,29 @@ import sys
 import threading
 
 from deadlockguard._core.activity import check_fence
+from deadlockguard._core.runtime import runtime
 
 _MOMENT = 0.05
 
-_turn = threading.Lock()
+
+class _Console:
+    def __init__(self) -> None:
+        #: One question is asked at a time.
+        self.turn = threading.Lock()
 
 
 def read_line(prompt: str = "") -> str:
     """Like `input`, but it unwinds, having read nothing, when its activity is stopped."""
     if not _needs_polling():
         return input(prompt) if prompt else input()
-    while not _turn.acquire(timeout=_MOMENT):
+    turn = runtime.part(_Console).turn
+    while not turn.acquire(timeout=_MOMENT):
         check_fence()
     try:
         print(prompt, end="", flush=True)
         return _poll()
     finally:
-        _turn.release()
+        turn.release()
 
 
 def _needs_polling() -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from deadlockguard._core.delivery import logger
-from deadlockguard._core.runtime import mutex
+from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._cpython import stacks
 from deadlockguard._model.text import printable
 
@@ -16,9 +16,12 @@ if TYPE_CHECKING:
 #: Bounds both the locks remembered under one lock and the search through them.
 _MOST = 256
 
-#: For each lock, those that were taken while it was held, and where that first happened.
-_taken_under: WeakKeyDictionary[Semaphore, WeakKeyDictionary[Semaphore, str | None]]
-_taken_under = WeakKeyDictionary()
+
+class _TakenUnder(WeakKeyDictionary["Semaphore", "WeakKeyDictionary[Semaphore, str | None]"]):
+    """For each lock, those that were taken while it was held, and where that first happened."""
+
+
+_taken_under = runtime.part(_TakenUnder)
 
 
 def note(outer: Semaphore, inner: Semaphore) -> None:
@@ -32,7 +35,7 @@ def note(outer: Semaphore, inner: Semaphore) -> None:
             return
         known[inner] = site
         earlier = _site_of_order(inner, outer)
-    if earlier is not None:
+    if earlier is not None and runtime.mode() != "off":
         message = (
             f"Lock order: {inner.name} was taken after {outer.name} at {site}, and before it at "
             f"{earlier}. If both happen at once they will deadlock: use one order everywhere."

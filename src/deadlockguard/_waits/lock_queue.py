@@ -8,17 +8,24 @@ from typing import TYPE_CHECKING
 
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.deadlock_rules import inherited_priority, rank
+from deadlockguard._core.runtime import runtime
 from deadlockguard._core.wait_graph import Wait
 from deadlockguard._cpython.thread_or_task import ThreadOrTask
 
 if TYPE_CHECKING:
     from deadlockguard._waits.locks import Semaphore
 
-#: The locks that each strand holds, in the order that it took them.
-held: dict[ThreadOrTask, list[Semaphore]] = {}
 
-#: The waiters whose priority is not the default. Without any, none can inherit.
-_ranked: set[Wait] = set()
+class _Held(dict[ThreadOrTask, "list[Semaphore]"]):
+    """The locks that each thread or task holds, in the order that it took them."""
+
+
+class _Ranked(set[Wait]):
+    """The waiters whose priority is not the default. Without any, none can inherit."""
+
+
+held = runtime.part(_Held)
+_ranked = runtime.part(_Ranked)
 
 
 class Queue:
@@ -64,21 +71,21 @@ def priority_of(wait: Wait) -> int:
     return inherited_priority(wait, lambda w: w.priority, lambda w: behind(w.runs_on, w.activity))
 
 
-def behind(strand: ThreadOrTask, activity: Activity | None) -> Iterable[Wait]:
+def behind(runs_on: ThreadOrTask, activity: Activity | None) -> Iterable[Wait]:
     """The strongest waiters for each lock that this owner keeps."""
-    return (wait for lock in _kept(strand, activity) for wait in lock.queue.contenders())
+    return (wait for lock in _kept(runs_on, activity) for wait in lock.queue.contenders())
 
 
 def holdings(activity: Activity) -> list[Semaphore]:
-    """The locks that an activity took on its own strand and still holds."""
+    """The locks that an activity took on its own thread or task and still holds."""
     mine = activity.runs_on, activity
     return [lock for lock in held.get(activity.runs_on, [])[:] if mine in lock.holders]
 
 
-def _kept(strand: ThreadOrTask, activity: Activity | None) -> list[Semaphore]:
+def _kept(runs_on: ThreadOrTask, activity: Activity | None) -> list[Semaphore]:
     """What stays locked until this owner goes on: its own locks and its callers'."""
-    locks = held.get(strand, [])[:]
+    locks = held.get(runs_on, [])[:]
     for caller in activity.lineage() if activity else ():
-        if caller.runs_on != strand and caller.runs_on in held:
+        if caller.runs_on != runs_on and caller.runs_on in held:
             locks += holdings(caller)
     return locks

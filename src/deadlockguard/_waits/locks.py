@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, cast
 from typing_extensions import Self
 
 from deadlockguard._core import chains, clock, reporting
-from deadlockguard._core.activity import active
+from deadlockguard._core.activity import active, check_fence
 from deadlockguard._core.deadlock_rules import FREE, Need
-from deadlockguard._core.runtime import mutex
+from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.wait_graph import Owner, Vertex, View, Wait, who
 from deadlockguard._core.waiting import ablock, block
 from deadlockguard._cpython.thread_or_task import ThreadOrTask, current_thread_or_task
@@ -27,14 +27,13 @@ from deadlockguard._waits import lock_order
 from deadlockguard._waits.lock_queue import Queue, held
 from deadlockguard._waits.plain import (
     attempts,
-    looks,  # noqa: F401 (a watchdog duty)
 )
-from deadlockguard.errors import Abandoned, StallError
+from deadlockguard.errors import StallError
 
 #: Seconds for which a waiter may be kept by a lower priority before that is an incident.
 INVERSION = 5.0
 
-#: Owns the permits that any thread may give back, which therefore prove no deadlock.
+#: This owns the permits that any thread may give back, which therefore prove no deadlock.
 _ANYONE: Owner = (0, None)
 
 
@@ -46,9 +45,7 @@ class Semaphore:
 
     def __new__(cls, *args: Any, shared: bool = False, **kwargs: Any) -> Self:
         if shared and cls in (Lock, Semaphore):
-            from deadlockguard.redis import SharedLock, SharedSemaphore
-
-            return cast(Self, object.__new__(SharedLock if cls is Lock else SharedSemaphore))
+            return cast(Self, object.__new__(runtime.hooks.shared_lock_class(cls.__name__)))
         return object.__new__(cls)
 
     def __init__(self, name: str, permits: int = 1, *, shared: bool = False) -> None:
@@ -104,17 +101,17 @@ class Semaphore:
     def _try(self) -> bool:
         activity = active.get()
         if activity is not None and activity.fenced:
-            raise Abandoned
+            check_fence()
         try:
             self._free.pop()
         except IndexError:
             return False
-        strand = current_thread_or_task()
-        self.holders.append((strand, activity))
-        if strand in held:
-            self._note_held(strand)
+        runs_on = current_thread_or_task()
+        self.holders.append((runs_on, activity))
+        if runs_on in held:
+            self._note_held(runs_on)
         else:
-            held[strand] = [self]
+            held[runs_on] = [self]
         return True
 
     def _granted(self, granted: bool | None) -> bool:
@@ -122,8 +119,8 @@ class Semaphore:
             self._note_held(current_thread_or_task())
         return bool(granted)
 
-    def _note_held(self, strand: ThreadOrTask) -> None:
-        mine = held.setdefault(strand, [])
+    def _note_held(self, runs_on: ThreadOrTask) -> None:
+        mine = held.setdefault(runs_on, [])
         mine.append(self)
         for outer in mine[-2:-1]:
             if outer.permits == self.permits == 1:
@@ -159,13 +156,13 @@ class Semaphore:
             if not mine:
                 held.pop(holder[0], None)
 
-    def _likeliest_holder(self, strand: ThreadOrTask, activity: Any) -> Owner:
+    def _likeliest_holder(self, runs_on: ThreadOrTask, activity: Any) -> Owner:
         """Drop a hold that ends away from where it began, as in a generator that changed thread."""
         with mutex:
             holders = list(self.holders)
             if not holders:
                 raise RuntimeError(f"{self.name} was released while it was not held.") from None
-            holder = max(holders, key=lambda h: (h[1] is activity, h[0] == strand))
+            holder = max(holders, key=lambda h: (h[1] is activity, h[0] == runs_on))
             self.holders.remove(holder)
             return holder
 
@@ -233,7 +230,7 @@ class LockWait(Wait):
             return FREE
         if len(holders) > 1:
             now = clock.now()
-            holders = [h for h in holders if h[1] is None or h[1].lost > now]
+            holders = [h for h in holders if h[1] is None or h[1].lost_at > now]
         return True, holders
 
     def review(self, now: float) -> None:
@@ -281,4 +278,4 @@ class LockWait(Wait):
 
 
 def _is_lost(holder: Owner, now: float) -> bool:
-    return holder[1] is not None and holder[1].lost <= now
+    return holder[1] is not None and holder[1].lost_at <= now

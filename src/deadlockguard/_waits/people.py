@@ -8,12 +8,13 @@ from contextvars import copy_context
 from typing import Any
 
 from deadlockguard._core import clock, reporting
-from deadlockguard._core.activity import Activity, current
+from deadlockguard._core.activity import Activity, current, here
 from deadlockguard._core.deadlock_rules import Need
-from deadlockguard._core.runtime import mutex
+from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.wait_graph import Gate, Vertex, View
 from deadlockguard._core.waiting import ablock, block
 from deadlockguard._core.workers import Worker
+from deadlockguard._model.durations import NEVER
 from deadlockguard._model.incident import Incident, Party, Step
 from deadlockguard._model.policy import DEFAULT, UNSET, Policy
 from deadlockguard._waits import producers, values
@@ -27,8 +28,9 @@ def ask(question: Question) -> Any:
     """Return the person's answer, or their default, or raise, as the current policy says."""
     policy = policy_here()
     with clocks_stopped():
-        if policy.human_timeout is None and not policy.person.needs:
-            return question(lambda: True)
+        if (policy.human_timeout is None and not policy.person.needs) or here().observes:
+            with _observed(policy):
+                return question(lambda: True)
         return block(_PersonWait(policy, question))
 
 
@@ -36,6 +38,18 @@ async def aask(question: Question) -> Any:
     """`ask`, from async code. The question is still sync, and runs on a worker."""
     with clocks_stopped():
         return await ablock(_PersonWait(policy_here(), question))
+
+
+@contextmanager
+def _observed(policy: Policy) -> Iterator[None]:
+    """Report afterwards, in observe mode, that the person took longer than `human_timeout`."""
+    began = clock.now()
+    try:
+        yield
+    finally:
+        waited = clock.now() - began
+        if policy.human_timeout is not None and waited > policy.human_timeout:
+            unanswered(here().name, policy, waited, here())
 
 
 def policy_here() -> Policy:
@@ -51,12 +65,12 @@ def clocks_stopped() -> Iterator[None]:
     activity = current()
     callers = list(activity.lineage()) if activity else []
     for caller in callers:
-        caller.pause()
+        caller.timer.pause()
     try:
         yield
     finally:
         for caller in callers:
-            caller.resume()
+            caller.timer.resume()
 
 
 def unanswered(
@@ -80,6 +94,9 @@ def unanswered(
         steps=[Step("default" if has_default else "stopped")],
         time_to_detect=waited,
     )
+    if activity is not None and activity.observes:
+        reporting.observe(incident, activity)
+        return incident
     reporting.record(incident, activity)
     if has_default:
         _default_used(incident, activity)
@@ -105,7 +122,7 @@ class _PersonWait(values.RunWait):
 
     def review(self, now: float) -> None:
         if self._worker is None:
-            self._worker = Worker.take()
+            self._worker = runtime.workers.take()
             self._worker.submit(lambda: self._context.run(self._put_question))
 
     def _put_question(self) -> None:
@@ -138,7 +155,10 @@ class _PersonWait(values.RunWait):
     def expire(self) -> None:
         waited = clock.now() - self.began
         incident = unanswered(self.name, self.policy, waited, self.activity, self.site)
-        self._answer_for_them(StallError(incident))
+        if self.observes:
+            self.expires = self.due = NEVER
+        else:
+            self._answer_for_them(StallError(incident))
 
     def fail(self, error: IncidentError) -> None:
         if self.has_default:

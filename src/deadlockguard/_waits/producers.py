@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import threading
-from concurrent.futures import Future
-from types import FrameType
 
-from deadlockguard._core import clock
-from deadlockguard._core.activity import QUIET, Activity, inside, within
+from deadlockguard._core import clock, contexts
+from deadlockguard._core.activity import Activity, within
 from deadlockguard._core.runs import Run
-from deadlockguard._core.wait_graph import Vertex, View, Wait, is_running, owner, waits
-from deadlockguard._cpython import concurrency, stacks
+from deadlockguard._core.runtime import runtime
+from deadlockguard._core.timer import QUIET
+from deadlockguard._core.wait_graph import Vertex, View, Wait, is_running, owner
+from deadlockguard._cpython import blocking, pools, stacks
 from deadlockguard._cpython.thread_or_task import ThreadOrTask
 
 _THOROUGH = View(thorough=True)
@@ -58,9 +58,7 @@ def ways(name: str, wait: Wait, view: View) -> list[Vertex] | None:
             return None
     found = found + [owner(a) for call in calls for a in call.family() if is_running(a)]
     if view.thorough:
-        found += [
-            helper for helper in concurrency.owners(scope.root) if _works_for(helper[1], name)
-        ]
+        found += [helper for helper in contexts.owners(scope.root) if _works_for(helper[1], name)]
     return found
 
 
@@ -91,43 +89,31 @@ def _is_busy_above(wait: Wait, scope: Run) -> bool:
 
 
 def _may_call(
-    strand: ThreadOrTask, wait: Wait, *, has_called: bool = False, depth: int = 0
+    runs_on: ThreadOrTask, wait: Wait, *, has_called: bool = False, depth: int = 0
 ) -> bool:
-    """Whether a strand may make another guarded call before `wait` has ended.
+    """Tell whether a thread or task may make another guarded call before `wait` has ended.
 
     One that is blocked on a queue or an event counts only if it `has_called` the producer before.
     """
-    inner = inside.get(strand)
+    inner = runtime.innermost.get(runs_on)
     if inner is not None and inner.runs_on:
-        strand = inner.runs_on
-    if own := waits.get(strand):
+        runs_on = inner.runs_on
+    if own := runtime.waits.get(runs_on):
         return own.is_lock or (has_called and own.label != wait.label)
-    frames = stacks.frames_of(strand)
-    if concurrency.is_idle(frames) if isinstance(strand, int) else strand.done():
+    frames = stacks.frames_of(runs_on)
+    if pools.is_idle(frames) if isinstance(runs_on, int) else runs_on.done():
         return False
-    parts = _joined(strand, frames) if depth < _DEEPEST else []
+    parts = contexts.waited_for(runs_on) if depth < _DEEPEST else []
     if not parts:
-        is_blocked = stacks.blocked_in(frames) in (*stacks.WAITS_FOR_OTHERS, "a future")
+        is_blocked = blocking.blocked_in(frames) in (*blocking.WAITS_FOR_OTHERS, blocking.FUTURE)
         return has_called or not is_blocked or any(f.f_code is _START for f in frames[-4:])
     going = [part for part in parts if part and _may_call(part, wait, depth=depth + 1)]
     return len(going) == len(parts) or not all(map(_is_one_call, going))
 
 
-def _joined(strand: ThreadOrTask, frames: list[FrameType]) -> list[ThreadOrTask | None]:
-    """None stands for a future that no thread of a standard pool is working on."""
-    if isinstance(strand, int):
-        parts = concurrency.joined_in(frames, timed=True)
-    else:
-        parts = concurrency.joined_by(strand, timed=True)
-    threads = concurrency.threads_by_future() if any(isinstance(p, Future) for p in parts) else {}
-    return [threads.get(part) if isinstance(part, Future) else part for part in parts]
-
-
-def _is_one_call(strand: ThreadOrTask) -> bool:
-    """Whether it runs nothing but one guarded call, which has begun."""
-    outer = [frame.f_code for frame in stacks.frames_of(strand)]
-    ours = next((i for i, c in enumerate(outer) if stacks.origin(c.co_filename) == "ours"), None)
-    return strand in inside and not any(map(stacks.is_theirs, outer[:ours]))
+def _is_one_call(runs_on: ThreadOrTask) -> bool:
+    """Tell whether it runs nothing but one guarded call, which has begun."""
+    return runs_on in runtime.innermost and contexts.is_one_call(runs_on)
 
 
 def _works_for(activity: Activity, name: str) -> bool:

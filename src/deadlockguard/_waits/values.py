@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from deadlockguard._core import chains, clock, reporting
-from deadlockguard._core.activity import Activity, current, heartbeat
+from deadlockguard._core.activity import Activity, active, current, heartbeat
 from deadlockguard._core.deadlock_rules import FREE, Need
 from deadlockguard._core.runs import Run
 from deadlockguard._core.runtime import mutex
@@ -27,8 +27,8 @@ def provide(name: str, value: Any = None) -> None:
         own.values[name] = value
         for run in own.lineage():
             if run is not own:
-                run.lifted = run.lifted or {}
-                run.lifted[name] = value
+                run.nested_values = run.nested_values or {}
+                run.nested_values[name] = value
             for wait in list((run.expecting or {}).get(name, ())):
                 if isinstance(wait, _ValueWait):
                     wait.look()
@@ -62,13 +62,13 @@ def find(name: str, by: str | None, own: Run) -> Any:
     for run in own.lineage():
         if run.values and name in run.values:
             return run.values[name]
-        if run.lifted and name in run.lifted and run in (own, scope):
-            return run.lifted[name]
+        if run.nested_values and name in run.nested_values and run in (own, scope):
+            return run.nested_values[name]
     return UNSET
 
 
 def _activity(function: str) -> Activity:
-    activity = current()
+    activity = current() or active.get()
     if activity is None:
         raise GuardError(
             f"{function}() needs a run: call it in guarded code or in `with deadlockguard.run():`. "
@@ -118,7 +118,7 @@ class _ValueWait(RunWait):
         return (True, ways) if ways else FREE
 
     def review(self, now: float) -> None:
-        if self.by is not None and producers.ended_for_good(self.by, self):
+        if self.by is not None and not self.is_observed and producers.ended_for_good(self.by, self):
             detail = "which will not run again and has not provided it"
             self._give_up("stall", detail, f"have {self.by} provide {self.label} on every path")
 
@@ -127,7 +127,8 @@ class _ValueWait(RunWait):
         self._give_up("timeout", detail, f"find out what delays {self.by or self.label}")
 
     def _give_up(self, kind: Kind, detail: str, fix: str) -> None:
-        if self.has_default:  # the user planned for this, so it is no incident
+        is_observed = kind == "stall" and self.observes
+        if self.has_default and not is_observed:  # The user planned for this: it is no incident.
             self.resolve(self.default)
             return
         now = clock.now()
@@ -142,6 +143,12 @@ class _ValueWait(RunWait):
             steps=[Step("stopped")],
             time_to_detect=now - self.began,
         )
+        if is_observed:
+            self.is_observed = True
+            reporting.observe(
+                incident, self.activity, would_have="default" if self.has_default else None
+            )
+            return
         reporting.record(incident, self.activity)
         self.resolve(error=StallError(incident))
 

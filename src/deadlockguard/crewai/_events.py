@@ -9,9 +9,9 @@ from __future__ import annotations
 import concurrent.futures
 from typing import Any
 
-from deadlockguard._core import reporting
+from deadlockguard._core import contexts, reporting
 from deadlockguard._core.activity import Activity, current, heartbeat
-from deadlockguard._cpython import concurrency, stacks
+from deadlockguard._cpython import stacks
 from deadlockguard._loops import live
 from deadlockguard._model.incident import Incident, Party
 from deadlockguard.crewai import _compat, _side_work
@@ -72,7 +72,7 @@ def flush(bus: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
 
 def _report_stuck_handlers(kickoff: Kickoff) -> None:
     root = kickoff.activity
-    threads = [t for t, _ in concurrency.owners(root) if isinstance(t, int)] if root else []
+    threads = [t for t, _ in contexts.owners(root) if isinstance(t, int)] if root else []
     stacks_of = [stacks.frames_of(thread) for thread in threads]
     stuck = [f for f in stacks_of if any(x.f_code.co_name == "_call_handlers" for x in f)]
     if not stuck:  # the handlers are those of another run, or the wait was a short one

@@ -10,11 +10,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from deadlockguard._api.endpoint import endpoint_of
 from deadlockguard._core import stopping
 from deadlockguard._core.activity import Activity, current, here
 from deadlockguard._core.settings import Settings
-from deadlockguard._core.work import Args, Kwargs
+from deadlockguard._core.work import Args, Kwargs, endpoint_of
 from deadlockguard._loops import live
 from deadlockguard._model.policy import DEFAULT
 from deadlockguard.crewai import _compat, _kickoffs
@@ -52,7 +51,7 @@ class FeedbackStep(MethodStep):
     """The wait for a person that follows a `@human_feedback` method. It is part of the same lap."""
 
     def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
-        activity.covers = None
+        activity.cover_nothing()
 
     def fallback_input(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         return (self.flow, args[-1]), {}

@@ -16,7 +16,7 @@ from typing import Any, cast
 
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.wait_graph import Gate, Vertex, is_running, owner
-from deadlockguard._cpython import concurrency
+from deadlockguard._cpython import pools
 from deadlockguard._model.topology import Topology
 from deadlockguard.crewai import _compat
 from deadlockguard.crewai._attached import Guard
@@ -120,7 +120,7 @@ class MethodOrder:
         queued = [
             call for call in leaves if call.is_sync and not (call.step and call.step.activity)
         ]
-        threads = concurrency.default_pool_size(self._loop)  # on which CrewAI runs sync methods
+        threads = pools.default_pool_size(self._loop)  # on which CrewAI runs sync methods
         is_full = threads is not None and len(in_pool) >= threads
         if is_full and queued and len(running) + len(queued) == len(leaves):
             fix = "make the methods that wait async, so that they hold no thread."

@@ -68,7 +68,7 @@ class OpenEvents:
 
 
 def _cause(activity: Activity) -> Exception:
-    verdicts = (a.verdicts[0] for a in activity.lineage() if a.verdicts)
+    verdicts = (a.verdict for a in activity.lineage())
     errors = (verdict for verdict in verdicts if isinstance(verdict, IncidentError))
     return next(errors, GuardError("The work was abandoned."))
 

@@ -40,7 +40,7 @@ _SKIPPED = Policy(fallback=SKIP)
 
 
 def _limits(kickoff: Kickoff) -> Policy:
-    passed_on = kickoff.activity.run.lent if kickoff.activity else None
+    passed_on = kickoff.activity.run.inherited if kickoff.activity else None
     return kickoff.guard.settings.policy.over(passed_on or DEFAULT).only(*_LIMITS)
 
 

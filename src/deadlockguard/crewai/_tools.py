@@ -8,9 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from deadlockguard._api.endpoint import endpoint_of
 from deadlockguard._core.activity import Activity, current, here
-from deadlockguard._core.work import Args, Kwargs
+from deadlockguard._core.work import Args, Kwargs, endpoint_of
 from deadlockguard._loops import live
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import DEFAULT, SKIP, Policy

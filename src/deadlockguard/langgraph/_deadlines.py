@@ -34,7 +34,9 @@ def deadlines(app: Any) -> dict[str, float | None]:
         ]
         limit = next(filter(None, candidates), None)
         # What lies inside a place is bound by that one's limit only if its clock keeps running.
-        limits[place.path] = limits.get(place.path[:-1]) if place.work.lends else limit
+        limits[place.path] = (
+            limits.get(place.path[:-1]) if place.work.pauses_for_children else limit
+        )
         if not place.is_holder:
             found["/".join(place.path)] = limit
     return found

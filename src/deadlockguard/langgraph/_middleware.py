@@ -10,10 +10,9 @@ from langchain_core.messages import AIMessage
 from langgraph.config import get_config
 from typing_extensions import Unpack
 
-from deadlockguard._api.endpoint import endpoint_of
 from deadlockguard._core.calls import acall, call
 from deadlockguard._core.settings import KEYWORDS, GuardFields, Settings
-from deadlockguard._core.work import Args, Kwargs, Work, run_work
+from deadlockguard._core.work import Args, Kwargs, Work, endpoint_of, run_work
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import DEFAULT, SKIP, reject_unknown
 from deadlockguard.langgraph import _compat
@@ -112,7 +111,7 @@ class _ModelWork(Work):
         if wide.fallback is SKIP:  # an empty answer would end the agent's run as if it were done
             wide = wide.without("fallback")
         super().__init__(MODEL, "model", settings.own(MODEL).over(wide), routes=True)
-        self.ladder = settings.degrade
+        self.degrade = settings.degrade
 
     def fallback_input(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         return args[:1], {}
@@ -131,7 +130,7 @@ class _ToolWork(Work):
         endpoint = endpoint_of(_compat.function_of(request.tool))
         own = settings.own(name, decorator=DEFAULT if endpoint is None else endpoint.own)
         super().__init__(name, "tool", own.over(settings.policy), endpoint=endpoint)
-        self.ladder = settings.degrade
+        self.degrade = settings.degrade
 
     def fallback_input(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         return tool_input(self.policy.fallback, args[0].tool_call)

@@ -11,9 +11,9 @@ from typing import Any
 from langchain_core.runnables import Runnable
 from langchain_core.runnables.config import var_child_runnable_config
 
-from deadlockguard._api.endpoint import endpoint_of
 from deadlockguard._core.activity import active, here
 from deadlockguard._core.calls import acall, call
+from deadlockguard._core.work import endpoint_of
 from deadlockguard.langgraph import _compat, _dropped
 from deadlockguard.langgraph._listener import listen
 from deadlockguard.langgraph._task_context import Config, TaskContext, restore
@@ -68,7 +68,7 @@ class GuardedRouter(Runnable[Any, Any]):
         activity = task.graph_run.running[task.task_id] = here()
         activity.lap = task.lap
         if not (self.work.has_own_time or activity.attempt):
-            activity.shorten(task.time_left)
+            activity.timer.shorten(task.time_left)
         return function(*args, **kwargs)
 
 

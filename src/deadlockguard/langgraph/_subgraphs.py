@@ -9,14 +9,12 @@ from __future__ import annotations
 
 import weakref
 from contextlib import suppress
-from threading import get_ident
 from types import FrameType
 from typing import Any
 from uuid import UUID
 
 from deadlockguard._core.activity import Activity, active
 from deadlockguard._core.work import Work
-from deadlockguard._cpython.thread_or_task import current_thread_or_task
 from deadlockguard.errors import Abandoned
 from deadlockguard.langgraph import _compat, _dropped
 from deadlockguard.langgraph._graph_run import GraphRun, Nodes
@@ -40,13 +38,11 @@ def adopt(run_id: UUID, graph: Any, stream: FrameType) -> None:
     if _compat.is_invoked(stream) or isinstance(caller.work, SubgraphWork):
         work.opens = location.settings
     root = Activity(work)
-    root.run.settings, root.run.lent = location.settings, caller.run.lent
+    root.run.settings, root.run.inherited = location.settings, caller.run.inherited
     if work.opens:
         root.__enter__().enter()
     else:
-        root.join()
-        root.fenced, root.caller = caller.fenced, current_thread_or_task()
-        root.thread = get_ident()
+        root.open_untimed()
     once, _adopted[run_id] = prepared.open(graph, root)
     weakref.finalize(once, release, run_id)  # if a later handler raises, no end is announced
     _compat.run_instead(stream, once)

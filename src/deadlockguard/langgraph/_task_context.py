@@ -175,7 +175,7 @@ def _finish(task: TaskContext, activity: Activity, config: Config, result: Any) 
     live.finished(activity, result)
     if task.graph_run.fallen:
         task.answered(activity)
-    task.time_left, task.lap = activity.time_left(), activity.lap
+    task.time_left, task.lap = activity.timer.time_left(), activity.lap
     return result
 
 

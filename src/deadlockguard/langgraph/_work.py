@@ -11,8 +11,7 @@ from langgraph.constants import END
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Send
 
-from deadlockguard._api.endpoint import endpoint_of
-from deadlockguard._core.work import Args, Kwargs, Work
+from deadlockguard._core.work import Args, Kwargs, Work, endpoint_of
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import DEFAULT, Policy
 from deadlockguard._model.wording import for_model
@@ -104,7 +103,7 @@ class RouterWork(Work):
         super().__init__(
             node.name, "router", own, self.location.settings, routes=True, endpoint=endpoint
         )
-        self.ladder = None  # its node has had its turn
+        self.degrade = None  # its node has had its turn
 
 
 class ToolWork(GraphWork):

@@ -50,8 +50,8 @@ class Part:
 
     def _add(self, vertex: Vertex, place: str) -> str:
         if isinstance(vertex, tuple):
-            strand, activity = vertex
-            key = f"owner {strand if isinstance(strand, int) else id(strand)} {_key(activity)}"
+            runs_on, activity = vertex
+            key = f"owner {runs_on if isinstance(runs_on, int) else id(runs_on)} {_key(activity)}"
         elif isinstance(vertex, InferredWait):
             key = f"sighted {hash(vertex.place)}"
         elif isinstance(vertex, Wait):
@@ -86,7 +86,7 @@ class Part:
 
 
 def _key(activity: Activity | None) -> str:
-    return "" if activity is None else f"{id(activity)} {activity.born}"
+    return "" if activity is None else f"{id(activity)} {activity.timer.first_started}"
 
 
 class Graph:

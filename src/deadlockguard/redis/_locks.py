@@ -106,11 +106,11 @@ class SharedSemaphore(Semaphore):
             return leases[0]
         if not leases:
             raise RuntimeError(f"{self.name} is not held by this process.")
-        strand, activity = current_thread_or_task(), active.get()
+        runs_on, activity = current_thread_or_task(), active.get()
 
         def likeness(lease: Lease) -> tuple[bool, ...]:
             holder = lease.holder
-            return holder == (strand, activity), holder is _ANYONE, holder[1] is activity
+            return holder == (runs_on, activity), holder is _ANYONE, holder[1] is activity
 
         return max(reversed(leases), key=likeness)
 

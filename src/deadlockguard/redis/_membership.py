@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 
 from deadlockguard._api import sharing
-from deadlockguard._core import watchdog
-from deadlockguard._core.runtime import mutex
+from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._model.durations import NEVER, Duration
 from deadlockguard.errors import GuardError
 from deadlockguard.redis import _settings
@@ -28,7 +27,7 @@ def configure(url: str | None, *, prefix: str | None = None, lease: Duration | N
     chosen = None if only_environment else _settings.read(url, prefix, lease)
     if chosen is None or _worker is None or _worker.settings != chosen:
         _retire()
-    _chosen, sharing.configured = chosen, chosen is not None
+    _chosen, runtime.part(sharing.Sharing).configured = chosen, chosen is not None
     if sharing.is_wanted():
         current().publish(None)
 
@@ -61,7 +60,7 @@ def _retire() -> None:
         old.retire()
 
 
-def _expire_leases(now: float) -> float:
+def expire_leases(now: float) -> float:
     """A duty of the watchdog, which acts even while the worker's thread is waiting for Redis."""
     due = NEVER
     for lease in list(_worker.leases.values()) if _worker else ():
@@ -78,8 +77,6 @@ def _forget_in_child() -> None:
         _worker.server.close_in_child()
         _worker.retired, _worker = True, None
 
-
-watchdog.duties.append(_expire_leases)
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_in_child)

@@ -9,11 +9,10 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from deadlockguard._api.snapshots import snapshot
 from deadlockguard._core import clock
-from deadlockguard._core.activity import live
-from deadlockguard._core.runtime import mutex
-from deadlockguard._core.snapshots import snapshot
-from deadlockguard._core.wait_graph import waits, who
+from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._core.wait_graph import who
 from deadlockguard._model.incident import Incident
 from deadlockguard.redis._server import Server
 
@@ -61,11 +60,11 @@ def _heartbeat(worker: Worker) -> str:
         now = clock.now()
         leases = [lease for lease in list(worker.leases.values())[:_MOST] if lease.is_live()]
         shared = [wait for waiters in worker.waiting.values() for wait in waiters][:_MOST]
-        local = [wait for wait in list(waits.values())[:_MOST] if wait not in shared]
+        local = [wait for wait in list(runtime.waits.values())[:_MOST] if wait not in shared]
         activities = snapshot(_MOST)
     state = {
         "worker": worker.name,
-        "live": len(live),
+        "live": len(runtime.live),
         "activities": [vars(activity) for activity in activities],
         "holds": [{"name": who(*lease.holder), "lock": lease.share.name} for lease in leases],
         "waits": [

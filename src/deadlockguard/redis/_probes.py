@@ -18,14 +18,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from deadlockguard._core import clock, deadlines, deadlocks
-from deadlockguard._core.activity import QUIET
+from deadlockguard._core import clock, deadlocks
 from deadlockguard._core.deadlock_rules import find_deadlock
 from deadlockguard._core.deadlocks import Deadlock
-from deadlockguard._core.runtime import mutex
+from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._core.timer import QUIET
 from deadlockguard._core.wait_graph import View, Wait
 from deadlockguard._model.incident import Incident
-from deadlockguard._waits.plain.scene import Dull, InferredWait, Scene
+from deadlockguard._waits.plain.scene import InferredWait, Scene, Uninvolved
 from deadlockguard.errors import DeadlockError
 from deadlockguard.redis._graph import Graph, Part, worker_of
 from deadlockguard.redis._remote import Record
@@ -58,7 +58,7 @@ class Prober:
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._dull: Dull = {}
+        self._uninvolved: Uninvolved = {}
         self._published: Record = {}
         self._next_reading = 0.0
         self._suspected: dict[frozenset[str], float] = {}
@@ -158,12 +158,12 @@ class Prober:
         with mutex:
             began = [next(iter(waiters)).began for waiters in self._worker.waiting.values()]
         lasting = now - min(began, default=now) >= QUIET
-        scene = Scene(deadlines.silent[:], now, self._dull) if lasting else None
-        self._dull = scene.dull if scene else {}
+        scene = Scene(runtime.silent[:], now, self._uninvolved) if lasting else None
+        self._uninvolved = scene.uninvolved if scene else {}
         return scene
 
     def _read(self, scene: Scene | None) -> Part:
-        view = View(scene.sighted, thorough=True) if scene else View(thorough=True)
+        view = View(scene.inferred, thorough=True) if scene else View(thorough=True)
         with mutex:
             return Part(self._worker, view)
 

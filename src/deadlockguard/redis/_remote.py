@@ -9,6 +9,7 @@ from deadlockguard._core import clock
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.deadlock_rules import Standing
 from deadlockguard._core.runs import Run
+from deadlockguard._core.timer import Timer
 from deadlockguard._core.wait_graph import Owner, Wait, who
 from deadlockguard._core.work import Work
 from deadlockguard._model.durations import NEVER
@@ -24,8 +25,9 @@ class RemoteActivity(Activity):
         self.name, self.site, self.worker = record["name"], record.get("site"), worker
         self.work = Work(self.name, record.get("kind", "function"))
         self.priority = record.get("priority", 0)
-        self.born = record.get("born", 0.0) - offset
-        self.lost = -NEVER if record.get("abandoned") else NEVER
+        self.timer = Timer(None)
+        self.timer.first_started = record.get("born", 0.0) - offset
+        self.lost_at = -NEVER if record.get("abandoned") else NEVER
         self.parent = None
         self.run = Run(self, None, None)
 
@@ -50,7 +52,11 @@ class Lender(Wait):
 
 
 def activity_record(activity: Activity, offset: float) -> Record:
-    return {"name": activity.name, "kind": activity.work.kind, "born": activity.born + offset}
+    return {
+        "name": activity.name,
+        "kind": activity.work.kind,
+        "born": activity.timer.first_started + offset,
+    }
 
 
 def wait_record(wait: Wait, offset: float) -> Record:
@@ -64,7 +70,7 @@ def holder_note(holder: Owner, worker: str) -> str:
     activity = holder[1]
     note: Record = {"name": who(*holder), "worker": worker}
     if activity is not None:
-        note |= {"priority": activity.priority, "abandoned": activity.lost <= clock.now()}
+        note |= {"priority": activity.priority, "abandoned": activity.lost_at <= clock.now()}
         if note["abandoned"]:
             note["site"] = activity.party().site
     return json.dumps(note)

@@ -178,11 +178,11 @@ class SharedWait(LockWait):
         if self.activity is not None and self._excused_until == NEVER:
             self._excused, self._excused_until = list(self.activity.lineage()), until
             for caller in self._excused:
-                caller.pause()
+                caller.timer.pause()
 
     def _restart_clocks(self) -> None:
         while self._excused:
-            self._excused.pop().resume()
+            self._excused.pop().timer.resume()
 
     def needs(self, view: View) -> Need[Vertex]:
         """What this process alone can tell, which is something only if it has every permit."""

@@ -24,8 +24,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from deadlockguard._api import sharing
-from deadlockguard._core import clock, delivery, watchdog
-from deadlockguard._core.runtime import mutex
+from deadlockguard._core import clock
+from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._cpython.thread_or_task import settle, settle_soon
 from deadlockguard._model.durations import NEVER
 from deadlockguard._model.incident import Incident
@@ -81,7 +81,7 @@ class Worker:
 
     def keep(self, lease: Lease) -> None:
         self.leases[lease.ticket] = lease
-        watchdog.wake_by(lease.ends)
+        runtime.watchdog.wake_by(lease.ends)
         if self._thread is None:
             self._ring()
 
@@ -188,7 +188,7 @@ class Worker:
             except Unreachable as error:
                 self._fail_closed(str(error))
             except Exception as error:  # one bad round must not cost every lease in the process
-                delivery.log(logging.ERROR, "The Redis thread failed in a round.", error)
+                runtime.delivery.log(logging.ERROR, "The Redis thread failed in a round.", error)
                 self._fail_closed(f"Redis at {self.settings.address} gave an unexpected reply")
             rest = min(self._next_tick, self._next_look) - time.monotonic()
             with suppress(Empty):
@@ -258,7 +258,7 @@ class Worker:
 
     def _fail_closed(self, cause: str) -> None:
         if self.trouble is None:
-            delivery.log(logging.WARNING, f"{cause}. Local guarding goes on.")
+            runtime.delivery.log(logging.WARNING, f"{cause}. Local guarding goes on.")
         self.trouble, self._next_look = cause, NEVER
         with mutex:
             for share in list(self.waiting):

@@ -9,7 +9,14 @@ import re
 from collections.abc import Iterator
 from types import FrameType
 
-from deadlockguard._cpython import bytecode, concurrency, evaluate, lock_source, stacks, time_limits
+from deadlockguard._cpython import (
+    bytecode,
+    evaluate,
+    lock_source,
+    lock_wrappers,
+    stacks,
+    time_limits,
+)
 from deadlockguard._cpython.evaluate import Scope
 from deadlockguard._cpython.time_limits import TimeLimit
 
@@ -58,7 +65,7 @@ def _blocks_of(node: ast.expr, scope: Scope) -> Iterator[TimeLimit | None]:
     elif type(manager) is Scope and (entered := lock_source.read_at_yield(manager.code).entered):
         for inner in entered:
             yield from _blocks_of(inner, manager)
-    elif frame := concurrency.generator_of(manager):
+    elif frame := lock_wrappers.generator_of(manager):
         is_limit = time_limits.is_limit_frame(frame)
         yield from [TimeLimit.SET] if is_limit else _blocks_in(frame) or [None]
     else:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
-from deadlockguard._cpython import concurrency, evaluate, lock_source, stacks
+from deadlockguard._cpython import evaluate, lock_source, lock_wrappers, stacks
 from deadlockguard._cpython.evaluate import UNKNOWN, Scope
 
 LOCK, RLOCK = type(threading.Lock()), type(threading.RLock())
@@ -79,12 +79,14 @@ def _holds_of(taken: Any, by_with: bool, depth: int) -> list[_Hold]:
     if kind in (LOCK, RLOCK, asyncio.Lock):
         return [(taken, by_with)] if _is_locked(taken) else []
     if kind in (threading.Condition, asyncio.Condition):
-        return _holds_of(concurrency.lock_of(taken), False, depth)
+        return _holds_of(lock_wrappers.lock_of(taken), False, depth)
     if kind in (contextlib.ExitStack, contextlib.AsyncExitStack):
         return [
-            hold for each in concurrency.entered_on(taken) for hold in _holds_of(each, True, depth)
+            hold
+            for each in lock_wrappers.entered_on(taken)
+            for hold in _holds_of(each, True, depth)
         ]
-    if frame := concurrency.generator_of(taken):
+    if frame := lock_wrappers.generator_of(taken):
         return [(claim.lock, claim.by_with) for claim in held_in([frame])]
     if kind is Scope:
         uses = lock_source.read_at_yield(taken.code).held
@@ -125,7 +127,7 @@ def wanted_in(frames: list[FrameType]) -> Claim | None:
         is_blocked = use and type(lock) in (LOCK, RLOCK) and _is_locked(lock)
         return Claim(lock, use.by_with, lock, use.lock, frames) if use and is_blocked else None
     is_async = frames[-1].f_code is _ASYNC_ACQUIRE
-    lock = frames[-1].f_locals.get("self") if is_async else concurrency.entering_in(frames[-1])
+    lock = frames[-1].f_locals.get("self") if is_async else lock_wrappers.entering_in(frames[-1])
     if not _is_locked(lock):
         return None
     last = max((i for i, frame in enumerate(frames) if stacks.is_theirs(frame.f_code)), default=0)

@@ -5,15 +5,22 @@ from __future__ import annotations
 import time
 from collections.abc import Hashable
 
-from deadlockguard._core import chains, deadlines, deadlocks, reporting, stopping, watchdog
-from deadlockguard._core.activity import QUIET, Activity
+from deadlockguard._core import (
+    chains,
+    deadlocks,
+    reporting,
+    stopping,
+    unwinding,
+)
+from deadlockguard._core.activity import Activity
 from deadlockguard._core.deadlock_rules import find_deadlock
 from deadlockguard._core.deadlocks import Deadlock
-from deadlockguard._core.runtime import mutex
-from deadlockguard._core.wait_graph import Vertex, View, Wait, is_running, owner, waits
+from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._core.timer import QUIET
+from deadlockguard._core.wait_graph import Vertex, View, Wait, is_running, owner
 from deadlockguard._model.durations import NEVER
 from deadlockguard._model.incident import Incident
-from deadlockguard._waits.plain.scene import Dull, InferredWait, Scene
+from deadlockguard._waits.plain.scene import InferredWait, Scene, Uninvolved
 from deadlockguard.errors import DeadlockError
 
 _BETWEEN_LOOKS = 0.2
@@ -21,10 +28,13 @@ _BETWEEN_LOOKS = 0.2
 _DUTY = 20
 
 
-class _Lookout:
+class Lookout:
     def __init__(self) -> None:
-        self.next_look = self.last_cost = 0.0
-        self.dull: Dull = {}
+        self.in_child()
+
+    def in_child(self) -> None:
+        self.next_look = self.last_cost = self._longest_rest = 0.0
+        self.uninvolved: Uninvolved = {}
         #: The deadlocks of the last look, and the activities that were stuck behind them.
         self.suspected: set[Hashable] = set()
         #: Those of them that need no more doing: they are reported, or were misread.
@@ -32,17 +42,22 @@ class _Lookout:
         self.misread: set[Hashable] = set()
 
     def __call__(self, now: float) -> float:
-        if not deadlines.silent and not any(now - w.began >= QUIET for w in list(waits.values())):
-            self.__init__()  # type: ignore[misc]
+        if not runtime.silent and not any(
+            now - w.began >= QUIET for w in list(runtime.waits.values())
+        ):
+            self.in_child()
             return NEVER
-        if not now < self.next_look <= now + 2 * QUIET:
+        if not now < self.next_look <= now + self._longest_rest:
             began = time.thread_time()
-            scene = Scene(deadlines.silent, now, self.dull)
-            self.dull, unsure = scene.dull, self._look(scene)
+            scene = Scene(runtime.silent, now, self.uninvolved)
+            self.uninvolved, unsure = scene.uninvolved, self._look(scene)
             # A look that had to parse files says nothing of the next one's cost.
             cost = time.thread_time() - began
             rest, self.last_cost = 0 if unsure else min(cost, self.last_cost) * _DUTY, cost
-            self.next_look = now + min(max(_BETWEEN_LOOKS, rest), 2 * QUIET)
+            # With thousands of runs waiting for their models, looks must stay cheap for them.
+            crowded = 0 if unsure else min(len(runtime.silent) / 2000, 5)
+            self._longest_rest = 2 * QUIET + crowded
+            self.next_look = now + min(max(_BETWEEN_LOOKS, rest), 2 * QUIET) + crowded
         return self.next_look
 
     def _look(self, scene: Scene) -> bool:
@@ -71,21 +86,22 @@ class _Lookout:
         _tell_apart(members)
         self.reported |= {key, *((key, activity) for activity in fresh)}
         with mutex:
-            if not any(member.done for member in members):  # noqa: SIM102
-                if not deadlocks.break_by_victim(deadlock):
-                    _fail_all(deadlock, fresh)
+            if any(member.done for member in members) or deadlocks.break_by_victim(deadlock):
+                return
+            if not any(member.is_observed for member in members):
+                _fail_all(deadlock, fresh)
 
 
 def _deadlocks_in(scene: Scene) -> dict[Hashable, tuple[Deadlock, list[Activity]]]:
     """Each deadlock that needs a stack to be seen, with the activities that it keeps blocked."""
-    if not scene.wants and not waits:
+    if not scene.wants and not runtime.waits:
         return {}
-    sighted = (scene.sighted(strand) for strand in scene.strands if strand not in waits)
-    quick, thorough = View(scene.sighted), View(scene.sighted, thorough=True)
-    starts: dict[Vertex, Activity | None] = {w: None for w in sighted if w and _search(w, quick)}
+    inferred = (scene.inferred(runs_on) for runs_on in scene.all if runs_on not in runtime.waits)
+    quick, thorough = View(scene.inferred), View(scene.inferred, thorough=True)
+    starts: dict[Vertex, Activity | None] = {w: None for w in inferred if w and _search(w, quick)}
     if not starts:
         return {}
-    starts |= {owner(a): a for a in deadlines.silent if not a.children}
+    starts |= {owner(a): a for a in runtime.silent if not a.children}
     starts |= {(s, a): a for s in scene.wants if (a := scene.activity(s)) and a.runs_on == s}
     found: dict[Hashable, tuple[Deadlock, list[Activity]]] = {}
     for start, activity in starts.items():
@@ -126,19 +142,23 @@ def _fail_all(deadlock: Deadlock, stuck: list[Activity]) -> None:
     incident = chains.describe(deadlock, members[0])
     # One that runs in place, such as a subgraph's only node, is left behind with its caller.
     nearest = [next((c for c in a.lineage() if _can_be_left(c, members)), None) for a in stuck]
-    victims = sorted({a for a in nearest if a is not None}, key=lambda a: a.born)
+    victims = sorted({a for a in nearest if a is not None}, key=lambda a: a.timer.first_started)
     _explain(incident, members, victims, None in nearest)
     concerned = [*victims, *stuck, *(member.activity for member in members)]
+    if any(a is not None and a.observes for a in concerned):
+        reporting.observe(incident, *concerned)
+        return
     reporting.record(incident, *concerned)
     for victim in victims:
         stopping.stop(victim, DeadlockError(incident))
+        unwinding.release_caller(victim)
     if not victims:
         reporting.publish(incident)
 
 
 def _can_be_left(activity: Activity, members: list[Wait]) -> bool:
     if not activity.is_async or isinstance(activity.caller, int):
-        return activity.moved
+        return activity.moved or unwinding.can_release_caller(activity)
     blocked = [
         m.runs_on.get_loop() for m in members if not (m.is_async or isinstance(m.runs_on, int))
     ]
@@ -156,6 +176,3 @@ def _explain(
         incident.fix += " Code on the caller's own thread cannot be left behind: give it a timeout."
     if len(members) == 1 and len(incident.parties) > 1 and victims:
         incident.fix += f" If it is an RLock, in_place=True keeps {victims[0].name} on its thread."
-
-
-watchdog.duties.append(_Lookout())

@@ -1,59 +1,50 @@
-"""One look at every strand: who is blocked on a plain lock, thread or task, and who holds what."""
+"""One look at all stacks: who is blocked on a plain lock, thread or task, and who holds what."""
 
 from __future__ import annotations
 
 import asyncio
-import gc
 import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property
-from types import BuiltinMethodType, FrameType, MethodType
+from types import FrameType
 from typing import Any
 
-from deadlockguard._core import stopping
-from deadlockguard._core.activity import Activity, inside
+from deadlockguard._core import contexts, stopping
+from deadlockguard._core.activity import Activity
 from deadlockguard._core.deadlock_rules import Need
-from deadlockguard._core.wait_graph import (
-    Owner,
-    Vertex,
-    View,
-    Wait,
-    is_running,
-    standing,
-    waits,
-    who,
-)
-from deadlockguard._cpython import concurrency, lock_source, stacks
+from deadlockguard._core.runtime import runtime
+from deadlockguard._core.wait_graph import Owner, Vertex, View, Wait, is_running, standing, who
+from deadlockguard._cpython import heap, lock_source, pools, stacks, tasks
 from deadlockguard._cpython.thread_or_task import ThreadOrTask
 from deadlockguard._waits.plain import attempts
 from deadlockguard._waits.plain.claims import RLOCK, Claim, held_in, rlock_owner, wanted_in
 from deadlockguard.errors import IncidentError
 
 #: The tasks that can be part of no deadlock for as long as they await the same future.
-Dull = dict[asyncio.Task[Any], asyncio.Future[Any]]
+Uninvolved = dict[asyncio.Task[Any], asyncio.Future[Any]]
 
 
 class InferredWait(Wait):
     """A wait that was read from a stack. It has no label if it is for a thread or a task."""
 
-    def __init__(self, scene: Scene, strand: ThreadOrTask, blockers: Sequence[Vertex]) -> None:
-        frames, claim = scene.frames(strand), scene.wants.get(strand)
-        activity = scene.activity(strand)
-        self.runs_on, self.activity, self.claim, self.blockers = strand, activity, claim, blockers
-        self.name = who(strand, activity)
+    def __init__(self, scene: Scene, runs_on: ThreadOrTask, blockers: Sequence[Vertex]) -> None:
+        frames, claim = scene.frames(runs_on), scene.wants.get(runs_on)
+        activity = scene.activity(runs_on)
+        self.runs_on, self.activity, self.claim, self.blockers = runs_on, activity, claim, blockers
+        self.name = who(runs_on, activity)
         self.label = claim.label if claim else ""
         self.site = claim.site if claim else stacks.best_site(frames)
         self.priority = activity.priority if activity else 0
-        self.began = activity.progress if activity else scene.now
+        self.began = activity.timer.progress if activity else scene.now
         self.standing = standing(activity, self.began)
         self.is_lock = claim is not None
-        self.is_async = not isinstance(strand, int) and strand not in scene.running
+        self.is_async = not isinstance(runs_on, int) and runs_on not in scene.running
         self.unwinds = self.is_lock and self.is_async and bool(activity and is_running(activity))
-        #: Equal in two looks only if the strand has not moved between them.
-        self.place = strand, id(claim and claim.lock), *((id(f), f.f_lasti) for f in frames)
+        #: Equal in two looks only if the waiter has not moved between them.
+        self.place = runs_on, id(claim and claim.lock), *((id(f), f.f_lasti) for f in frames)
 
     def needs(self, view: View) -> Need[Vertex]:
         return False, self.blockers
@@ -71,9 +62,9 @@ class InferredWait(Wait):
 
 
 class Scene:
-    """Reads each strand only when the search for a deadlock gets to it."""
+    """Reads each stack only when the search for a deadlock gets to it."""
 
-    def __init__(self, silent: list[Activity], now: float, dull: Dull) -> None:
+    def __init__(self, silent: list[Activity], now: float, uninvolved: Uninvolved) -> None:
         self.now = now
         loops = {a.runs_on.get_loop(): a.thread for a in silent if not isinstance(a.runs_on, int)}
         #: The tasks that are running, and so perhaps blocking their loop, with their threads.
@@ -81,61 +72,61 @@ class Scene:
             t: thread for lp, thread in loops.items() if (t := asyncio.current_task(lp))
         }
         self._innermost = stacks.innermost_frames()
-        del self._innermost[threading.get_ident()]
+        self._innermost.pop(threading.get_ident(), None)
         threads = self._innermost.keys() - set(self.running.values())
-        self.dull: Dull = {}
-        tasks = [task for task in concurrency.tasks_of(loops) if self._matters(task, dull)]
-        self.strands: list[ThreadOrTask] = [*threads, *tasks]
-        self._sighted: dict[ThreadOrTask, InferredWait | None] = {}
-        wants = ((strand, wanted_in(self.frames(strand))) for strand in self.strands)
-        self.wants = {strand: claim for strand, claim in wants if claim is not None}
+        self.uninvolved: Uninvolved = {}
+        awake = [task for task in contexts.tasks_of(loops) if self._matters(task, uninvolved)]
+        self.all: list[ThreadOrTask] = [*threads, *awake]
+        self._inferred: dict[ThreadOrTask, InferredWait | None] = {}
+        wants = ((runs_on, wanted_in(self.frames(runs_on))) for runs_on in self.all)
+        self.wants = {runs_on: claim for runs_on, claim in wants if claim is not None}
 
-    def _matters(self, task: asyncio.Task[Any], dull: Dull) -> bool:
+    def _matters(self, task: asyncio.Task[Any], uninvolved: Uninvolved) -> bool:
         """Most tasks await the network. Until they move, they are not read a second time."""
-        awaited = concurrency.awaited_by(task)
+        awaited = tasks.awaited_by(task)
         if awaited is None:
             return task in self.running
-        if dull.get(task) is not awaited and self._may_be_stuck(task):
+        if uninvolved.get(task) is not awaited and self._may_be_stuck(task):
             return True
-        self.dull[task] = awaited
+        self.uninvolved[task] = awaited
         return False
 
     def _may_be_stuck(self, task: asyncio.Task[Any]) -> bool:
-        inner = inside.get(task)
+        inner = runtime.innermost.get(task)
         if (
-            task in waits
-            or concurrency.joined_by(task)
+            task in runtime.waits
+            or tasks.joined_by(task)
             or (inner and (inner.moved or inner.children))
         ):
             return True
         return wanted_in(self.frames(task)) is not None
 
-    def frames(self, strand: ThreadOrTask) -> list[FrameType]:
-        if isinstance(strand, int):
-            return stacks.thread_frames(self._innermost.get(strand))
-        if strand in self.running:
-            return self.frames(self.running[strand])
-        return list(stacks.task_frames(strand))
+    def frames(self, runs_on: ThreadOrTask) -> list[FrameType]:
+        if isinstance(runs_on, int):
+            return stacks.thread_frames(self._innermost.get(runs_on))
+        if runs_on in self.running:
+            return self.frames(self.running[runs_on])
+        return list(stacks.task_frames(runs_on))
 
-    def activity(self, strand: ThreadOrTask) -> Activity | None:
-        activity = inside.get(strand)
-        if activity is not None and activity.runs_on != strand:
+    def activity(self, runs_on: ThreadOrTask) -> Activity | None:
+        activity = runtime.innermost.get(runs_on)
+        if activity is not None and activity.runs_on != runs_on:
             activity = activity.outer
         if activity is not None:
             return activity
         return (
-            self._by_thread.get(strand)
-            if isinstance(strand, int)
-            else concurrency.task_activity(strand)
+            self._by_thread.get(runs_on)
+            if isinstance(runs_on, int)
+            else contexts.task_activity(runs_on)
         )
 
-    def sighted(self, strand: ThreadOrTask) -> InferredWait | None:
-        if strand not in self._sighted:
-            claim = self.wants.get(strand)
-            blockers = self._holder(strand, claim) if claim else self._joined(strand)
-            certain = blockers and not self._is_bounded(strand)
-            self._sighted[strand] = InferredWait(self, strand, blockers) if certain else None
-        return self._sighted[strand]
+    def inferred(self, runs_on: ThreadOrTask) -> InferredWait | None:
+        if runs_on not in self._inferred:
+            claim = self.wants.get(runs_on)
+            blockers = self._holder(runs_on, claim) if claim else self._joined(runs_on)
+            certain = blockers and not self._is_bounded(runs_on)
+            self._inferred[runs_on] = InferredWait(self, runs_on, blockers) if certain else None
+        return self._inferred[runs_on]
 
     def _holder(self, waiter: ThreadOrTask, wanted: Claim) -> list[Owner]:
         if type(wanted.lock) is RLOCK:
@@ -143,51 +134,53 @@ class Scene:
             holders = {next((t for t, on in self.running.items() if on == thread), thread)}
             holders.discard(waiter)
         else:
-            holders = {strand for strand, claim in self._claims.get(id(wanted.lock), ())}
+            holders = {runs_on for runs_on, claim in self._claims.get(id(wanted.lock), ())}
         # Taking by hand a lock that one holds is a way to wait for another thread's signal.
         if len(holders) != 1 or (waiter in holders and not wanted.by_with):
             return []
-        return [(strand, self.activity(strand)) for strand in holders]
+        return [(runs_on, self.activity(runs_on)) for runs_on in holders]
 
-    def _joined(self, strand: ThreadOrTask) -> list[Owner]:
-        """The threads and tasks for whose end a strand is waiting."""
-        if isinstance(strand, int) or strand in self.running:
-            parts = concurrency.joined_in(self.frames(strand))
+    def _joined(self, runs_on: ThreadOrTask) -> list[Owner]:
+        """The threads and tasks for whose end one is waiting."""
+        if isinstance(runs_on, int) or runs_on in self.running:
+            parts = tasks.joined_in(self.frames(runs_on))
         else:
-            parts = concurrency.joined_by(strand)
+            parts = tasks.joined_by(runs_on)
         others = (self._by_future.get(p) if isinstance(p, Future) else p for p in parts)
         return [(other, None) for other in others if other is not None]
 
-    def _is_bounded(self, strand: ThreadOrTask) -> bool:
+    def _is_bounded(self, runs_on: ThreadOrTask) -> bool:
         """Whether the activity's own code will cancel this task's wait after a time."""
-        activity = self.activity(strand)
-        if isinstance(strand, int) or strand in self.running:
+        activity = self.activity(runs_on)
+        if isinstance(runs_on, int) or runs_on in self.running:
             return False
-        frames = [] if activity is None else stacks.frames_in(activity)
-        if activity is None or activity.runs_on is not strand:
-            frames += self.frames(strand)
+        frames = [] if activity is None else activity.frames()
+        if activity is None or activity.runs_on is not runs_on:
+            frames += self.frames(runs_on)
         return any(map(attempts.limits_time, frames))
 
     @cached_property
     def _claims(self) -> dict[int, list[tuple[ThreadOrTask, Claim]]]:
-        """By lock, its holders among the strands that wait. A running one's names can change."""
+        """By lock, its holders among those that wait. A running one's names can change."""
         claims: dict[int, list[tuple[ThreadOrTask, Claim]]] = {}
-        for strand in self.strands:
-            if self._is_waiting(strand):
-                for claim in held_in(self.frames(strand)):
-                    claims.setdefault(id(claim.lock), []).append((strand, claim))
+        for runs_on in self.all:
+            if self._is_waiting(runs_on):
+                for claim in held_in(self.frames(runs_on)):
+                    claims.setdefault(id(claim.lock), []).append((runs_on, claim))
         return claims
 
-    def _is_waiting(self, strand: ThreadOrTask) -> bool:
-        return bool(strand in self.wants or View().blockers(strand, None) or self._joined(strand))
+    def _is_waiting(self, runs_on: ThreadOrTask) -> bool:
+        return bool(
+            runs_on in self.wants or View().blockers(runs_on, None) or self._joined(runs_on)
+        )
 
     @cached_property
     def _by_thread(self) -> dict[int, Activity | None]:
-        return concurrency.thread_activities()
+        return contexts.thread_activities()
 
     @cached_property
     def _by_future(self) -> dict[object, int]:
-        return concurrency.threads_by_future()
+        return pools.threads_by_future()
 
     def is_as_read(self, locks: list[Any]) -> bool:
         """Whether these locks are in exactly the `with` statements that we took them to be in.
@@ -200,12 +193,7 @@ class Scene:
             claims += [claim for claim in self.wants.values() if claim.lock in locks]
             files = ((claim.node, claim.frames[-1].f_code.co_filename) for claim in claims)
             return not any(lock_source.is_rebound_somewhere(*both) for both in files)
-        exits = [
-            method.__self__
-            for method in gc.get_referrers(*locks)
-            if issubclass(type(method), MethodType | BuiltinMethodType)
-            and method.__name__ in ("__exit__", "__aexit__")
-        ]
+        exits = heap.entered_by_with(locks)
         for lock in locks:
             claims = [claim for _, claim in self._claims.get(id(lock), ())]
             wanted = [claim for claim in self.wants.values() if claim.lock is lock]

@@ -1,4 +1,4 @@
-"""What `runtime.helpers` assumes of the standard library's private names."""
+"""What `_cpython` assumes of the standard library's private names."""
 
 import asyncio
 import contextlib
@@ -12,8 +12,9 @@ from functools import partial
 import pytest
 
 import deadlockguard as dg
+from deadlockguard._core import contexts
 from deadlockguard._core.activity import current
-from deadlockguard._cpython import concurrency, stacks
+from deadlockguard._cpython import lock_wrappers, pools, stacks, tasks
 from tests.support import auntil, run_script, spawn, until
 
 
@@ -26,7 +27,7 @@ def in_a_loop(test):
 
 async def suspended(coroutine):
     task = asyncio.create_task(coroutine)
-    await auntil(lambda: concurrency.awaited_by(task))
+    await auntil(lambda: tasks.awaited_by(task))
     return task
 
 
@@ -36,21 +37,21 @@ def test_threads_and_pool_threads_tell_whose_context_they_run_in(never):
         thread = threading.Thread(target=context().run, args=(never.wait,), daemon=True)
         thread.start()
         future = futures.ThreadPoolExecutor(1).submit(partial(context().run, never.wait))
-        worker = until(lambda: concurrency.threads_by_future().get(future))
-        assert {strand for strand, _ in concurrency.owners(block)} == {thread.ident, worker}
+        worker = until(lambda: pools.threads_by_future().get(future))
+        assert {runs_on for runs_on, _ in contexts.owners(block)} == {thread.ident, worker}
 
 
 def test_a_pool_thread_without_work_is_idle():
     with futures.ThreadPoolExecutor(1) as pool:
         worker = pool.submit(threading.get_ident).result()
-        until(lambda: concurrency.is_idle(stacks.frames_of(worker)))
-    assert not concurrency.is_idle(stacks.frames_of(threading.get_ident()))
+        until(lambda: pools.is_idle(stacks.frames_of(worker)))
+    assert not pools.is_idle(stacks.frames_of(threading.get_ident()))
 
 
 @in_a_loop
 async def test_a_task_tells_whose_context_it_runs_in():
     with dg.run():
-        assert concurrency.task_activity(asyncio.create_task(asyncio.sleep(0))) is current()
+        assert contexts.task_activity(asyncio.create_task(asyncio.sleep(0))) is current()
 
 
 @in_a_loop
@@ -64,16 +65,16 @@ async def test_a_task_tells_which_tasks_it_waits_for():
 
     other, members = await suspended(asyncio.Event().wait()), []
     for wait in other, asyncio.gather(other), asyncio.wait([other]):
-        assert concurrency.joined_by(await suspended(awaiting(wait))) == [other]
-    assert concurrency.joined_by(await suspended(grouping())) == members
+        assert tasks.joined_by(await suspended(awaiting(wait))) == [other]
+    assert tasks.joined_by(await suspended(grouping())) == members
     for options in {"timeout": 60}, {"return_when": asyncio.FIRST_COMPLETED}:
         task = await suspended(asyncio.wait([other], **options))
-        assert (concurrency.joined_by(task), concurrency.joined_by(task, timed=True)) == (
+        assert (tasks.joined_by(task), tasks.joined_by(task, timed=True)) == (
             [],
             [other],
         )
     limited = await suspended(asyncio.wait_for(other, 60))
-    assert concurrency.joined_by(limited, timed=True) == [other]
+    assert tasks.joined_by(limited, timed=True) == [other]
 
 
 @in_a_loop
@@ -82,7 +83,7 @@ async def test_a_task_tells_which_pool_future_it_waits_for():
         await asyncio.wrap_future(future)
 
     future = futures.Future()
-    assert concurrency.joined_by(await suspended(awaiting())) == [future]
+    assert tasks.joined_by(await suspended(awaiting())) == [future]
 
 
 @pytest.mark.parametrize("timeout", [None, 60])
@@ -98,16 +99,14 @@ def test_a_thread_tells_what_it_waits_for(never, timeout):
         thread = threading.Thread(target=wait, args=(timeout,), daemon=True)
         thread.start()
         frames = partial(stacks.frames_of, thread.ident)
-        assert until(lambda frames=frames: concurrency.joined_in(frames(), timed=True)) == [part]
-        assert concurrency.joined_in(frames()) == ([] if timeout else [part])
+        assert until(lambda frames=frames: tasks.joined_in(frames(), timed=True)) == [part]
+        assert tasks.joined_in(frames()) == ([] if timeout else [part])
     future.set_result(None)
 
 
 def test_a_thread_that_runs_a_loop_waits_for_its_main_task():
     async def main():
-        return concurrency.joined_in(stacks.frames_of(threading.get_ident())) == [
-            asyncio.current_task()
-        ]
+        return tasks.joined_in(stacks.frames_of(threading.get_ident())) == [asyncio.current_task()]
 
     assert asyncio.run(main())
     with contextlib.closing(asyncio.new_event_loop()) as loop:
@@ -126,7 +125,7 @@ async def test_a_task_can_be_woken_before_what_it_awaits():
 
     future = asyncio.Future()
     task = await suspended(awaiting())
-    asyncio.get_running_loop().call_soon(concurrency.force_awake, task)
+    asyncio.get_running_loop().call_soon(tasks.force_awake, task)
     await asyncio.sleep(0)
     assert task.done() and not future.done()
 
@@ -151,7 +150,7 @@ async def test_a_timeout_and_a_task_group_can_be_made_to_cancel_another_task():
     go_on, triggers = asyncio.Event(), []
     for coroutine in limited(), grouped():
         first, other = await suspended(coroutine), await suspended(asyncio.Event().wait())
-        concurrency.hand_over(coroutine, other)
+        tasks.hand_over(coroutine, other)
         triggers.pop()()
         await auntil(other.cancelled)
         assert not first.done()
@@ -165,12 +164,12 @@ def test_wrappers_tell_their_locks():
         yield
 
     lock, alock = threading.Lock(), asyncio.Lock()
-    assert concurrency.lock_of(threading.Condition(lock)) is lock
-    assert concurrency.lock_of(asyncio.Condition(alock)) is alock
-    assert concurrency.generator_of(manager()).f_code.co_name == "manager"
+    assert lock_wrappers.lock_of(threading.Condition(lock)) is lock
+    assert lock_wrappers.lock_of(asyncio.Condition(alock)) is alock
+    assert lock_wrappers.generator_of(manager()).f_code.co_name == "manager"
     with contextlib.ExitStack() as stack:
         stack.enter_context(lock)
-        assert concurrency.entered_on(stack) == [lock]
+        assert lock_wrappers.entered_on(stack) == [lock]
 
 
 @pytest.mark.parametrize(
@@ -184,7 +183,9 @@ def test_a_frame_tells_which_lock_it_is_entering(enter):
     lock, threads = threading.Lock(), []
     with lock:
         spawn(lambda: threads.append(threading.get_ident()) or enter(lock))
-        until(lambda: threads and concurrency.entering_in(stacks.frames_of(threads[0])[-1]) is lock)
+        until(
+            lambda: threads and lock_wrappers.entering_in(stacks.frames_of(threads[0])[-1]) is lock
+        )
 
 
 @pytest.mark.parametrize("pool", ["None", "ThreadPoolExecutor()"])
@@ -214,28 +215,28 @@ def test_a_detached_thread_holds_up_neither_its_loop_nor_the_exit(tmp_path, pool
 def test_the_size_of_an_event_loops_pool_is_known_once_it_has_one():
     async def main():
         loop = asyncio.get_running_loop()
-        before = concurrency.default_pool_size(loop)
+        before = pools.default_pool_size(loop)
         loop.set_default_executor(futures.ThreadPoolExecutor(3))
-        return before, concurrency.default_pool_size(loop)
+        return before, pools.default_pool_size(loop)
 
     assert asyncio.run(main()) == (None, 3)
 
 
 def test_pools_can_be_read_while_one_starts_a_thread(never):
     def at_every_line(frame, event, arg):
-        if len(pools) < 10 and frame.f_code.co_filename == weakref.__file__:
+        if len(started) < 10 and frame.f_code.co_filename == weakref.__file__:
             start_a_thread()
         return at_every_line
 
     def start_a_thread():
-        pools.append(futures.ThreadPoolExecutor(1))
-        return pools[-1].submit(never.wait)
+        started.append(futures.ThreadPoolExecutor(1))
+        return started[-1].submit(never.wait)
 
-    pools = []
+    started = []
     until(start_a_thread().running)
     sys.settrace(at_every_line)
     try:
-        items = concurrency.work_items()
+        items = pools.jobs()
     finally:
         sys.settrace(None)
-    assert items and len(pools) > 1
+    assert items and len(started) > 1

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from deadlockguard._core import clock
-from deadlockguard._core.activity import Activity, live
-from deadlockguard._core.runtime import mutex
-from deadlockguard._core.wait_graph import is_running, waits_of
+from deadlockguard._core.activity import Activity
+from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._core.wait_graph import is_running
 from deadlockguard._waits import lock_queue
 
 
@@ -38,22 +38,22 @@ def snapshot(limit: int | None = None) -> list[ActivityState]:
     """Every live activity in this process, oldest first, or the oldest `limit` of them."""
     with mutex:
         now = clock.now()
-        return [_state(a, now) for a in list(live)[:limit]]
+        return [_state(a, now) for a in list(runtime.live)[:limit]]
 
 
 def _state(activity: Activity, now: float) -> ActivityState:
     inherited = map(lock_queue.priority_of, lock_queue.behind(activity.runs_on, activity))
     children = [child.name for child in list(activity.children) if is_running(child)]
     blocks = [child for child in list(activity.children) if child.work.kind == "block"]
-    waited = [wait.label for a in (activity, *blocks) for wait in waits_of.get(a, ())]
+    waited = [wait.label for a in (activity, *blocks) for wait in runtime.waits_of.get(a, ())]
     return ActivityState(
         name=activity.name,
         kind=activity.work.kind,
         run=activity.run.name,
         parent=activity.parent.name if activity.parent else None,
         priority=max([activity.priority, *inherited]),
-        running_for=now - activity.started,
-        silent_for=now - activity.progress,
+        running_for=now - activity.timer.started,
+        silent_for=now - activity.timer.progress,
         heartbeat=activity.note,
         holds=[lock.name for lock in lock_queue.holdings(activity)],
         waits_for=waited + children,

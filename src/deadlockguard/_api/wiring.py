@@ -1,0 +1,84 @@
+"""Joins the features to the core. This is the one list of what the watchdog does.
+
+It is also the only place that loads a package above its own: the adapters and the Redis client are
+loaded by name, and only when they are needed.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from functools import cache
+from types import FrameType
+from typing import Any
+
+from deadlockguard._api import sharing
+from deadlockguard._core import deadlines
+from deadlockguard._core.activity import Activity
+from deadlockguard._core.blocked_loops import BlockedLoops
+from deadlockguard._core.reporting import Reports
+from deadlockguard._core.runtime import Hooks, runtime
+from deadlockguard._core.settings import Settings
+from deadlockguard._core.unwinding import Unwinding
+from deadlockguard._core.waiting import WaitReview
+from deadlockguard._history import store, telemetry
+from deadlockguard._waits import lock_queue
+from deadlockguard._waits.plain import claims
+from deadlockguard._waits.plain.looks import Lookout
+
+
+def connect() -> None:
+    """Give the runtime its duties and hooks, if that has not been done. It starts no thread."""
+    if runtime.watchdog.duties:
+        return
+    runtime.read_environment()
+    runtime.hooks = Hooks(
+        guarding=_guarding,
+        run_opens=_run_opens,
+        incident_changed=store.save,
+        on_detection=[telemetry.mark_span],
+        on_outcome=[telemetry.count, sharing.publish],
+        locks_of=_locks_of,
+        shared_lock_class=sharing.lock_class,
+    )
+    runtime.watchdog.duties = (
+        sharing.join,  # This makes the process known to other workers, if a Redis is named.
+        runtime.part(WaitReview),  # This ends the waits that have expired or are in vain.
+        deadlines.patrol,  # This enforces deadlines, and notices silence.
+        runtime.part(BlockedLoops),  # This names the code that blocks an event loop.
+        runtime.part(Lookout),  # This finds deadlocks on plain locks.
+        runtime.part(Unwinding),  # This unwinds the threads of stopped calls.
+        sharing.expire_leases,  # This stops the holders of shared locks that have been lost.
+        runtime.part(Reports),  # This publishes incidents whose recovery is slow.
+    )
+
+
+def _guarding(settings: Settings | None) -> None:
+    """Load whatever the guarded code will need, so that its first call does not pay for that."""
+    runtime.read_environment()
+    if runtime.forced_mode == "off":
+        return
+    if settings is not None and settings.semantic:
+        from deadlockguard._loops import live
+
+        live.prepare(settings.semantic)
+    sharing.prepare()
+
+
+def _run_opens() -> None:
+    if "crewai" in sys.modules:
+        # The run must see the crews that its code kicks off.
+        adapter("crewai", "_install").listen()
+
+
+@cache
+def adapter(framework: str, module: str) -> Any:
+    """Return a module of the adapter for "langgraph" or "crewai"."""
+    return importlib.import_module(f"deadlockguard.{framework}.{module}")
+
+
+def _locks_of(activity: Activity, frames: list[FrameType]) -> tuple[list[str], str | None]:
+    held = [lock.name for lock in lock_queue.holdings(activity)]
+    held += [claim.label for claim in claims.held_in(frames)]
+    wanted = claims.wanted_in(frames)
+    return held, wanted.label if wanted else None

@@ -1,0 +1,90 @@
+"""Finds the threads and tasks that work for an activity, by their contexts and their waits."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from deadlockguard._core.activity import Activity, active, within
+from deadlockguard._core.runtime import runtime
+from deadlockguard._cpython import pools, stacks, tasks
+from deadlockguard._cpython.thread_or_task import ThreadOrTask, running_loop
+
+#: A coroutine that has not yielded for this many seconds is blocking its event loop.
+BLOCKING = 0.05
+
+
+def owners(root: Activity) -> Iterator[tuple[ThreadOrTask, Activity]]:
+    """Yield every task and thread that has the context of `root` or of an activity under it."""
+    running = running_loop()
+    loops = loops_of(root.family()) | ({running} if running else set())
+    found: list[tuple[ThreadOrTask, Activity | None]] = [*thread_activities().items()]
+    found += [(task, task_activity(task)) for task in tasks_of(loops)]
+    return ((runs_on, a) for runs_on, a in found if a is not None and within(a, root))
+
+
+def loops_of(activities: list[Activity]) -> set[asyncio.AbstractEventLoop]:
+    return {a.runs_on.get_loop() for a in activities if not isinstance(a.runs_on, int)}
+
+
+def tasks_of(loops: Iterable[asyncio.AbstractEventLoop]) -> list[asyncio.Task[Any]]:
+    return [task for loop in loops for task in asyncio.all_tasks(loop)]
+
+
+def task_activity(task: asyncio.Task[Any]) -> Activity | None:
+    context = tasks.context_of(task)
+    return None if context is None else context.get(active)
+
+
+def thread_activities() -> dict[int, Activity | None]:
+    return {thread: context.get(active) for thread, context in pools.thread_contexts().items()}
+
+
+def waited_for(runs_on: ThreadOrTask) -> list[ThreadOrTask | None]:
+    """Return the threads and tasks for which one is waiting, perhaps with a time limit.
+
+    None stands for a future on which no thread of a standard pool is working.
+    """
+    if isinstance(runs_on, int):
+        parts = tasks.joined_in(stacks.frames_of(runs_on), timed=True)
+    else:
+        parts = tasks.joined_by(runs_on, timed=True)
+    threads = pools.threads_by_future() if any(isinstance(p, Future) for p in parts) else {}
+    return [threads.get(part) if isinstance(part, Future) else part for part in parts]
+
+
+def all_waited_for(runs_on: ThreadOrTask) -> list[ThreadOrTask]:
+    """Return those, and the ones that they are waiting for in turn."""
+    found: dict[ThreadOrTask, None] = {}
+    unread = [runs_on]
+    while unread:
+        for other in waited_for(unread.pop()):
+            if other and other != runs_on and other not in found:
+                found[other] = None
+                unread.append(other)
+    return list(found)
+
+
+def is_one_call(runs_on: ThreadOrTask, thread: int = 0) -> bool:
+    """Tell whether a thread or task has no code of the user's around its guarded call."""
+    for frame in stacks.frames_of(runs_on, thread):
+        origin = stacks.origin(frame.f_code.co_filename)
+        if origin == "ours":
+            return True
+        if origin != "standard":
+            return False
+    return False
+
+
+def blocker_of(activity: Activity, now: float) -> Activity | None:
+    """Return the activity whose coroutine has kept this one's event loop from running."""
+    if isinstance(activity.runs_on, int):
+        return None
+    running = asyncio.current_task(activity.runs_on.get_loop())
+    inner = None if running is None else runtime.innermost.get(running)
+    while inner is not None and inner.timer.resumed is None:
+        inner = inner.outer
+    resumed = None if inner is None else inner.timer.resumed
+    return inner if resumed is not None and now - resumed >= BLOCKING else None

@@ -1,0 +1,135 @@
+"""The watchdog's duty of ending the threads and requests of stopped calls.
+
+A stopped thread may be running, or blocked where it cannot be woken. So it is looked at again,
+less and less often, until it has been unwound or has left the stopped call by itself.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from types import FrameType
+
+from deadlockguard._core import clock
+from deadlockguard._core.activity import Activity, is_running
+from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._cpython import pools, stacks
+from deadlockguard._model.durations import NEVER
+from deadlockguard.errors import Abandoned, IncidentError
+
+#: These bound the seconds between two looks at a thread.
+_SOONEST, _LATEST = 0.02, 10.0
+#: Stopped code gets this many seconds to unwind before we do without it.
+_PATIENCE = 0.2
+
+
+@dataclass
+class _Target:
+    thread: int
+    activity: Activity
+    #: This is the pool's job, if the thread is not the activity's own.
+    job: pools.Job | None
+    since: float
+    due: float = 0.0
+    is_unwound: bool = False
+
+    def own_frames(self, frames: list[FrameType]) -> list[FrameType]:
+        """Return the frames of the stopped call, or none if the thread has left it."""
+        activity = self.activity
+        if self.job is None and activity.is_async and not activity.moved:
+            return []
+        first = activity.frame if self.job is None else self.job.frame
+        return next((frames[i:] for i, frame in enumerate(frames) if frame is first), [])
+
+
+class Unwinding:
+    def __init__(self) -> None:
+        self._targets: dict[tuple[int, Activity], _Target] = {}
+
+    def in_child(self) -> None:
+        self._targets.clear()
+
+    def add(self, thread: int, activity: Activity, job: pools.Job | None = None) -> None:
+        now = clock.now()
+        self._targets.setdefault((thread, activity), _Target(thread, activity, job, now))
+        runtime.watchdog.wake_by(now)
+
+    def __call__(self, now: float) -> float:
+        due = [target for target in list(self._targets.values()) if target.due <= now]
+        innermost = stacks.innermost_frames() if due else {}
+        for target in due:
+            target.due = now + min(max((now - target.since) / 4, _SOONEST), _LATEST)
+            frames = stacks.thread_frames(innermost.get(target.thread))
+            if self._is_done_with(target, target.own_frames(frames), now):
+                del self._targets[target.thread, target.activity]
+        return min((target.due for target in list(self._targets.values())), default=NEVER)
+
+    def _is_done_with(self, target: _Target, frames: list[FrameType], now: float) -> bool:
+        if frames and not target.is_unwound:
+            self._unwind(target, frames)
+        _close_requests(target.activity)
+        if not frames or now - target.since < _PATIENCE:
+            return not frames
+        if target.job is None:
+            release_caller(target.activity)
+        return target.is_unwound
+
+    def _unwind(self, target: _Target, frames: list[FrameType]) -> None:
+        from deadlockguard._cpython.unwind import unwind  # It loads ctypes, which few runs need.
+
+        inner = runtime.innermost.get(target.thread)
+        if inner is not None and (not inner.fenced or inner.thread != target.thread):
+            return  # The thread is running healthy work, or is about to be woken by a stop.
+        called = [f for f in frames if stacks.origin(f.f_code.co_filename) != "standard"]
+        if not called or _is_our_own_wait(called[-1], frames[0]):
+            return
+        if unwind(target.thread, frames, Abandoned):
+            for caller in (target.activity, *(inner.lineage() if inner else ())):
+                if same := self._targets.get((target.thread, caller)):
+                    same.is_unwound = True
+
+
+def _is_our_own_wait(caller: FrameType, entrance: FrameType) -> bool:
+    """Tell whether the guard's own code made the blocked call. That code ends its own waits."""
+    return caller is not entrance and stacks.origin(caller.f_code.co_filename) == "ours"
+
+
+def _close_requests(activity: Activity) -> None:
+    for request, made_by in list((activity.requests or {}).items()):
+        if activity.includes(made_by):
+            activity.end_request(request)
+            request.close()
+
+
+def can_release_caller(activity: Activity) -> bool:
+    """Tell whether it runs in place on a framework's pool, whose future can carry its error."""
+    parent, work = activity.parent, activity.work
+    if activity.moved or activity.is_async or activity.outer is not None or parent is None:
+        return False
+    if work.policy.in_place or work.moves or not is_running(parent):
+        return False
+    if work.kind == "function" and not parent.work.joins:
+        return False  # The pool is the user's own.
+    return activity.runs_on == activity.thread and activity.thread in pools.jobs()
+
+
+def release_caller(activity: Activity) -> None:
+    """Let the framework go on without a stopped activity that is stuck on one of its threads."""
+    with mutex:
+        verdict = activity.verdict
+        if not isinstance(verdict, IncidentError) or activity.over or activity.frame is None:
+            return
+        job = pools.jobs().get(activity.thread) if can_release_caller(activity) else None
+        if job is None:
+            return
+        for member in reversed(activity.family()):
+            if member.caller == activity.thread:
+                member.finish()
+                member.close()
+    # The future's callbacks are the framework's code, which must not run on the watchdog.
+    runtime.workers.start(lambda: _fail(job, verdict))
+
+
+def _fail(job: pools.Job, error: IncidentError) -> None:
+    with suppress(Exception):  # The call has just returned after all.
+        job.fail(error)

@@ -1,0 +1,204 @@
+"""Reads what the threads of standard pools are running, and lets a pool go on without one.
+
+Guarantees:
+- A thread that is stuck in abandoned work holds up neither `asyncio.run` nor the exit.
+- A pool that gives up such a thread gets its slot back. It never exceeds its size because of that,
+  since the thread ends if its call ever returns.
+- A thread that is not given up is waited for at exit again, once its call returns.
+
+`concurrent.futures` offers none of this. Each private name that we rely on has a test in
+`tests/core/test_cpython.py`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import queue
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from concurrent.futures import thread as standard
+from contextvars import Context, ContextVar
+from functools import partial
+from itertools import pairwise
+from types import BuiltinMethodType, FrameType
+from typing import Any
+
+from deadlockguard._cpython import stacks
+from deadlockguard._cpython.frames import locals_of, set_local
+
+_RUNS_WORK_ITEM = standard._WorkItem.run.__code__
+_RUNS_POOL = standard._worker.__code__
+
+_reading: ContextVar[list[dict[int, Job]] | None] = ContextVar("deadlockguard_pools", default=None)
+
+
+class Job:
+    """The call that one thread of a pool is running."""
+
+    def __init__(self, thread: Any, item: Any, frame: FrameType, pool_frame: FrameType) -> None:
+        self._thread, self._item, self._pool_frame = thread, item, pool_frame
+        #: The thread has this frame for as long as it runs this call.
+        self.frame = frame
+        self.future: Future[Any] = item.future
+        self.context = context_of(item.task[0] if sys.version_info >= (3, 14) else item.fn)
+
+    def serves_a_loop(self) -> bool:
+        """Tell whether an event loop awaits this call through `run_in_executor`."""
+        callbacks = list(self.future._done_callbacks)  # type: ignore[attr-defined]
+        return any(getattr(c, "__module__", "") == "asyncio.futures" for c in callbacks)
+
+    def runs_in(self, pools: list[Any]) -> bool:
+        return any(pool is not None and pool is self._pool() for pool in pools)
+
+    def _pool(self) -> Any:
+        return locals_of(self._pool_frame).get("executor_reference", lambda: None)()
+
+    def detach(self, *, replace: bool) -> None:
+        """Stop waiting for this thread at exit. With `replace`, its pool also takes another."""
+        thread, pool = self._thread, self._pool()
+        if self._item.future.done() or pool is None:
+            return
+        work_queue = locals_of(self._pool_frame).get("work_queue")
+        _set_joined_at_exit(thread, None)
+        if replace:
+            pool._threads = {other for other in list(pool._threads) if other is not thread}
+        self._item.future.add_done_callback(partial(self._returned, work_queue, replace))
+        if replace and not pool._work_queue.empty():
+            _start_thread(pool)
+
+    def fail(self, error: BaseException) -> None:
+        """Give whoever waits for this call `error`, since it may never return."""
+        stand_in: Future[Any] = Future()
+        stand_in.set_running_or_notify_cancel()
+        self._item.future = stand_in
+        if self.future.done():
+            self._item.future = self.future
+            return
+        self.detach(replace=True)
+        self.future.set_exception(error)
+
+    def _returned(self, work_queue: Any, was_replaced: bool, future: object) -> None:
+        if was_replaced and threading.current_thread() is self._thread:
+            # The pool's loop takes these to mean that its pool has gone, and ends the thread.
+            closed: queue.SimpleQueue[None] = queue.SimpleQueue()
+            closed.put(None)
+            set_local(self._pool_frame, "work_queue", closed)
+            set_local(self._pool_frame, "executor_reference", lambda: None)
+            return
+        _set_joined_at_exit(self._thread, work_queue)
+        if was_replaced and (pool := self._pool()) is not None:
+            pool._threads = {*pool._threads, self._thread}
+
+
+def _start_thread(pool: Any) -> None:
+    if pool._shutdown_lock.acquire(timeout=0.05):
+        try:
+            while pool._idle_semaphore.acquire(blocking=False):
+                pass  # The pool overcounts its idle threads, and work is queued, so it has none.
+            pool._adjust_thread_count()
+        except RuntimeError:
+            pass  # The process is exiting.
+        finally:
+            pool._shutdown_lock.release()
+    if pool._shutdown:
+        pool._work_queue.put(None)
+
+
+def _set_joined_at_exit(thread: Any, work_queue: Any) -> None:
+    """With no queue the exit does not wait for the thread, and with its queue it does."""
+    known: Any = standard._threads_queues
+    if work_queue is None:
+        known.pop(thread, None)
+    else:
+        known[thread] = work_queue
+    if sys.version_info >= (3, 13):
+        # The list of threads to join is in C, and has no way off it.
+        thread.is_abandoned = work_queue is None
+        threading._thread_shutdown = _join_all_but_abandoned
+    elif work_queue is None:
+        threading._shutdown_locks.discard(thread._tstate_lock)  # type: ignore[attr-defined]
+
+
+def _join_all_but_abandoned() -> None:
+    def is_awaited(thread: Any) -> bool:
+        is_left = thread._daemonic or getattr(thread, "is_abandoned", False)
+        return not is_left and thread.is_alive() and thread is not threading.current_thread()
+
+    while others := list(filter(is_awaited, threading.enumerate())):
+        others[0].join()
+
+
+def context_of(function: object) -> Context | None:
+    """Return the context in which a function runs its callee, if it is a `Context.run`."""
+    # Exact types are compared, since `isinstance` and `getattr` can run the code of a callable.
+    while type(function) is partial:
+        function = function.func
+    context = function.__self__ if type(function) is BuiltinMethodType else None
+    return context if type(context) is Context else None
+
+
+def thread_contexts() -> dict[int, Context]:
+    """Return the context of each thread that runs a function in a copied one."""
+    found = {t.ident: context_of(getattr(t, "_target", None)) for t in threading.enumerate()}
+    found |= {ident: job.context for ident, job in jobs().items()}
+    return {ident: context for ident, context in found.items() if ident and context is not None}
+
+
+@contextlib.contextmanager
+def one_reading() -> Iterator[None]:
+    """Read the pools' stacks at most once in this block, for stops that come together."""
+    token = _reading.set([])
+    try:
+        yield
+    finally:
+        _reading.reset(token)
+
+
+def jobs() -> dict[int, Job]:
+    """Return what each busy thread of a standard pool is running."""
+    earlier = _reading.get()
+    if earlier:
+        return earlier[0]
+    # Iterating over the weak dictionary itself fails if a pool starts a thread meanwhile.
+    references = standard._threads_queues.keyrefs()  # type: ignore[attr-defined]
+    innermost = stacks.innermost_frames() if references else {}
+    found = {}
+    for thread in filter(None, (reference() for reference in references)):
+        if job := job_in(thread, stacks.thread_frames(innermost.get(thread.ident))):
+            found[thread.ident] = job
+    if earlier is not None:
+        earlier.append(found)
+    return found
+
+
+def job_in(thread: object, frames: list[FrameType]) -> Job | None:
+    for outer, frame in pairwise(frames[:10]):
+        if outer.f_code is _RUNS_POOL and frame.f_code is _RUNS_WORK_ITEM:
+            item = locals_of(frame).get("self")
+            return None if item is None else Job(thread, item, frame, outer)
+    return None
+
+
+def threads_by_future() -> dict[object, int]:
+    return {job.future: thread for thread, job in jobs().items()}
+
+
+def is_pool_thread(frames: list[FrameType]) -> bool:
+    return any(frame.f_code is _RUNS_POOL for frame in frames[:10])
+
+
+def is_idle(frames: list[FrameType]) -> bool:
+    """Tell whether a thread has ended, or is a pool's and has nothing to run."""
+    return not frames or frames[-1].f_code is _RUNS_POOL
+
+
+def default_pool(loop: asyncio.AbstractEventLoop) -> Any:
+    return getattr(loop, "_default_executor", None)
+
+
+def default_pool_size(loop: asyncio.AbstractEventLoop) -> int | None:
+    """Return how many threads an event loop's own pool may have, once it has one."""
+    return getattr(default_pool(loop), "_max_workers", None)
