@@ -70,6 +70,19 @@ def test_conversations_that_open_alike_are_still_judged_apart():
     assert (verdict.status, verdict.coverage.conversations) == ("NORMAL", 20)
 
 
+def test_spans_with_no_parent_stay_with_the_others_of_their_trace():
+    batches = [recordings.gen_ai_tools(LOOP[:2], f"run{n}")[0] for n in range(8)]
+    without_parents = json.dumps(batches).replace("parentSpanId", "note")
+    assert scan_bytes(without_parents.encode()).status == "NORMAL"
+
+
+def test_conversations_under_one_key_are_not_taken_for_a_node_s_updates():
+    conversations = [{"messages": history(LOOP[:2], f"run{n}")[-1]} for n in range(8)]
+    assert scan([{"conversations": conversations}]).coverage.conversations == 8
+    with pytest.raises(BadInput, match="examples"):
+        scan([{"examples": conversations}])
+
+
 def test_lines_that_hold_only_the_new_messages_are_one_conversation():
     messages = history(LOOP)[-1]
     assert scan({"messages": [message]} for message in messages).status == "DEADLOCK_DETECTED"

@@ -7,26 +7,20 @@ and models say the same thing in other words.
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from deadlockguard._loops.circling import Circling, Likeness
+from deadlockguard._loops.circling import Likeness
 from deadlockguard._loops.rule import Call, RecentSet
-from deadlockguard._loops.turns import Turn, read_turn
-from deadlockguard._model.graphs import cycle_through, loops
 from deadlockguard._model.messages import ToolCall, ToolResult, call_of
 from deadlockguard._scan.actions import is_next_id, is_output, read_action
 from deadlockguard._scan.calls import Caller
-from deadlockguard._scan.divergence import Divergence
+from deadlockguard._scan.heartbeats import Heartbeats, is_heartbeat
 from deadlockguard._scan.progress import Progress
 from deadlockguard._scan.records import Entry
-from deadlockguard._scan.verdict import TURNS_SHOWN, Sign
+from deadlockguard._scan.talk import Talk
 
-_TROUBLED = ("looping", "stuck", "repeating", "contradicting")
-_RESTING = ("idle", "done", "finished", "completed")
 _MAX_UNANSWERED = 256  # This many laps may wait for their results.
-_REQUEST = 3  # A message of more words than this may set a new objective.
 
 _Numbered = tuple[int, Entry]
 
@@ -48,44 +42,41 @@ class Conversation:
         #: This is the file's id for it, if there is one.
         self.name: str | None = None
         self._progress = progress
-        self._likeness = likeness
-        self._circling = Circling(likeness)
-        self._divergence = Divergence(objective, likeness)
-        self._objective = objective
-        self._task = ""
-        self._last_plain_call: ToolCall | None = None
-        #: These recent entries are calls that were not refused, and their results.
-        self._granted: deque[int] = deque(maxlen=100)
-        self._said = RecentSet(1000)
+        self._talk = Talk(progress, objective, likeness)
+        self._heartbeats = Heartbeats()
         self._callers: dict[str, Caller] = {}
+        self._task = ""
+        self._said = RecentSet(1000)
         self._laps: list[_Lap] = []
         #: Only the next entry shows whether a model's text was talk, a call, or prose before one.
         self._held: _Numbered | None = None
-        self._states: dict[str, tuple[int, str, tuple[str, ...]]] = {}
-        self._loops: dict[frozenset[str], Sign] = {}
+        self._last_plain_call: ToolCall | None = None
 
     def add(self, entry: Entry) -> None:
         self._progress.check_time()
         self._add(entry)
-
-    def _add(self, entry: Entry) -> None:
-        number = self._progress.count(entry)
-        message = entry.message
-        if entry.is_plain:
-            self._states[entry.agent] = number, entry.state, entry.blocked_on
-        if message.unreadable:
-            self._circling = Circling(self._likeness)  # What we cannot read may have been news.
-        if message.calls or message.results:
-            self._add_tool_use(number, entry)
-        elif message.role != "system" and not message.unreadable:
-            self._add_text(number, entry)
 
     def close(self, last_entries: Iterable[Entry]) -> None:
         for entry in last_entries:
             self._add(entry)
         self._release_held()
         self._judge_unanswered(keep=1)  # The recording may have ended before the last result came.
-        self._progress.report(self.name, self._findings())
+        loops = filter(None, (caller.loop_at_end() for caller in self._callers.values()))
+        self._progress.report(
+            self.name, [*self._heartbeats.findings(), *loops, *self._talk.findings()]
+        )
+
+    def _add(self, entry: Entry) -> None:
+        number = self._progress.count(entry)
+        message = entry.message
+        if entry.is_plain:
+            self._heartbeats.add(number, entry)
+        if message.unreadable:
+            self._talk.note_news()  # What we cannot read may have been news.
+        if message.calls or message.results:
+            self._add_tool_use(number, entry)
+        elif message.role != "system" and not message.unreadable:
+            self._add_text(number, entry)
 
     def _add_tool_use(self, number: int, entry: Entry) -> None:
         message, held = entry.message, self._held
@@ -118,21 +109,13 @@ class Conversation:
                 self._release_held()
 
     def _add_plain_lap(self, request: _Numbered, call: ToolCall, answer: _Numbered) -> None:
-        """In `agent_id` entries the answer may be a speaker's, so a refusal is talk as well.
-
-        They have no task that could list a batch either, so a call for the next id is let pass.
-        """
+        """`agent_id` entries have no task that could list a batch, so the next id is let pass."""
         self._held = None
         if not is_next_id(call, self._last_plain_call):
             calls = [Call(call.name, call.arguments, answer[1].message.text)]
-            self._judge(_Lap(request[0], request[1].agent, [], calls))
+            self._caller(request[1].agent).add_lap(request[0], calls)
         self._last_plain_call = call
-        turns = [read_turn(n, entry.agent, entry.message.text) for n, entry in (request, answer)]
-        if not turns[1][0].refuses:
-            self._granted += request[0], answer[0]
-        for turn, words in turns:
-            self._progress.note_turn(turn)
-            self._hear(turn, words)
+        self._talk.add_call(request, answer)
 
     def _take_held_as(self, call: ToolCall) -> None:
         if self._held:
@@ -147,7 +130,7 @@ class Conversation:
         if call and result and entry.message.role != "user":
             self._judge(_Lap(number, entry.agent, [], [Call(call.name, call.arguments, result)]))
         else:
-            self._talk(number, entry)
+            self._add_talk(number, entry)
 
     def _lap_of(self, result: ToolResult, number: int) -> _Lap:
         """Find a result's lap by its id, or else take the oldest that called a tool of its name."""
@@ -175,80 +158,32 @@ class Conversation:
             self._judge(lap)
 
     def _judge(self, lap: _Lap) -> None:
-        if lap.agent not in self._callers:
-            self._callers[lap.agent] = Caller(lap.agent, self._task)
-        if self._callers[lap.agent].add_lap(lap.number, lap.answered) and not self._states:
-            self._circling = Circling(self._likeness)
+        if self._caller(lap.agent).add_lap(lap.number, lap.answered):
+            self._talk.note_news()
 
-    def _talk(self, number: int, entry: Entry) -> None:
+    def _caller(self, agent: str) -> Caller:
+        if agent not in self._callers:
+            self._callers[agent] = Caller(agent, self._task)
+        return self._callers[agent]
+
+    def _add_talk(self, number: int, entry: Entry) -> None:
         self._judge_unanswered(keep=0)
-        text = entry.message.text
-        if not self._said.repeats(hash(text)):
-            self._note_new_talk(entry)
-        turn, words = read_turn(number, entry.agent, text)
-        self._progress.note_turn(turn)
-        if words:
-            self._divergence.feed(turn)
-        if not _is_heartbeat(entry):
-            self._hear(turn, words)
-
-    def _note_new_talk(self, entry: Entry) -> None:
+        self._talk.add(number, entry)
+        if self._said.repeats(hash(entry.message.text)):
+            return
         if entry.message.role == "user":
             self._task = entry.message.text
-            # A person may change the subject. Agents that speak in this role have names.
-            is_request = (
-                not entry.message.name and len(self._task.split(maxsplit=_REQUEST)) > _REQUEST
-            )
-            if is_request and not self._objective:
-                self._divergence = Divergence(None, self._likeness)
             for caller in self._callers.values():
                 caller.begin_task(self._task)
         elif entry.agent in self._callers:
             self._callers[entry.agent].add_answer()
-
-    def _hear(self, turn: Turn, words: set[bytes]) -> None:
-        loop = self._circling.feed(turn, words)
-        if loop is None or any(each.number in self._granted for each in loop.turns):
-            return
-        verb = "goes" if len(loop.agents) == 1 else "go"
-        message = f"{' and '.join(loop.agents)} {verb} round in circles, and nothing new arrives"
-        sign = self._loops.setdefault(
-            frozenset(loop.agents), Sign("loop", loop.agents, [], message)
-        )
-        sign.turns = sorted({*sign.turns, *(turn.number for turn in loop.turns)})[:TURNS_SHOWN]
-
-    def _findings(self) -> Iterator[Sign]:
-        yield from self._wait_cycles()
-        for agent, (number, state, _) in self._states.items():
-            if state in _TROUBLED:
-                yield Sign(
-                    "reported_state", [agent], [number], f"{agent} reports that it is {state}"
-                )
-        yield from filter(None, (caller.loop_at_end() for caller in self._callers.values()))
-        yield from self._loops.values()
-        for agent, away in self._divergence.strays():
-            message = f"{agent} has left the objective and stayed away"
-            yield Sign("divergence", [agent], [turn.number for turn in away], message)
-
-    def _wait_cycles(self) -> Iterator[Sign]:
-        waits = {agent: [*blocked_on] for agent, (*_, blocked_on) in self._states.items()}
-        for members in loops(waits) if any(waits.values()) else ():
-            cycle = cycle_through(min(members), waits, members)
-            agents = list(dict.fromkeys(cycle + sorted(members)))
-            turns = sorted(self._states[agent][0] for agent in agents)
-            yield Sign("wait_cycle", agents, turns, f"Wait cycle: {' → '.join([*cycle, cycle[0]])}")
-
-
-def _is_heartbeat(entry: Entry) -> bool:
-    """An agent that is blocked or at rest repeats its last output with every heartbeat."""
-    return bool(entry.blocked_on) or entry.state in _RESTING
 
 
 def _may_answer(entry: Entry, earlier: Entry) -> bool:
     """Return whether an entry of text may be the result of a call in the entry before it."""
     if not entry.is_plain:
         return entry.message.role == "user"
-    if entry.agent == earlier.agent or _is_heartbeat(entry) or _is_heartbeat(earlier):
+    if entry.agent == earlier.agent or is_heartbeat(entry) or is_heartbeat(earlier):
         return False
     # One agent may show code to another without anything being run.
     shows_code = earlier.message.text.rstrip().endswith("```")

@@ -13,16 +13,16 @@ from dataclasses import dataclass, field
 from deadlockguard._loops.circling import Likeness
 from deadlockguard._loops.turns import Turn, read_turn
 
-_STAY = 3  # turns away, up to the agent's last
-_PROSE = 4  # distinct words that a turn needs to have a subject
-_CONNECTED = 0.15  # share of a turn's words that ties it to the subject
-_RELATED = 0.2  # or its cosine
+_STAY = 3  # An agent has left when this many of its last turns are on something else.
+_PROSE = 4  # A turn needs this many distinct words to have a subject.
+_CONNECTED = 0.15  # A turn is on the subject if it shares this much of its words with it.
+_RELATED = 0.2  # It is also on the subject if it has this cosine to it.
 _SUBJECT_WORDS = 2000
 
 
 @dataclass(slots=True)
 class _Course:
-    #: The agent's latest turn on the objective.
+    #: This is the agent's latest turn on the objective.
     anchor: Turn
     away: deque[Turn] = field(default_factory=lambda: deque(maxlen=_STAY + 2))
 
@@ -32,7 +32,7 @@ class Divergence:
         self._likeness = likeness
         self._objective: Turn | None = None
         self._goal: set[bytes] = set()
-        #: The objective's words, and those that were used along with them.
+        #: These are the objective's words, and those that were used along with them.
         self._subject: set[bytes] = set()
         self._courses: dict[str, _Course] = {}
         self._is_taken_up = bool(objective)
@@ -60,9 +60,9 @@ class Divergence:
             self._subject |= stems
 
     def strays(self) -> Iterator[tuple[str, list[Turn]]]:
-        """Each agent that has left, with its turns away."""
+        """Yield each agent that has left, with its turns away."""
         if not self._is_taken_up and self._likeness is None:
-            return  # by words alone, a first turn that nobody takes up may be no objective at all
+            return  # By words alone, a first turn that nobody takes up may be no objective.
         for agent, course in self._courses.items():
             away = list(course.away)
             if len(away) >= _STAY and not any(self._relates(t, course) for t in away[-_STAY:]):

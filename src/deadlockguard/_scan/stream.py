@@ -12,7 +12,7 @@ from typing import Any
 from deadlockguard._scan.formats import SUPPORTED, crewai
 from deadlockguard._scan.records import BadInput, OutOfTime
 
-MAX_ENTRY = 50_000_000  # characters
+MAX_ENTRY = 50_000_000  # One record may have this many characters.
 _LONGEST_TUPLE = 10  # LangGraph's StateSnapshot has eight items.
 
 _decode = json.JSONDecoder().raw_decode
@@ -83,7 +83,7 @@ class _Source:
         self._values = 0
 
     def peek(self) -> str:
-        """The next character that is not a space, or "" at the end."""
+        """Return the next character that is not a space, or "" at the end."""
         while not (token := _find_token(self._text, self._at)):
             self._at = len(self._text)
             if not self._extend():

@@ -18,40 +18,51 @@ from operator import itemgetter
 from deadlockguard._scan.records import Excerpt, Span, unreadable
 
 _PREFERENCE = {"model": 0, "state": 1, "tool": 2}
+# Code that opens no span of its own leaves each call as a trace with nothing else in it. Such
+# calls are grouped by their session.
 _IN_ORDER = """
-    SELECT trace, id FROM spans
-    ORDER BY MIN(start) OVER (PARTITION BY trace), trace, preference, start, id
+    WITH counted AS (
+        SELECT id, trace, session, preference, start,
+            is_root_call AND COUNT(*) OVER (PARTITION BY trace) = 1 AS is_alone
+        FROM spans
+    ), grouped AS (
+        SELECT *, CASE WHEN is_alone THEN session ELSE trace END AS name FROM counted
+    )
+    SELECT name, id, is_alone FROM grouped
+    ORDER BY MIN(start) OVER (PARTITION BY name), name, preference, start, id
 """
+_COLUMNS = "id INTEGER PRIMARY KEY, trace, session, is_root_call, preference, start, span"
 
 
 class Traces:
     def __init__(self) -> None:
         self._database = sqlite3.connect("")  # SQLite deletes a database with no name on closing.
-        self._database.execute(
-            "CREATE TABLE spans (id INTEGER PRIMARY KEY, trace, preference, start, span)"
-        )
+        self._database.execute(f"CREATE TABLE spans ({_COLUMNS})")
 
     def add(self, span: Span) -> None:
-        # Code that opens no span of its own leaves each call as a trace with nothing else in it.
-        if span.is_root and span.kind != "state":
-            span.trace = span.session if span.kind == "tool" else span.trace
-            group = span.session
-        else:
-            group = span.trace
-        row = (ascii(group), _PREFERENCE[span.kind], ascii(span.start), pickle.dumps(span))
-        self._database.execute("INSERT INTO spans VALUES (NULL, ?, ?, ?, ?)", row)
+        # SQLite refuses text with half an emoji in it, which `ascii` escapes.
+        row = (
+            ascii(span.trace),
+            ascii(span.session),
+            span.is_root and span.kind != "state",
+            _PREFERENCE[span.kind],
+            ascii(span.start),
+            pickle.dumps(span),
+        )
+        self._database.execute("INSERT INTO spans VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
 
     def excerpts(self) -> Iterator[Excerpt]:
-        order = self._database.execute(_IN_ORDER)
-        for _, rows in groupby(order, itemgetter(0)):
-            yield from _excerpts(self._load(id) for _, id in rows)
+        for _, rows in groupby(self._database.execute(_IN_ORDER), itemgetter(0)):
+            yield from _excerpts(self._load(id, is_alone) for _, id, is_alone in rows)
 
     def close(self) -> None:
         self._database.close()
 
-    def _load(self, id: int) -> Span:
+    def _load(self, id: int, is_alone: bool) -> Span:
         (data,) = self._database.execute("SELECT span FROM spans WHERE id = ?", (id,)).fetchone()
         span: Span = pickle.loads(data)
+        if is_alone and span.kind == "tool":
+            span.trace = span.session
         return span
 
 

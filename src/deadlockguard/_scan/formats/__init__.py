@@ -23,7 +23,7 @@ SUPPORTED = (
 # The formats with the most telling keys come first, since almost anything may be a graph's state.
 _READERS = (langsmith.read, langfuse.read, otel.read, crewai.read, chat.read, requests.read)
 #: APIs return a page of records under one of these keys.
-_PAGES = ("data", "items", "runs", "traces", "spans")
+_PAGES = ("data", "items", "runs", "traces", "spans", "conversations", "threads")
 
 
 class Reader:

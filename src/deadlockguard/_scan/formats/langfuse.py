@@ -13,15 +13,17 @@ _TYPES = (
     *("GENERATION", "TOOL", "SPAN", "EVENT", "AGENT", "CHAIN"),
     *("RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL"),
 )
+_OBSERVATION_KEYS = frozenset(("traceId", "trace_id", "input"))
 
 
 def read(record: Fields) -> Iterator[Span] | None:
-    if record.get("type") in _TYPES and ("traceId" in record or "trace_id" in record):
+    if record.get("type") in _TYPES and not _OBSERVATION_KEYS.isdisjoint(record):
         return _observation(record, None)
     is_trace = (
         isinstance(record.get("observations"), list)
         or at(record, "trace.id") is not None
         or {"id", "timestamp", "input", "output"} <= record.keys()
+        or ("input" in record and isinstance(at(record, "output.messages"), list))
     )
     return _trace(record) if is_trace else None
 

@@ -81,8 +81,17 @@ def _updates(chunk: Fields, conversation: str | None) -> list[Excerpt] | None:
         for update in map(fields_of, written if isinstance(written, list) else [written]):
             if update is None or read_message(update):
                 return None
-            excerpts += read_state(update, conversation, "update", str(node))
+            found = read_state(update, conversation, "update", str(node))
+            if isinstance(written, list) and any(map(_is_dialogue, found)):
+                return None  # These are whole conversations under some key, and no node's writes.
+            excerpts += found
     return excerpts if excerpts or len(chunk.keys() - {"__metadata__"}) == 1 else None
+
+
+def _is_dialogue(excerpt: Excerpt) -> bool:
+    return (
+        len(excerpt.entries) > 1 and not excerpt.is_fragment and not excerpt.entries[0].message.id
+    )
 
 
 def _is_names(value: object) -> TypeGuard[Sequence[str]]:

@@ -19,14 +19,14 @@ _MODEL_OPERATIONS = ("chat", "generate_content", "text_completion")
 _MESSAGE_EVENTS = {f"gen_ai.{role}.message": role for role in ("user", "assistant", "tool")}
 _FAILED = ("ERROR", "STATUS_CODE_ERROR", 2)
 _BATCHES = ("resourceSpans", "resource_spans", "batches")  # The last is Grafana Tempo's name.
-_IDS = ("traceId", "trace_id", "context", "context.trace_id")
+_SPAN_KEYS = ("traceId", "trace_id", "context", "context.trace_id", "name")
 
 
 def read(record: Fields) -> Iterator[Span] | None:
     if objects_at(record, *_BATCHES):
         return _batch(record)
     has_attributes = "attributes" in record or "span_kind" in record
-    return _span(record) if has_attributes and any(key in record for key in _IDS) else None
+    return _span(record) if has_attributes and any(key in record for key in _SPAN_KEYS) else None
 
 
 def _batch(record: Fields) -> Iterator[Span]:
