@@ -254,6 +254,7 @@ def test_require_timeouts_on_a_graph(check):
 
 
 def test_require_timeouts_on_a_crew_and_a_flow(check):
+    pytest.importorskip("crewai", minversion="1.15")
     code = textwrap.dedent(CREW_PROJECT).replace(", context=[outside]", "") + (
         "import deadlockguard as dg\ndef guarded(): return dg.guard(Team().crew(), timeout=5)\n"
     )

@@ -4,10 +4,12 @@ import pytest
 
 import deadlockguard as dg
 from deadlockguard.testing import assert_no_incidents, assert_valid
-from tests.static.graphs import build
 
 
 def test_assert_valid():
+    pytest.importorskip("langgraph")
+    from tests.static.graphs import build
+
     with pytest.raises(AssertionError, match="a → b → a"):
         assert_valid(build("S>a a>b b>a"))
     assert_valid(build("S>a a>b b>a"), allow=["endless-loop"])

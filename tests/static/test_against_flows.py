@@ -14,6 +14,15 @@ RUNS = 3
 LAPS = 8
 
 
+class Record(list):
+    """It ends a Flow that goes round, which early releases of CrewAI would not."""
+
+    def append(self, name):
+        super().append(name)
+        if self.count(name) >= LAPS:
+            raise RecursionError
+
+
 def deciding(name, first, second, ran, dice):
     def method(self):
         ran.append(name)
@@ -49,13 +58,13 @@ def random_flow(seed, ran):
 
 
 def check_flow(seed):
-    ran = []
+    ran = Record()
     cls = random_flow(seed, ran)
     errors = validate(cls).errors
     for _ in range(RUNS if errors else 0):
         ran.clear()
         try:
-            cls(max_method_calls=LAPS, suppress_flow_events=True).kickoff()
+            cls(suppress_flow_events=True).kickoff()
             ended = max(Counter(ran).values()) < LAPS
         except RecursionError:
             ended = False

@@ -6,13 +6,17 @@ from typing import Literal
 
 import pytest
 from crewai import Agent, BaseLLM, Crew, Process, Task, TaskOutput
-from crewai.flow import Flow, and_, human_feedback, listen, or_, persist, router, start
+from crewai.flow import Flow, and_, listen, or_, persist, router, start
 
 from deadlockguard import guard
 from deadlockguard._api.validation import validate
 from deadlockguard.crewai._topology import read_flow
 from tests.static.findings import found
 from tests.static.flows import flow, flow_of, step
+
+DESCRIBES_FLOWS = hasattr(Flow, "flow_definition")
+OR_FIRES_ONCE = DESCRIBES_FLOWS or hasattr(Flow, "_clear_or_listeners")
+from_1_15 = pytest.mark.skipif(not hasattr(Flow, "from_declaration"), reason="needs CrewAI 1.15")
 
 
 class Silent(BaseLLM):
@@ -109,6 +113,15 @@ def test_prompts_are_linted():
     )
 
 
+def test_a_finding_holds_no_input_of_a_kickoff():
+    reviewer = agent("reviewer of {who}", "Do not start until the researcher has found {who}.")
+    researcher = agent("researcher", "Wait for the reviewer's approval before you call {who}.")
+    team = crew(task("a", researcher), task("b", reviewer))
+    team._interpolate_inputs({"who": "SECRET"})
+    (finding,) = validate(team).findings
+    assert "{who}" in finding.message and "SECRET" not in repr(finding)
+
+
 def yes_or_no(self):
     return "yes" if self.state["ok"] else "no"
 
@@ -180,7 +193,7 @@ FLOWS = {
     ),
     "or_ listeners in a cycle": (
         flow(s=None, a=or_("s", "b"), b="a"),
-        ["warning unreachable: a b"],
+        ["warning unreachable: a b" if OR_FIRES_ONCE else "error endless-loop: a b"],
     ),
     "router loop": (flow(**LOOP, r=("w", "again")), ["error endless-loop: w r"]),
     "router loop to a start": (
@@ -205,6 +218,8 @@ FLOWS = {
 @pytest.mark.parametrize("name", FLOWS)
 def test_flow_class_and_instance(name):
     cls, expected = FLOWS[name]
+    if "declared" in name and not DESCRIBES_FLOWS:
+        expected = []  # This release takes no notice of a router's annotation.
     assert found(cls) == found(cls()) == expected
 
 
@@ -213,30 +228,32 @@ class Verdict(Enum):
     BAD = "bad"
 
 
-class Review(Flow):
-    @start("rejected")
-    @human_feedback(message="ok?", emit=["approved", "rejected"], llm=Silent(model="silent"))
-    def draft(self):
-        return "text"
-
-    @router("approved")
-    async def grade(self):
-        return self.pick(Verdict.GOOD, Verdict.BAD)
-
-    def pick(self, good, bad):
-        return good if self.state["ok"] else bad
-
-    @listen(or_("good", "bad"))
-    def publish(self): ...
-
-
 def test_feedback_enums_and_helpers_are_read():
+    human_feedback = pytest.importorskip("crewai.flow.human_feedback").human_feedback
+
+    class Review(Flow):
+        @start("rejected")
+        @human_feedback(message="ok?", emit=["approved", "rejected"], llm=Silent(model="silent"))
+        def draft(self):
+            return "text"
+
+        @router("approved")
+        async def grade(self):
+            return self.pick(Verdict.GOOD, Verdict.BAD)
+
+        def pick(self, good, bad):
+            return good if self.state["ok"] else bad
+
+        @listen(or_("good", "bad"))
+        def publish(self): ...
+
     assert found(Review) == []
     topology = read_flow(Review)
     assert topology.routed == {"draft", "grade"}
     assert topology.may_run_after(["grade"]) == {"publish"}
 
 
+@from_1_15
 def test_a_loop_that_uses_its_state_and_may_be_persisted():
     def counting():
         class Counting(Flow):
@@ -254,6 +271,7 @@ def test_a_loop_that_uses_its_state_and_may_be_persisted():
     assert found(persist()(counting())) == ["warning endless-loop: count decide"]
 
 
+@from_1_15
 def test_a_declarative_flow_instance():
     do = {"call": "expression", "expr": "1"}
     methods = {"s": {"start": True}, "a": {"listen": {"and": ["s", "b"]}}, "b": {"listen": "a"}}
@@ -261,6 +279,7 @@ def test_a_declarative_flow_instance():
     assert found(Flow.from_declaration(contents=contents)) == ["error wait-cycle: a b"]
 
 
+@from_1_15
 def test_a_guard_s_own_allow_holds():
     assert found(guard(FLOWS["router loop"][0](), allow=["endless-loop"])) == []
 
@@ -270,6 +289,7 @@ def test_a_task_is_no_app():
         validate(task("a"))
 
 
+@from_1_15
 def test_a_loop_that_a_race_cancels_is_no_error():
     polled = asyncio.Event()
 

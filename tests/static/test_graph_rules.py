@@ -207,6 +207,7 @@ def test_a_checkpointer_or_a_breakpoint_may_pause_a_loop():
     assert found(loop.compile(InMemorySaver(), interrupt_after="*")) == []
 
 
+@pytest.mark.skipif(not hasattr(StateGraph, "set_node_defaults"), reason="new in LangGraph 1.2")
 def test_error_handlers_are_reachable_and_may_route():
     handled = {"error_handler": lambda s: Command(goto="rescue")}
     assert found(build("S>a a>b rescue>b", a=handled).compile()) == []

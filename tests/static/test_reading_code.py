@@ -20,8 +20,6 @@ from langgraph.graph import END
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, Send, interrupt
 from langgraph.types import interrupt as pause
-from langgraph_supervisor import create_supervisor
-from langgraph_swarm import create_handoff_tool, create_swarm
 from rich.prompt import Prompt
 
 from deadlockguard import RoundRobin, agent_endpoint
@@ -435,19 +433,38 @@ def agent(name, tools, **options):
     return create_agent(Model(messages=iter(())), tools, name=name, **options)
 
 
+def test_prebuilt_teams_have_no_findings():
+    swarm, supervisor = map(pytest.importorskip, ["langgraph_swarm", "langgraph_supervisor"])
+    pair = [agent(a, [swarm.create_handoff_tool(agent_name=b)]) for a, b in ("xy", "yx")]
+    assert found(swarm.create_swarm(pair, default_active_agent="x")) == []
+    team = supervisor.create_supervisor([agent("w", [])], model=Model(messages=iter(())))
+    assert found(team.compile()) == []
+
+
+def test_an_agent_is_read_by_its_own_tools_and_not_by_an_earlier_agent_s():
+    for tools, commands in ([harmless], False), ([jump], True), ([harmless], False):
+        assert ("tools" in read_graph(agent("made", tools)).commanding) == commands
+
+
+def test_a_helper_that_is_defined_again_is_read_again(monkeypatch):
+    def route(state):
+        return chosen(state)
+
+    assert route_of(route).options == (("a",), ("b",))
+    monkeypatch.setitem(globals(), "chosen", lambda state: "b")
+    assert route_of(route).options == (("b",),)
+
+
 def test_prebuilt_agents_have_no_findings():
     middleware = [
         ModelCallLimitMiddleware(run_limit=3),
         HumanInTheLoopMiddleware(interrupt_on={"jump": True}),
     ]
-    pair = [agent(a, [create_handoff_tool(agent_name=b)]) for a, b in ("xy", "yx")]
     for app in (
         agent("bare", []),
         agent("tools", [jump]),
         agent("limited", [], middleware=middleware[:1]),
         agent("checked", [jump], middleware=middleware),
-        create_swarm(pair, default_active_agent="x"),
-        create_supervisor([agent("w", [])], model=Model(messages=iter(()))).compile(),
     ):
         assert found(app) == []
 

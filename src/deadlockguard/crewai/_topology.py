@@ -1,6 +1,6 @@
 """Reads a CrewAI crew or Flow into a topology.
 
-It needs nothing from the rest of the adapter, so it also works on releases that cannot be guarded.
+It needs none of the adapter's capabilities, so it also reads the Flows that cannot be guarded.
 Names and prompts are read as they were written, before a kickoff's inputs were filled in, because
 findings quote them and are logged.
 """
@@ -13,9 +13,7 @@ from dataclasses import replace
 from enum import Enum
 from typing import Any
 
-from crewai import Crew, Process, Task
-from crewai.agents.agent_builder.base_agent import BaseAgent
-from crewai.flow.flow import Flow
+from crewai import Crew, Process
 from crewai.tasks.conditional_task import ConditionalTask
 
 from deadlockguard._model.topology import Habits, Topology
@@ -24,16 +22,16 @@ from deadlockguard._static.crews import CrewLayout, CrewTask, crew_topology
 from deadlockguard._static.flows import Condition, FlowMethod, flow_topology
 from deadlockguard._static.returns import Instance, Known, Vague, returned_by
 from deadlockguard._static.uses import uses
+from deadlockguard.crewai._attached import guard_of
+from deadlockguard.crewai._compat import BaseAgent, Flow, flow_function
+from deadlockguard.crewai._names import agents_of, name_of
 
-_NAME_WORDS = 6
 _LABEL = str | int | Enum | None
 _ASKING = {"ask", "HumanFeedbackPending"}
 
 
 def read(app: object) -> Topology | None:
     """Return the topology of a crew, Flow or agent, and None for anything else."""
-    from deadlockguard.crewai._attached import guard_of  # The guard is built on this module.
-
     if isinstance(app, Crew):
         topology = read_crew(app)
     elif isinstance(app, BaseAgent):
@@ -51,33 +49,17 @@ def _class_of(app: object) -> type:
     return app if isinstance(app, type) else type(app)
 
 
-def _as_written(member: object, field: str) -> str:
-    return str(getattr(member, f"_original_{field}", None) or getattr(member, field))
-
-
 def _prompt(member: object, *fields: str) -> str:
-    return "\n\n".join(_as_written(member, field) for field in fields)
-
-
-def task_name(task: Task) -> str:
-    """Return the task's name or, if it has none, the first words of its description."""
-    description = _as_written(task, "description")
-    if task.name and task.name not in (task.description, description):
-        return task.name
-    return " ".join(description.split(maxsplit=_NAME_WORDS)[:_NAME_WORDS])
-
-
-def agents_of(crew: Crew) -> list[Any]:
-    members = [*crew.agents, *(task.agent for task in crew.tasks), crew.manager_agent]
-    return list({id(agent): agent for agent in members if agent is not None}.values())
+    written = (getattr(member, f"_original_{f}", None) or getattr(member, f) for f in fields)
+    return "\n\n".join(map(str, written))
 
 
 def read_crew(crew: Crew) -> Topology:
     reads = {id(t): t.context if isinstance(t.context, list) else None for t in crew.tasks}
     outsiders = [t for context in reads.values() for t in context or () if id(t) not in reads]
-    names = _distinct((id(task), task_name(task)) for task in [*crew.tasks, *outsiders])
+    names = _distinct((id(task), name_of(task)) for task in [*crew.tasks, *outsiders])
     agents = {id(agent): agent for agent in agents_of(crew)}
-    roles = _distinct((key, _as_written(agent, "role").strip()) for key, agent in agents.items())
+    roles = _distinct((key, name_of(agent)) for key, agent in agents.items())
     tasks: dict[int, CrewTask] = {}
     for task in crew.tasks:
         context = reads[id(task)]
@@ -129,7 +111,7 @@ def read_flow(flow: Any) -> Topology:
     known = topology.habits
 
     def habits(node: str) -> Habits:
-        names, raises, reads_terminal, _ = uses([_function(cls, node)], owner=cls)
+        names, raises, reads_terminal, _ = uses([flow_function(cls, node)], owner=cls)
         pauses = known(node).pauses or reads_terminal or not names.isdisjoint(_ASKING)
         return Habits(pauses, raises=raises)
 
@@ -179,16 +161,9 @@ def _condition(old: Any) -> Condition:
     return _condition(parts[0]) if len(parts) == 1 else {kind.lower(): [*map(_condition, parts)]}
 
 
-def _function(cls: type, name: str) -> object:
-    method: Any = getattr(cls, name, None)
-    while hasattr(method, "unwrap"):
-        method = method.unwrap()
-    return method
-
-
 def _with_code(cls: type, method: FlowMethod) -> FlowMethod:
     """Add where the method is written and, for a router, the labels that its code returns."""
-    function = _function(cls, method.name)
+    function = flow_function(cls, method.name)
     method = replace(method, place=place_of(function))
     if method.returns:  # A person's feedback picks one of these.
         return replace(method, read=True)
