@@ -18,7 +18,7 @@ from crewai.tools import tool
 import deadlockguard as dg
 from deadlockguard._waits import console
 from deadlockguard.crewai import _capabilities, _compat
-from tests.support import spawn, until
+from tests.support import Unwakeable, spawn, until
 
 
 def needs(capability):
@@ -185,13 +185,13 @@ def outcomes(run):
 
 
 class Stuck:
-    """A call that blocks until it is released."""
+    """A call that blocks until it is released, and that a stop cannot unwind."""
 
     def __init__(self):
         self.calls = 0
         self._threads = []
         self._stuck_for_good = dg.stuck_threads()  # in the deadlocks of earlier tests
-        self._released = threading.Event()
+        self._released = Unwakeable()
 
     def __call__(self, *ignored):
         self._threads.append(threading.current_thread())

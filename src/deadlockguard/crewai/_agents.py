@@ -28,6 +28,7 @@ from deadlockguard.crewai._assignments import (
 from deadlockguard.crewai._attached import NO_GUARD, guard_of, policy_of
 from deadlockguard.crewai._steps import (
     escalate,
+    is_enforced,
     is_guarded,
     kickoff_of,
     report_dropped,
@@ -82,7 +83,9 @@ def _watching_delegation(step: AgentStep) -> Iterator[None]:
     try:
         yield
     except IncidentError as error:
-        escalate(error)
+        if is_enforced():
+            escalate(error)
+        raise
     except Exception as error:
         is_busy = "already running" in str(error)
         detail = "who was busy" if is_busy else f"who failed with {type(error).__name__}"
@@ -171,7 +174,7 @@ def create_executor(agent: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) 
 
 
 def before_retry(agent: Any, proceed: Proceed, /, e: Exception, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(e, IncidentError) and is_guarded():
+    if isinstance(e, IncidentError) and is_enforced():
         escalate(e)
     return proceed(e, *args, **kwargs)
 

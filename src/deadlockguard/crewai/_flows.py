@@ -38,6 +38,9 @@ class MethodStep(Step):
         self.copies: dict[int, Any] = {}
 
     def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
+        run = activity.run
+        if flow_id := getattr(self.flow, "flow_id", None):  # the kickoff's inputs may have set it
+            run.labels = {**run.labels, "run_id": flow_id}
         live.started(activity, state=self.flow.state)
 
     def end(self, activity: Activity, outcome: Any) -> None:

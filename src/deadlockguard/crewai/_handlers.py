@@ -95,6 +95,3 @@ def wrap_crewai() -> None:
     for cls in sorted(by_class, key=lambda cls: len(cls.__mro__)):
         _wrapping.handle(cls, by_class[cls])
     _wrapping.share(_compat.need("Agent"), _compat.BaseAgent)
-
-
-listen = wrap_crewai

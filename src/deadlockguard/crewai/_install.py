@@ -9,6 +9,8 @@ import logging
 from collections.abc import Callable
 from functools import cache
 
+from deadlockguard._api import wiring
+from deadlockguard._core.runtime import runtime
 from deadlockguard._core.settings import Settings
 from deadlockguard.errors import GuardError
 
@@ -17,8 +19,9 @@ def install(settings_for: Callable[[], Settings | None]) -> None:
     """From now on, guard every kickoff with what `settings_for` returns as it begins."""
     from deadlockguard.crewai import _capabilities, _handlers, _kickoffs
 
+    wiring.connect()
     _capabilities.TASKS.require("crews and agents")
-    _kickoffs.use_by_default(settings_for)
+    runtime.part(_kickoffs.Installed).settings_for = settings_for
     _handlers.wrap_crewai()
 
 

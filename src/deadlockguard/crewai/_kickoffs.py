@@ -10,40 +10,45 @@ from crewai import Crew
 
 from deadlockguard._api.validation import enforce
 from deadlockguard._core.activity import current
+from deadlockguard._core.runs import Run
+from deadlockguard._core.runtime import runtime
 from deadlockguard._core.settings import Settings
 from deadlockguard._core.work import Kwargs
 from deadlockguard.crewai import _compat
 from deadlockguard.crewai._attached import NO_GUARD, Guard, attach, guard_of
 from deadlockguard.crewai._names import keep_name, name_of
-from deadlockguard.crewai._steps import Kickoff, is_guarded, kickoff_of
+from deadlockguard.crewai._steps import UNNAMED, Kickoff, is_guarded, kickoff_of
 from deadlockguard.crewai._wrapping import Proceed, cover
 
 _CONTEXT = "_deadlockguard_context"
-_INSTALLED = "__deadlockguard_installed__"
 
 
-def use_by_default(settings_for: Callable[[], Settings | None]) -> None:
-    type.__setattr__(Crew, _INSTALLED, staticmethod(settings_for))
+class Installed:
+    """This holds the function by which `install` gives its settings to each kickoff."""
 
-
-def installed_settings() -> Settings | None:
-    settings_for = getattr(Crew, _INSTALLED, None)
-    return None if settings_for is None else settings_for()
+    def __init__(self) -> None:
+        self.settings_for: Callable[[], Settings | None] = lambda: None
 
 
 def guard_for(app: Any) -> Guard | None:
     """Return the guard under which `app` is to run now, or None if it runs as CrewAI has it."""
-    own, installed = guard_of(app), installed_settings()
+    guard = _over_installed(guard_of(app))
+    if is_guarded():
+        return guard or NO_GUARD
+    return None if guard is None or guard.settings.mode == "off" else guard
+
+
+def _over_installed(own: Guard | None) -> Guard | None:
+    installed, activity = runtime.part(Installed).settings_for(), current()
     if installed is None:
-        return own or (NO_GUARD if is_guarded() else None)
-    activity = current()
-    if activity is not None and any(_is_configured(run) for run in activity.run.lineage()):
+        return own
+    if activity is not None and any(map(_is_configured, activity.run.lineage())):
         # The run around this one passes its limits on, and has the budget and the callback.
         installed = Settings(per=installed.per)
     return Guard(installed) if own is None else Guard(own.settings.over(installed), own.given)
 
 
-def _is_configured(run: Any) -> bool:
+def _is_configured(run: Run) -> bool:
     return run.settings is not None and not run.is_block
 
 
@@ -72,7 +77,7 @@ def _opened(app: Any) -> Kickoff | None:
     if guard_of(app) or not is_guarded():
         enforce(app, acyclic=guard.settings.acyclic, allow=guard.settings.allow)
     name = app.name if isinstance(app, Crew) else _compat.definition(app).name
-    return Kickoff(app, name or "crew", guard)
+    return Kickoff(app, name or UNNAMED, guard)
 
 
 def _restored(app: Any, kwargs: Kwargs) -> Any:

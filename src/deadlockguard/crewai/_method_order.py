@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, cast
 
-from deadlockguard._core.activity import Activity
-from deadlockguard._core.wait_graph import Gate, Vertex, is_running, owner
+from deadlockguard._core.activity import Activity, is_running
+from deadlockguard._core.wait_graph import Gate, Vertex, owner
 from deadlockguard._cpython import pools
 from deadlockguard._model.topology import Topology
 from deadlockguard.crewai import _compat

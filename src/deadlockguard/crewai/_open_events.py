@@ -68,7 +68,7 @@ class OpenEvents:
 
 
 def _cause(activity: Activity) -> Exception:
-    verdicts = (a.verdict for a in activity.lineage())
+    verdicts = (caller.verdict for caller in activity.lineage())
     errors = (verdict for verdict in verdicts if isinstance(verdict, IncidentError))
     return next(errors, GuardError("The work was abandoned."))
 

@@ -2,8 +2,7 @@
 
 Each piece gets the `timeout` and `idle_timeout` of the whole crew or Flow, as a task would. If the
 kickoff needs the piece, a stop ends the kickoff. Event handlers and memory saves run in the
-background, so a stop only ends them. Those are left alone where no limit is set, because
-otherwise a cancelled kickoff would interrupt a write that CrewAI lets finish.
+background, so a stop ends only them, and they outlive a kickoff that is stopped.
 """
 
 from __future__ import annotations
@@ -18,8 +17,9 @@ from typing import Any
 
 from crewai import Crew
 
-from deadlockguard._core.activity import active, here
+from deadlockguard._core.activity import Activity, active, here
 from deadlockguard._core.settings import Settings
+from deadlockguard._core.work import Args, Kwargs
 from deadlockguard._model.policy import DEFAULT, SKIP, Policy
 from deadlockguard.crewai._attached import (
     guard_of,
@@ -171,17 +171,34 @@ def _warn_of_unmatched_keys(kickoff: Kickoff, agent: Any) -> None:
 
 def _limiting_kickoff() -> Kickoff | None:
     """Return the kickoff whose limits bound the background work that this code starts."""
-    kickoff = step_around(Kickoff)
-    if kickoff is None or kickoff.activity is None or kickoff.activity.fenced:
-        return None
-    return kickoff if _is_limited(kickoff) else None
+    activity = active.get()  # the kickoff may be over by now, which `current` would hide
+    works = (caller.work for caller in activity.lineage()) if activity else ()
+    kickoff = next((work for work in works if isinstance(work, Kickoff)), None)
+    return kickoff if kickoff is not None and _is_limited(kickoff) else None
 
 
-def _run_beside(kickoff: Kickoff, step: Step, function: Proceed, *args: Any, **kwargs: Any) -> Any:
-    """Run a step as part of the kickoff, so that it outlives the task that caused it."""
+class BackgroundStep(Step):
+    """A run of its own, since it may begin after the kickoff that caused it has returned."""
+
+    outlives_caller = True
+
+    def __init__(self, kickoff: Kickoff, name: str, own: Policy = DEFAULT) -> None:
+        assert kickoff.activity is not None
+        self.root = kickoff.activity
+        own = Policy(mode=self.root.mode).over(own).over(_limits(kickoff))
+        super().__init__(name, "run", own)
+        self.limit_name = "timeout"
+        self.opens = Settings(on_incident=kickoff.guard.settings.on_incident)
+
+    def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
+        activity.run.labels = self.root.labels
+
+
+def _run_beside(step: BackgroundStep, function: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a step beside the task that caused it, whose clocks and fence it must not share."""
 
     def run() -> Any:
-        active.set(kickoff.activity)
+        active.set(step.root)
         return step.run(function, args, kwargs)
 
     return copy_context().run(run)
@@ -189,7 +206,7 @@ def _run_beside(kickoff: Kickoff, step: Step, function: Proceed, *args: Any, **k
 
 def save_memory(memory: Any, proceed: Proceed, /, fn: Proceed, *args: Any, **kwargs: Any) -> Any:
     if (kickoff := _limiting_kickoff()) is not None:
-        fn = functools.partial(_run_beside, kickoff, _step(kickoff, "a memory save"), fn)
+        fn = functools.partial(_run_beside, BackgroundStep(kickoff, "a memory save"), fn)
     return proceed(fn, *args, **kwargs)
 
 
@@ -210,8 +227,8 @@ def call_handlers(
     own, others = _split(handlers)
     proceed(source, event, own, *args, **kwargs)
     for handler in others:
-        step = _step(kickoff, f"the event handler {_name_of(handler)}", _SKIPPED)
-        _run_beside(kickoff, step, proceed, source, event, frozenset([handler]), *args, **kwargs)
+        step = BackgroundStep(kickoff, f"the event handler {_name_of(handler)}", _SKIPPED)
+        _run_beside(step, proceed, source, event, frozenset([handler]), *args, **kwargs)
 
 
 async def acall_handlers(
@@ -224,7 +241,7 @@ async def acall_handlers(
 
     async def bounded(handler: Any) -> None:
         active.set(kickoff.activity)
-        step = _step(kickoff, f"the event handler {_name_of(handler)}", _SKIPPED)
+        step = BackgroundStep(kickoff, f"the event handler {_name_of(handler)}", _SKIPPED)
         await step.arun(proceed, (source, event, frozenset([handler]), *args), kwargs)
 
     own, others = _split(handlers)

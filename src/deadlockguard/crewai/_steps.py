@@ -14,11 +14,15 @@ from deadlockguard._core.work import Args, Kwargs, Work, run_work
 from deadlockguard._loops import live
 from deadlockguard._model.incident import Incident
 from deadlockguard.crewai._attached import Guard
+from deadlockguard.crewai._compat import BaseAgent
 from deadlockguard.crewai._open_events import OpenEvents, scope_here
 from deadlockguard.crewai._wrapping import Proceed
 from deadlockguard.errors import Abandoned, IncidentError
 
 W = TypeVar("W")
+
+#: This is what CrewAI calls a crew that has no name.
+UNNAMED = "crew"
 
 
 class Step(Work):
@@ -116,10 +120,14 @@ class Kickoff(Step):
     def __init__(self, app: Any, name: str, guard: Guard) -> None:
         super().__init__(name, "run", run_work(name, guard.settings).own, joins=True)
         self.app, self.guard, self.opens = app, guard, guard.settings
+        self.title = None if name == UNNAMED or isinstance(app, BaseAgent) else name
         #: These are the warnings and incidents that are given only once in a run.
         self.said: set[str] = set()
         #: For each agent whose remote tools have been fetched, these are their `per` keys.
         self.remote_keys: dict[int, list[str]] = {}
+
+    def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
+        activity.run.labels = {"graph": self.name}
 
 
 def step_around(kind: type[W]) -> W | None:
@@ -149,12 +157,12 @@ def is_guarded() -> bool:
     activity = current()
     while activity is not None and activity.work.kind == "block":
         activity = activity.parent
-    return activity is not None
+    return activity is not None and activity.mode != "off"
 
 
 def is_enforced() -> bool:
     """Whether this code runs inside guarded work whose course we may change."""
-    return is_guarded()
+    return is_guarded() and not here().observes
 
 
 def escalate(error: IncidentError) -> NoReturn:
@@ -168,7 +176,9 @@ def escalating() -> Iterator[None]:
     try:
         yield
     except IncidentError as error:
-        escalate(error)
+        if is_enforced():
+            escalate(error)
+        raise
 
 
 def report_dropped(chain: list[str], detail: str, fix: str) -> None:

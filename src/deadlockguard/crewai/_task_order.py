@@ -8,8 +8,8 @@ from typing import Any
 
 from crewai import Task
 
-from deadlockguard._core.activity import Activity
-from deadlockguard._core.wait_graph import Gate, Vertex, is_running, owner
+from deadlockguard._core.activity import Activity, is_running
+from deadlockguard._core.wait_graph import Gate, Vertex, owner
 from deadlockguard.crewai import _compat
 from deadlockguard.crewai._names import agents_of, name_of, tool_name
 from deadlockguard.crewai._steps import Kickoff, Step

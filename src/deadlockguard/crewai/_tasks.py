@@ -79,7 +79,8 @@ class TaskStep(Assignment):
     def delivery(self) -> Work:
         """The callbacks that get a fallback's result have the task's time, and a second more."""
         limit = self.policy.timeout
-        return Work(self.name, "fallback", Policy(timeout=limit and 1 + limit))
+        longer = limit + 1 if isinstance(limit, int | float) else limit
+        return Work(self.name, "fallback", Policy(timeout=longer, in_place=self.policy.in_place))
 
     def deliver(self, output: TaskOutput) -> Iterator[Any]:
         """Do for a fallback's result what CrewAI does for a real one. Yields callback results."""

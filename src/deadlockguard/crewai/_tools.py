@@ -35,6 +35,8 @@ class ToolStep(Step):
             tool_name(tool), "tool", own.over(_inherited(tool, own)), endpoint=endpoint
         )
         self._tool, self._arguments = tool, arguments
+        if not own.sets("timeout"):
+            self.limit_name = "tool_timeout"
 
     def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
         live.started(activity, arguments=self._arguments)
@@ -58,14 +60,11 @@ class ToolStep(Step):
 def _inherited(tool: Any, own: Policy) -> Policy:
     """Of the policies around a tool, only `in_place` and `tool_timeout` reach it."""
     activity = here()
-    settings = activity.run.settings
-    stays = settings.policy.only("in_place") if settings else DEFAULT
-    if own.sets("timeout") or _compat.is_delegation_tool(tool):
+    stays = Policy(in_place=activity.setting("in_place"))
+    limit = own.tool_timeout if own.sets("tool_timeout") else activity.setting("tool_timeout")
+    if limit is None or own.sets("timeout") or _compat.is_delegation_tool(tool):
         return stays
-    around = [own, *(caller.work.policy for caller in activity.lineage())]
-    around += [run.settings.policy for run in activity.run.lineage() if run.settings]
-    limit = next((p.tool_timeout for p in around if p.sets("tool_timeout")), None)
-    return stays if limit is None else Policy(timeout=limit, fallback=SKIP).over(stays)
+    return Policy(timeout=limit, fallback=SKIP).over(stays)
 
 
 def _step_for(tool: Any, arguments: Any) -> ToolStep | None:
