@@ -1,15 +1,15 @@
-"""`deadlockguard scan`: find loops and wait cycles in a recorded conversation."""
+"""`deadlockguard scan`: find loops and wait cycles in a recording."""
 
 import argparse
 import json
+import sqlite3
 import sys
 import time
 from collections.abc import Callable
 from typing import BinaryIO
 
-from deadlockguard._loops.worker import Worker
 from deadlockguard._model.text import printable
-from deadlockguard._scan.records import OutOfTime
+from deadlockguard._scan.background import within
 from deadlockguard._scan.scan import READING, scan
 from deadlockguard._scan.stream import read_values
 from deadlockguard.errors import GuardError
@@ -21,9 +21,9 @@ _CHUNK = 1 << 20
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", nargs="?", default="-", help="a JSON array or JSON Lines (default: stdin)"
+        "file", nargs="?", default="-", help="JSON, JSON Lines or a CrewAI log (default: stdin)"
     )
-    parser.add_argument("--objective", help="what the run is for (default: its first turn)")
+    parser.add_argument("--objective", help="what the run is for (default: the user's request)")
     parser.add_argument("--format", choices=("json", "text"), default="json")
     parser.add_argument(
         "--budget", type=_seconds, default=10.0, help="seconds to answer within (default: 10)"
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", help="an ONNX embedding model: a Hugging Face name or a folder"
     )
     detector.add_argument("--lexical", action="store_true", help="compare words, with no model")
-    parser.epilog = "Exit code: 0 normal, 1 detected, 2 bad input, 3 not read to the end."
+    parser.epilog = "Exit code: 0 normal, 1 detected, 2 bad input, 3 not read in full."
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
             semantic=False if args.lexical else args.model,
             budget=budget,
         )
-    except (GuardError, OSError) as error:
+    except (GuardError, OSError, sqlite3.Error) as error:
         print(f"deadlockguard scan: {printable(str(error))}", file=sys.stderr)
         return _BAD_INPUT
     print(verdict if args.format == "text" else json.dumps(verdict.to_dict(), indent=2))
@@ -55,8 +55,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _reader(path: str, deadline: float) -> Callable[[], bytes]:
     """Read on another thread: a pipe may stay open and silent for longer than the budget."""
-    worker = Worker(grace=0)
-    # Unbuffered, because a thread left holding a buffer's lock aborts the interpreter at exit.
+    # The file is unbuffered, because a thread left holding a buffer's lock aborts the exit.
     source = sys.stdin.fileno() if path == "-" else path
     file: BinaryIO = open(source, "rb", buffering=0, closefd=path != "-")  # noqa: SIM115
 
@@ -66,16 +65,7 @@ def _reader(path: str, deadline: float) -> Callable[[], bytes]:
             file.close()
         return chunk
 
-    def read() -> bytes:
-        patience = deadline - time.monotonic()
-        if patience <= 0:
-            raise OutOfTime
-        try:
-            return worker.submit(next_chunk).result(patience)
-        except TimeoutError:
-            raise OutOfTime from None
-
-    return read
+    return lambda: within(deadline - time.monotonic(), next_chunk)
 
 
 def _seconds(text: str) -> float:

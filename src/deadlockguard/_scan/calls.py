@@ -19,6 +19,15 @@ class Caller:
         self._loop: Sign | None = None
         self._start(task)
 
+    def _start(self, task: str) -> None:
+        self._memory, self._count = CallMemory(), StaleCount()
+        self._memory.set_task(task)
+        self._has_answered = False
+        #: These are the hashes of the latest laps.
+        self._laps: deque[int] = deque(maxlen=(_ROUNDS_AT_END + 1) * _LONGEST_ROUND)
+        #: These are the entries of the laps since the count was last at rest.
+        self._turns: deque[int] = deque(maxlen=TURNS_SHOWN)
+
     def add_lap(self, number: int, calls: list[Call]) -> bool:
         """Judge the calls of one entry, and return whether they brought news."""
         if self._has_answered:
@@ -50,15 +59,6 @@ class Caller:
         is_suspect = count.suspect >= NAMED_AT and not self._has_answered
         is_stuck = count.ends_in_loop or is_suspect or self._ends_in_identical_rounds()
         return self._sign() if is_stuck else self._loop
-
-    def _start(self, task: str) -> None:
-        self._memory, self._count = CallMemory(), StaleCount()
-        self._memory.set_task(task)
-        self._has_answered: bool = False
-        #: These are the hashes of the latest laps.
-        self._laps: deque[int] = deque(maxlen=(_ROUNDS_AT_END + 1) * _LONGEST_ROUND)
-        #: These are the entries of the laps since the count was last at rest.
-        self._turns: deque[int] = deque(maxlen=TURNS_SHOWN)
 
     def _ends_in_identical_rounds(self) -> bool:
         """To try three times, give up and say so is no loop, so an answer allows one more round."""

@@ -9,7 +9,8 @@ from typing import TypeVar
 from deadlockguard._loops import embeddings
 from deadlockguard._loops.embeddings import Embed, Model, ModelError
 from deadlockguard._loops.turns import Turn
-from deadlockguard._loops.worker import Worker
+from deadlockguard._scan.background import within
+from deadlockguard._scan.records import OutOfTime
 from deadlockguard._scan.verdict import Coverage
 
 T = TypeVar("T")
@@ -22,7 +23,6 @@ class Meaning:
         self._coverage = coverage
         self._allowance = allowance
         self._deadline = deadline
-        self._worker = Worker()
         self._unembedded: set[int] = set()
         self._embed: Embed | None = self._in_time(lambda: embeddings.load(model))
         if self._embed is None:
@@ -53,11 +53,9 @@ class Meaning:
     def _in_time(self, job: Callable[[], T]) -> T | None:
         began = time.monotonic()
         patience = min(self._allowance, self._deadline - began, 3600.0)
-        if patience <= 0:
-            return None
         try:
-            return self._worker.submit(job).result(patience)
-        except TimeoutError:
+            return within(patience, job)
+        except OutOfTime:
             return None
         finally:
             self._allowance -= time.monotonic() - began
