@@ -6,6 +6,7 @@ TYPE_CHECKING = False  # Importing `typing` would slow the start of every progra
 if TYPE_CHECKING:
     from deadlockguard._api.endpoint import agent_endpoint
     from deadlockguard._api.guarding import guard
+    from deadlockguard._api.install import install
     from deadlockguard._api.snapshots import snapshot
     from deadlockguard._api.validation import validate
     from deadlockguard._core.activity import heartbeat
@@ -59,6 +60,7 @@ __all__ = [
     "await_for",
     "guard",
     "heartbeat",
+    "install",
     "lint_prompts",
     "provide",
     "run",
@@ -76,6 +78,7 @@ _HOMES = {
     "errors": "BudgetError DeadlockError GuardError IncidentError InvalidGraphError "
     "LivelockError StallError",
     "_api.guarding": "guard",
+    "_api.install": "install",
     "_model.incident": "Incident",
     "_history.store": "store_incidents",
     "_scan.scan": "scan",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
+TYPE_CHECKING = False  # Importing `typing` would slow the start of `deadlockguard run`.
 if TYPE_CHECKING:
+    from typing import Any
+
     from deadlockguard._model.findings import Report
     from deadlockguard._model.incident import Incident
 

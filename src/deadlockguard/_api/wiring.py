@@ -12,7 +12,8 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
-from deadlockguard._api import sharing
+from deadlockguard._api import server_errors, sharing
+from deadlockguard._api.control import Control
 from deadlockguard._core import deadlines
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.blocked_loops import BlockedLoops
@@ -43,6 +44,7 @@ def connect() -> None:
     )
     runtime.watchdog.duties = (
         sharing.join,  # This makes the process known to other workers, if a Redis is named.
+        runtime.part(Control),  # This lets `top` and `stop` reach the process, if that is wanted.
         runtime.part(WaitReview),  # This ends the waits that have expired or are in vain.
         deadlines.patrol,  # This enforces deadlines, and notices silence.
         runtime.part(BlockedLoops),  # This names the code that blocks an event loop.
@@ -66,6 +68,7 @@ def _guarding(settings: Settings | None) -> None:
 
 
 def _run_opens() -> None:
+    server_errors.show_headlines()
     if "crewai" in sys.modules:
         # The run must see the crews that its code kicks off.
         adapter("crewai", "_install").listen()

@@ -15,6 +15,9 @@ from deadlockguard._model.text import printable
 
 _COMMANDS = {
     "demo": "watch a deadlock being named and broken",
+    "run": "start a command with every graph, crew and Flow in it guarded",
+    "top": "show what each live run is waiting for",
+    "stop": "stop one activity, as its timeout would",
     "check": "find graphs, crews and Flows that can never finish",
     "scan": "find loops and wait cycles in a recorded conversation",
     "report": "rank stored incidents by the time that they cost",
@@ -26,16 +29,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="deadlockguard")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    chosen = parser
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if words[:1] == [name]:
             module = importlib.import_module(f"deadlockguard._cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
+            chosen = command
     args, unknown = parser.parse_known_args(words)
     if unknown:  # a misplaced URL may hold a password, so it is not echoed
         shown = ["<URL>" if "://" in word else printable(word) for word in unknown]
-        parser.error(f"unrecognized arguments: {' '.join(shown)}")
+        chosen.error(f"unrecognized arguments: {' '.join(shown)}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every pipe can carry an arrow
     try:

@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from deadlockguard._api.sharing import VARIABLE
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.text import printable
 from deadlockguard._model.wording import seconds
@@ -21,19 +20,30 @@ if TYPE_CHECKING:
 
 Event = dict[str, Any]
 
+REDIS_VARIABLE = "DEADLOCKGUARD_REDIS_URL"
+
 #: Of the incidents from before it started, it shows this many.
 _EARLIER = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", nargs="?", help=f"the Redis (default: ${VARIABLE})")
-    parser.add_argument("--prefix", help="the prefix of the workers' keys")
+    parser.add_argument("url", nargs="?", help=f"the Redis (default: ${REDIS_VARIABLE})")
     parser.add_argument("--format", choices=["text", "jsonl"], default="text")
     parser.add_argument(
         "--once", action="store_true", help="look once; exit with 1 if a worker is frozen or dead"
     )
+    add_redis_arguments(parser, interval=0.5)
+
+
+def add_redis_arguments(parser: argparse.ArgumentParser, interval: float) -> None:
+    """The options that `top` has too."""
+    parser.add_argument("--prefix", help="the prefix of the workers' keys in Redis")
     parser.add_argument(
-        "--interval", type=_seconds, default=0.5, metavar="S", help="between looks (default: 0.5)"
+        "--interval",
+        type=_seconds,
+        default=interval,
+        metavar="S",
+        help=f"between looks (default: {interval:g})",
     )
     parser.add_argument(
         "--frozen-after",
@@ -44,17 +54,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def roster_of(args: argparse.Namespace) -> Roster:
+    from deadlockguard.redis import _presence, _server, _settings
+
+    given = _settings.read(args.url, args.prefix)
+    return _presence.Roster(_server.Server(given), args.frozen_after)
+
+
+def shown_labels(activity: Event) -> list[str]:
+    """Its labels as text, without those that repeat its name or its worker's."""
+    labels = activity.get("labels", {})
+    return [f"{k}={v}" for k, v in labels.items() if k not in ("host", "pid", "graph")]
+
+
 def run(args: argparse.Namespace) -> int:
     try:
-        from deadlockguard.redis import _presence, _server, _settings
-
-        given = _settings.read(args.url, args.prefix)
-        watch = _Watch(_presence.Roster(_server.Server(given), args.frozen_after))
+        roster = roster_of(args)
+        watch = _Watch(roster)
         _show(watch.look(), args.format)
     except (GuardError, ValueError) as error:
         print(f"deadlockguard watch: {printable(str(error))}", file=sys.stderr)
         return 2
     if not watch.workers:
+        given = roster.server.settings
         empty = f"No workers are known at {given.address} under the prefix {given.prefix}."
         print(printable(empty), file=sys.stderr)
     if args.once:
@@ -192,12 +214,17 @@ def _worker_lines(event: Event) -> list[str]:
 
 def _doing(activity: Event) -> str:
     clauses = [f"running for {seconds(activity['running_for'])}"]
-    for verb, things in (("holds", activity["holds"]), ("waits for", activity["waits_for"])):
-        if things:
-            clauses.append(f"{verb} {' and '.join(things)}")
+    if activity["holds"]:
+        clauses.append(f"holds {' and '.join(activity['holds'])}")
+    if waits_for := activity.get("waiting_for") or " and ".join(activity["waits_for"]):
+        clauses.append(f"waits for {waits_for}")
     if activity["heartbeat"]:
         clauses.append(f'last said "{activity["heartbeat"]}"')
-    return f"{activity['name']}: {', '.join(clauses)}"
+    if activity["parent"] is None:
+        clauses += shown_labels(activity)
+        if calls := activity.get("model_calls"):
+            clauses.append(f"model calls: {calls}, tokens: {activity['tokens']}")
+    return f"{activity['name']}: {', '.join(clauses)}   {activity.get('site') or ''}".rstrip()
 
 
 def _seconds(text: str) -> float:

@@ -1,0 +1,72 @@
+"""Says when the program has imported a framework, or this package, so that neither is forced on it.
+
+The callback runs when the outermost import of a watched package ends. Any earlier, it would meet
+modules that are half executed, because these packages import one another. The module keeps its own
+loader, and no other import is touched.
+
+Every Python under `deadlockguard run` loads this file, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import sys
+from _thread import get_ident
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+_WATCHED = ("langgraph", "crewai", "deadlockguard")
+
+
+def watch_imports(callback: Callable[[], object]) -> None:
+    """Call `callback`, in place of any earlier one, after each import of a watched package."""
+    for finder in sys.meta_path:
+        if isinstance(finder, _WatchingFinder):
+            finder.callback = callback
+            return
+    sys.meta_path.insert(0, _WatchingFinder(callback))
+
+
+class _WatchingFinder:
+    def __init__(self, callback: Callable[[], object]) -> None:
+        self.callback = callback
+        #: The threads that are inside a watched import.
+        self.busy: set[int] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] not in _WATCHED or get_ident() in self.busy:
+            return None
+        self.busy.add(thread := get_ident())
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
+            spec = next(filter(None, specs), None)
+        finally:
+            self.busy.discard(thread)
+        if spec is not None and spec.loader is not None:
+            loader: Any = _WatchingLoader(self, spec)
+            spec.loader = loader
+        return spec
+
+
+class _WatchingLoader:
+    def __init__(self, finder: _WatchingFinder, spec: ModuleSpec) -> None:
+        self._finder, self._spec = finder, spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._finder.busy.add(thread := get_ident())
+        try:
+            self._loader.exec_module(module)
+            self._finder.callback()
+        finally:
+            self._finder.busy.discard(thread)
