@@ -6,7 +6,9 @@ from contextlib import closing
 
 import pytest
 
+from deadlockguard._history import database
 from tests.incidents.samples import fill, finish, stall, start, stored
+from tests.support import until
 
 PRELUDE = """
 import atexit, multiprocessing, os, sys, threading
@@ -137,3 +139,48 @@ def test_a_full_disk_is_reported_once_and_writing_resumes(path, room):
     _, err = finish(program(code, path))
     assert err.count("cannot be stored") == 1
     assert names(path) == ["agent"] * 1200 + ["before"]
+
+
+LEARNING = """
+import deadlockguard as dg
+from deadlockguard._core.runtime import runtime
+from tests.support import until
+
+work = dg.agent_endpoint(name="work", timeout="auto")(lambda: None)
+
+def limit():
+    return runtime.durations.limit("function", "work")
+
+def serve(calls):
+    for _ in range(calls):
+        work()
+"""
+
+
+def calls(path):
+    return {name: sketch.calls for (_, name), sketch in database.read_durations(str(path)).items()}
+
+
+def test_learned_limits_survive_a_restart(path):
+    assert finish(program(LEARNING + "print(limit()); serve(40)", path)) == ("600.0\n", "")
+    assert finish(program(LEARNING + "print(limit())", path)) == ("5.0\n", "")
+    chosen = f"dg.store_incidents({str(path)!r}); print(limit())"
+    assert finish(program(LEARNING + chosen)) == ("5.0\n", "")
+    assert calls(path) == {"work": 40}
+
+
+def test_live_workers_share_what_they_learn(path):
+    code = LEARNING + "writer._READ_EVERY = 0; serve(15); until(lambda: limit() == 5); input()"
+    workers = [program(code, path) for _ in range(2)]
+    until(lambda: path.exists() and calls(path) == {"work": 30})
+    for worker in workers:
+        print(file=worker.stdin, flush=True)
+    for worker in workers:
+        finish(worker)
+    assert calls(path) == {"work": 30}
+
+
+def test_a_forked_child_stores_its_own_calls_and_not_its_parents(path):
+    code = "serve(7); multiprocessing.get_context('fork').Process(target=serve, args=[4]).start()"
+    finish(program(LEARNING + code, path))
+    assert calls(path) == {"work": 11}

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 from contextlib import suppress
 
 import pytest
@@ -7,7 +8,11 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import deadlockguard as dg
+from deadlockguard._core.runtime import runtime
+from deadlockguard._history import telemetry
+from tests.incidents.outputs import metrics_reader
 from tests.incidents.samples import finish, start
+from tests.support import Unwakeable, spawn, until
 
 
 @pytest.fixture
@@ -80,13 +85,13 @@ def test_incidents_are_counted_once_a_provider_is_set_and_nothing_is_imported_be
     code = """
         import contextlib, sys, threading
         import deadlockguard as dg
-        from deadlockguard._core import delivery
+        from deadlockguard._core import reporting
 
         def hang(**policy):
             with contextlib.suppress(dg.StallError):
-                dg.agent_endpoint(timeout=0.02, **policy)(lambda: threading.Event().wait())()
+                dg.agent_endpoint(name="job", timeout=0.02, **policy)(threading.Event().wait)()
 
-        delivery.PATIENCE = 30
+        reporting.PATIENCE = 30
         hang()
         assert "opentelemetry" not in sys.modules
         from opentelemetry import metrics
@@ -96,11 +101,75 @@ def test_incidents_are_counted_once_a_provider_is_set_and_nothing_is_imported_be
         reader = export.InMemoryMetricReader()
         metrics.set_meter_provider(MeterProvider([reader]))
         hang(), hang(), hang(fallback=dg.SKIP)
-        (metric,) = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+        found = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+        (metric,) = [each for each in found if each.name.endswith("incidents")]
         for point in metric.data.data_points:
             print(metric.name, *point.attributes.values(), point.value)
     """
     assert finish(start(code))[0].splitlines() == [
-        "deadlockguard.incidents timeout raised 2",
-        "deadlockguard.incidents timeout skipped 1",
+        "deadlockguard.incidents timeout raised job 2",
+        "deadlockguard.incidents timeout skipped job 1",
     ]
+
+
+@pytest.fixture
+def series(spans):
+    """Returns a metric's points, by the values of their attributes."""
+    with metrics_reader() as reader:
+
+        def read(name):
+            [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+            [metric] = [each for each in scope.metrics if each.name == f"deadlockguard.{name}"]
+            return {tuple(point.attributes.values()): point for point in metric.data.data_points}
+
+        yield read
+
+
+def test_work_in_flight_and_its_durations_are_measured(series, clock):
+    entered, go = threading.Barrier(3, timeout=20), threading.Event()
+    work = dg.agent_endpoint(name="work")(lambda: (entered.wait(), go.wait(20)))
+    running = [spawn(work), spawn(work)]
+    entered.wait()
+    assert series("activities")["function", "work"].value == 2
+    clock.advance(3)
+    go.set()
+    for each in running:
+        each.result(20)
+    assert series("activities")["function", "work"].value == 0
+    point = series("duration")["function", "work"]
+    assert (point.count, point.sum) == (2, pytest.approx(6))
+
+
+def test_stuck_threads_and_incidents_are_measured(series):
+    stuck = Unwakeable()
+    dg.agent_endpoint(name="work", timeout=0.02, fallback=dg.SKIP)(lambda: stuck.wait())()
+    try:
+        until(lambda: series("stuck_threads")[()].value >= 1)
+        assert series("incidents")["timeout", "skipped", "work"].value == 1
+    finally:
+        stuck.set()
+
+
+def test_names_that_never_recur_make_a_bounded_number_of_series(series):
+    for number in range(telemetry.MAX_NAMES + 50):
+        dg.agent_endpoint(name=f"job {number}")(lambda: None)()
+    points = series("duration")
+    assert len(points) == telemetry.MAX_NAMES + 1
+    assert points["function", telemetry.OTHER].count == 50
+
+
+def test_no_telemetry_runs_on_the_watchdog_or_under_the_mutex(series, tracer, monkeypatch, never):
+    calls = {}
+
+    def spy(name):
+        return lambda *_: calls.setdefault(name, []).append(runtime.must_not_wait()) or 1 / 0
+
+    instruments = runtime.part(telemetry.Metrics)
+    monkeypatch.setattr(instruments._incidents, "add", spy("count"))
+    monkeypatch.setattr(instruments._durations, "record", spy("duration"))
+    with tracer.start_as_current_span("node") as span:
+        monkeypatch.setattr(span, "add_event", spy("event"))
+        assert dg.agent_endpoint(lambda: "fine")() == "fine"
+        dg.agent_endpoint(timeout=0.02, fallback=dg.SKIP)(lambda: never.wait())()
+    until(lambda: len(calls) == 3)
+    assert calls == {"duration": [False], "event": [False], "count": [False]}

@@ -22,7 +22,7 @@ from deadlockguard._core.runtime import Hooks, runtime
 from deadlockguard._core.settings import Settings
 from deadlockguard._core.unwinding import Unwinding
 from deadlockguard._core.waiting import WaitReview
-from deadlockguard._history import store, telemetry
+from deadlockguard._history import store, telemetry, writer
 from deadlockguard._waits import lock_queue
 from deadlockguard._waits.plain import claims
 from deadlockguard._waits.plain.looks import Lookout
@@ -38,7 +38,7 @@ def connect() -> None:
         run_opens=_run_opens,
         incident_changed=store.save,
         on_detection=[telemetry.mark_span],
-        on_outcome=[telemetry.count, sharing.publish],
+        on_outcome=[runtime.part(telemetry.Metrics).count, sharing.publish],
         locks_of=_locks_of,
         shared_lock_class=sharing.lock_class,
     )
@@ -65,10 +65,13 @@ def _guarding(settings: Settings | None) -> None:
 
         live.prepare(settings.semantic)
     sharing.prepare()
+    writer.current().prepare()
 
 
 def _run_opens() -> None:
     server_errors.show_headlines()
+    writer.current().run_opens()
+    runtime.part(telemetry.Metrics).connect()
     if "crewai" in sys.modules:
         # The run must see the crews that its code kicks off.
         adapter("crewai", "_install").listen()

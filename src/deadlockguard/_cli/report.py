@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from deadlockguard._history import database, page, suggestions, summary_text
-from deadlockguard._history.store import VARIABLE
 from deadlockguard._history.summary import summarize
+from deadlockguard._history.writer import VARIABLE
 from deadlockguard._model.text import printable
 from deadlockguard.errors import GuardError
 

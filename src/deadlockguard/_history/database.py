@@ -165,16 +165,6 @@ def read_durations(
     return _sketches(_select(path, {2: query}, since, patience))
 
 
-def is_locked(error: Exception) -> bool:
-    # Python 3.10 gives SQLite's errors no code.
-    return isinstance(error, sqlite3.OperationalError) and str(error) == "database is locked"
-
-
-def may_pass(error: Exception) -> bool:
-    """Tell whether the trouble is with the disk or the file's state, and is not a refusal."""
-    return isinstance(error, OSError | sqlite3.DatabaseError)
-
-
 def _record(incident: Incident) -> dict[str, Any]:
     """A label may be anything, and one that is not valid JSON would hold up every later write."""
 
