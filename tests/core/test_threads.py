@@ -188,7 +188,7 @@ def test_reading_a_frame_changes_nothing_that_its_code_can_see():
         del big
         return alive()
 
-    assert keeps_its_locals() == ["model"] and frees() is None
+    assert keeps_its_locals() == ["model", "read"] and frees() is None
 
 
 def test_recursion_costs_two_frames_of_ours_at_each_level():

@@ -23,7 +23,7 @@ def test_gevent_may_patch_at_any_time(tmp_path, patched):
         slow = dg.agent_endpoint(lambda: time.sleep(0.8) or "ok")
         stuck = dg.agent_endpoint(lambda: time.sleep(99), timeout=0.1, fallback=lambda: "fallback")
         patch("after the import")
-        dg.agent_endpoint(int)()
+        dg.agent_endpoint(time.time)()
         patch("after a call")
         import gevent
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast, overload
 from typing_extensions import Unpack
 
 from deadlockguard._api import wiring
+from deadlockguard._api.exports import adapter
 from deadlockguard._core.activity import Activity, active
 from deadlockguard._core.calls import Function, acall, call
 from deadlockguard._core.generators import aiterate, iterate, relaying
@@ -87,7 +88,7 @@ def _decorate(function: Any, name: str | None, own: Policy) -> Any:
 
 
 def _crewai() -> Any:
-    return wiring.adapter("crewai", "_projects")
+    return adapter("crewai", "_projects")
 
 
 def _is_maker(function: Function, args: tuple[Any, ...]) -> bool:

@@ -1,4 +1,7 @@
-"""Loads a package's public names on first use, so that a program pays only for what it calls."""
+"""Loads public names and adapters on first use, so that a program pays only for what it calls.
+
+The adapters are above this package, so they are loaded by name and never imported.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,12 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
+
+
+def adapter(framework: str, module: str) -> Any:
+    """Return a module of the adapter for "langgraph" or "crewai"."""
+    return importlib.import_module(f"deadlockguard.{framework}.{module}")
 
 
 def on_first_use(package: str, homes: dict[str, str]) -> Callable[[str], object]:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from typing_extensions import Unpack
 
-from deadlockguard._api import wiring
+from deadlockguard._api.exports import adapter
 from deadlockguard._core.runtime import runtime
 from deadlockguard._core.settings import GuardFields, Settings
 from deadlockguard._model.frameworks import framework_of
@@ -31,5 +31,5 @@ def guard(app: App, /, **settings: Unpack[GuardFields]) -> App:
         )
     if runtime.forced_mode == "off" or (checked.mode == "off" and runtime.installed is None):
         return app
-    guarded: App = wiring.adapter(framework, "_guarding").guard(app, checked)
+    guarded: App = adapter(framework, "_guarding").guard(app, checked)
     return guarded

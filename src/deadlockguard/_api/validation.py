@@ -4,10 +4,12 @@ import logging
 import sys
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
+from deadlockguard._api.exports import adapter
 from deadlockguard._model.findings import Report
 from deadlockguard._model.frameworks import framework_of
+from deadlockguard._model.policy import Mode
 from deadlockguard._model.text import kind_of
 from deadlockguard._model.topology import START, Topology, of_dependencies
 from deadlockguard._static.rules import allowed_rules, find_faults
@@ -33,11 +35,18 @@ def report_on(topology: Topology, *, acyclic: bool = False, allow: Iterable[str]
     return Report([f for f in find_faults(topology, acyclic=acyclic) if f.rule not in allowed])
 
 
-def enforce(app: object, *, acyclic: bool = False, allow: Iterable[str] = ()) -> None:
-    """Raise `InvalidGraphError` if `app` does not pass, and otherwise log its warnings."""
+def enforce(
+    app: object, *, acyclic: bool = False, allow: Iterable[str] = (), mode: Mode = "enforce"
+) -> None:
+    """Raise `InvalidGraphError` if `app` does not pass, and otherwise log its warnings.
+
+    In observe mode its errors are only logged too.
+    """
     report = validate(app, acyclic=acyclic, allow=allow)
-    if not report.passed:
+    if not report.passed and mode == "enforce":
         raise InvalidGraphError(report)
+    for error in report.errors:
+        _log_once(f"This would be rejected, but the mode is observe. {error}")
     for warning in report.warnings:
         _log_once(str(warning))
 
@@ -53,15 +62,12 @@ def read_topology(app: Any) -> Topology:
     framework = framework_of(app)
     networkx = sys.modules.get("networkx")
     if framework == "langgraph":
-        from deadlockguard.langgraph._topology import is_readable, read_graph
-
-        if is_readable(app):
-            return read_graph(app)
+        reader = adapter(framework, "_topology")
+        if reader.is_readable(app):
+            return cast(Topology, reader.read_graph(app))
     elif framework == "crewai":
-        from deadlockguard.crewai._topology import read
-
-        if topology := read(app):
-            return topology
+        if topology := adapter(framework, "_topology").read(app):
+            return cast(Topology, topology)
     elif networkx and isinstance(app, networkx.DiGraph):
         return _of_edges(app.edges(), app.nodes)
     elif isinstance(app, Mapping) and "edges" in app:

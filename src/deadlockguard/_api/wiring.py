@@ -1,19 +1,15 @@
-"""Joins the features to the core. This is the one list of what the watchdog does.
-
-It is also the only place that loads a package above its own: the adapters and the Redis client are
-loaded by name, and only when they are needed.
-"""
+"""Joins the features to the core. This is the one list of what the watchdog does."""
 
 from __future__ import annotations
 
-import importlib
 import sys
+from collections.abc import Callable
 from functools import cache
 from types import FrameType
-from typing import Any
 
 from deadlockguard._api import server_errors, sharing
 from deadlockguard._api.control import Control
+from deadlockguard._api.exports import adapter
 from deadlockguard._core import deadlines
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.blocked_loops import BlockedLoops
@@ -26,6 +22,8 @@ from deadlockguard._history import store, telemetry, writer
 from deadlockguard._waits import lock_queue
 from deadlockguard._waits.plain import claims
 from deadlockguard._waits.plain.looks import Lookout
+
+__all__ = ["adapter", "connect"]
 
 
 def connect() -> None:
@@ -69,18 +67,19 @@ def _guarding(settings: Settings | None) -> None:
 
 
 def _run_opens() -> None:
+    runtime.follow_gevent()
     server_errors.show_headlines()
     writer.current().run_opens()
     runtime.part(telemetry.Metrics).connect()
     if "crewai" in sys.modules:
         # The run must see the crews that its code kicks off.
-        adapter("crewai", "_install").listen()
+        _crewai_listener()()
 
 
 @cache
-def adapter(framework: str, module: str) -> Any:
-    """Return a module of the adapter for "langgraph" or "crewai"."""
-    return importlib.import_module(f"deadlockguard.{framework}.{module}")
+def _crewai_listener() -> Callable[[], None]:
+    listen: Callable[[], None] = adapter("crewai", "_install").listen
+    return listen
 
 
 def _locks_of(activity: Activity, frames: list[FrameType]) -> tuple[list[str], str | None]:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import queue
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -89,6 +90,7 @@ class Runtime:
         self.installed: Settings | None = None
         #: This is the mode that the environment gives, which wins over all code.
         self.forced_mode: Mode | None = None
+        self._queue_class = queue.SimpleQueue
         self.serials = itertools.count(1)
         self._parts: dict[type, Any] = {}
         if hasattr(os, "register_at_fork"):
@@ -115,6 +117,13 @@ class Runtime:
         """Return the mode of work that was given this one, or none, by its code."""
         installed = self.installed
         return self.forced_mode or given or (installed.policy.mode if installed else "enforce")
+
+    def follow_gevent(self) -> None:
+        """Replace our threads once gevent has patched, since they cannot wake its greenlets."""
+        if self._queue_class is not queue.SimpleQueue:
+            self._queue_class = queue.SimpleQueue
+            self.workers.end_idle()
+            self.watchdog.restart()
 
     def must_not_wait(self) -> bool:
         """Tell whether this is the watchdog or holds the mutex, as a finalizer may."""

@@ -62,6 +62,15 @@ class Watchdog:
                 raise
         return self._bell
 
+    def restart(self) -> None:
+        """End the thread, and start another for whatever is due."""
+        with self._mutex:
+            bell, due = self._bell, self.due
+            self._bell, self.due = None, NEVER
+            if bell is not None:
+                bell.put(None)
+            self.wake_by(due)
+
     def is_current_thread(self) -> bool:
         return threading.current_thread().name == _NAME
 
@@ -79,7 +88,7 @@ class Watchdog:
 
     def _watch(self, bell: queue.SimpleQueue[None]) -> None:
         self.do_round()  # Some duties have something to start.
-        while True:
+        while self._bell is bell:
             left = self.due - clock.now()
             if left > 0:
                 try:

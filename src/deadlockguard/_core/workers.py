@@ -39,6 +39,10 @@ class Workers:
     def are_exhausted(self) -> bool:
         return len(self.stuck) >= MOST_STUCK
 
+    def end_idle(self) -> None:
+        while self.idle:
+            self.take().leave_behind()
+
     def forget(self) -> None:
         self.idle.clear()
         self.stuck.clear()

@@ -65,9 +65,9 @@ def callee_of(frame: FrameType) -> Callee:
     kind, names = _dotted_name(frame.f_code, frame.f_lasti)
     if not names:
         return Callee()
-    scope = {} if kind == "LOAD_GLOBAL" else locals_of(frame)
-    scopes = (s for s in (scope, frame.f_globals, frame.f_builtins) if names[0] in s)
-    holder, found = None, next(scopes, {}).get(names[0])
+    scopes = [] if kind == "LOAD_GLOBAL" else [locals_of(frame)]
+    scopes += [frame.f_globals, frame.f_builtins] if kind in ("LOAD_GLOBAL", "LOAD_NAME") else []
+    holder, found = None, next((scope[names[0]] for scope in scopes if names[0] in scope), None)
     for name in names[1:]:
         holder, found = found, _attribute(found, name)
     return Callee(names[-1], found, holder)
