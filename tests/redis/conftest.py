@@ -37,7 +37,7 @@ def _cluster(server):
         until(lambda: not worker.waiting)
     finally:
         for lease in list(worker.leases.values()):
-            lease.share.dismiss(lease)
+            lease.state.dismiss(lease)
         configure(None)
 
 

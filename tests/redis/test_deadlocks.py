@@ -7,7 +7,7 @@ from contextvars import copy_context
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.redis import _membership, _probes
+from deadlockguard.redis import _deadlocks, _membership
 from tests.redis.workers import hold, lock
 from tests.support import is_waiting, spawn, until
 
@@ -64,6 +64,24 @@ def test_a_cycle_over_two_workers_gets_the_usual_report(cluster, kind):
     ]
     assert all(party.site.startswith("test_deadlocks.py:") for party in incident.parties)
     assert f"executor [{executor.name}]" in str(incident) and "same order" in incident.fix
+
+
+def observed_agent(line, name, first, second):
+    def tell(incident):
+        line.say((incident.kind, incident.action, incident.would_have))
+
+    with dg.run(on_incident=tell):
+        return agent(line, name, first, second, {"mode": "observe", "priority": -1})
+
+
+def test_in_observe_mode_a_cycle_is_reported_and_not_broken(cluster):
+    other = cluster.start(agent, "executor", "db", "api").arrived()
+    observed = cluster.start(observed_agent, "analyst", "api", "db").arrived()
+    other.say()
+    observed.say()
+    assert observed.hear() == ("deadlock", "observed", "raised")
+    cluster.await_queue("db")
+    assert not observed.has_spoken() and not other.has_spoken()
 
 
 def test_the_most_recently_started_of_a_ring_is_its_one_victim(cluster):
@@ -305,8 +323,8 @@ def changes_its_mind(line):
 
 
 def test_a_stale_part_of_the_graph_is_no_deadlock(cluster, monkeypatch):
-    sent, send = [], _probes.Prober._tell
-    monkeypatch.setattr(_probes.Prober, "_tell", lambda *a: (sent.append(a), send(*a)))
+    sent, send = [], _deadlocks.DeadlockSearch._tell
+    monkeypatch.setattr(_deadlocks.DeadlockSearch, "_tell", lambda *a: (sent.append(a), send(*a)))
 
     def release_once_suspected():
         until(lambda: len(sent) >= 3)
@@ -332,7 +350,7 @@ def test_redis_lets_one_member_be_failed_on_fresh_evidence_only(cluster):
     now, (((ticket, _),),) = call("holders", "db")
 
     def convict(victim, seen=now, held=ticket):
-        return call("convict", victim, seen, 20_000, 2, "a", "b", "db", held)
+        return call("mark_victim", victim, seen, 20_000, 2, "a", "b", "db", held)
 
     assert not convict("a", seen=now - 30_000) and not convict("a", held="released")
     assert convict("a") and not convict("b") and not convict("a")

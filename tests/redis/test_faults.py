@@ -141,7 +141,7 @@ def test_a_redis_that_hangs_keeps_no_short_wait_for_long(fragile):
 def test_a_request_that_arrives_after_it_was_given_up_takes_nothing(cluster):
     take(None, "db")
     worker = _membership.current()
-    share = worker.share("db", 1)
+    share = worker.lock_state("db", 1)
     ticket = worker.ticket(share)
     worker.server.call_all([share.release_of(ticket), share.request(ticket)])
     assert not lock("db").locked()

@@ -8,7 +8,7 @@ import pytest
 import deadlockguard as dg
 from deadlockguard.redis import SharedLock, SharedSemaphore, _server
 from tests.redis.workers import hold, lock, take
-from tests.support import auntil, is_waiting, run_script, spawn, until
+from tests.support import Unwakeable, auntil, is_waiting, run_script, spawn, until
 
 
 def test_shared_locks_are_locks(cluster):
@@ -130,7 +130,7 @@ def test_an_inherited_priority_goes_when_the_waiter_does(cluster):
 
 def test_a_waiter_is_woken_and_does_not_poll_hard(cluster, monkeypatch):
     other = cluster.start(hold, "db").arrived()
-    monkeypatch.setattr("deadlockguard.redis._worker._TICK", 3600)
+    monkeypatch.setattr("deadlockguard.redis._session._TICK", 3600)
     cluster.configure(lease=3600)  # nothing is repeated now, so only a message can wake it
     until(lambda: len(cluster.server.client.pubsub_channels(f"{cluster.prefix}:*")) == 2)
     waiter = spawn(take, None, "db")
@@ -189,14 +189,14 @@ def test_async_code_and_the_watchdog_make_no_blocking_request(cluster, monkeypat
 
     monkeypatch.setattr(_server.Server, "call_all", spy)
     assert asyncio.run(main()) == "late"
-    assert threads == {"deadlockguard-redis"}
+    assert threads == {"deadlockguard-worker"}
 
 
 def abandon(line):
     @dg.agent_endpoint(timeout=0.3, fallback=lambda: None)
     def stuck():
         with lock("db"):
-            threading.Event().wait()
+            Unwakeable().wait()
 
     take(line, "db")  # connected, so that the timeout is not spent on that
     stuck()

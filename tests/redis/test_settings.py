@@ -144,7 +144,7 @@ def test_a_first_shared_lock_may_be_made_while_publishing_starts(cluster, tmp_pa
     assert run_script(tmp_path, script) == "True\n"
 
 
-@pytest.mark.parametrize("guarding", ["dg.agent_endpoint(print)", "Settings()"])
+@pytest.mark.parametrize("guarding", ["dg.agent_endpoint(print)", "dg.guard, Settings()"])
 def test_the_client_is_imported_when_code_is_guarded_and_not_on_its_time(tmp_path, guarding):
     script = f"""
         import os, sys, threading

@@ -17,23 +17,23 @@ from deadlockguard._core.wait_graph import Gate, Vertex, View, Wait
 from deadlockguard._model.durations import NEVER
 from deadlockguard._waits.plain.scene import InferredWait
 from deadlockguard.redis import _remote
+from deadlockguard.redis._lock_state import SharedWait
 from deadlockguard.redis._remote import Record, RemoteActivity, RemoteWait
-from deadlockguard.redis._shares import SharedWait
 
 if TYPE_CHECKING:
-    from deadlockguard.redis._worker import Worker
+    from deadlockguard.redis._session import Session
 
 
-class Part:
-    """Read under the mutex. A vertex has the same key in two readings only if it is the same."""
+class GraphPart:
+    """It is read under the mutex. Two readings give the same key only to the same vertex."""
 
-    def __init__(self, worker: Worker, view: View) -> None:
-        self._worker, self._view, self._offset = worker, view, worker.server.offset
-        #: `[any_of, blockers]`, or for a wait for a shared lock, `[name, permits]`.
+    def __init__(self, session: Session, view: View) -> None:
+        self._session, self._view, self._offset = session, view, session.server.offset
+        #: Each is `[any_of, blockers]`, or for a wait for a shared lock, `[name, permits]`.
         self.needs: dict[str, list[object]] = {}
         self.vertices: dict[str, Vertex] = {}
         self._unread: list[str] = []
-        for ticket, lease in list(worker.leases.items()):
+        for ticket, lease in list(session.leases.items()):
             if lease.is_live() and view.needs(lease.holder)[1]:
                 self.needs[ticket] = [False, [self._add(lease.holder, ticket)]]
         for key in self._unread:
@@ -45,7 +45,7 @@ class Part:
     def to_json(self) -> str:
         activities: dict[str, Record] = {}
         records = {key: self._record(vertex, activities) for key, vertex in self.vertices.items()}
-        who = {"id": self._worker.id, "name": self._worker.name}
+        who = {"id": self._session.id, "name": self._session.name}
         return json.dumps(who | {"needs": self.needs, "records": records, "activities": activities})
 
     def _add(self, vertex: Vertex, place: str) -> str:
@@ -53,12 +53,12 @@ class Part:
             runs_on, activity = vertex
             key = f"owner {runs_on if isinstance(runs_on, int) else id(runs_on)} {_key(activity)}"
         elif isinstance(vertex, InferredWait):
-            key = f"sighted {hash(vertex.place)}"
+            key = f"inferred {hash(vertex.place)}"
         elif isinstance(vertex, Wait):
             key = f"wait {id(vertex)} {vertex.began}"
-        else:  # a gate is made afresh at each reading
+        else:  # A gate is made afresh at each reading.
             key = f"gate {hash((place, vertex.label))}"
-        key = f"{self._worker.id}/{key}"
+        key = f"{self._session.id}/{key}"
         if key not in self.vertices:
             self.vertices[key] = vertex
             self._unread.append(key)
@@ -89,14 +89,14 @@ def _key(activity: Activity | None) -> str:
     return "" if activity is None else f"{id(activity)} {activity.timer.first_started}"
 
 
-class Graph:
+class SharedGraph:
     """The parts that the workers last published. They were read at different times."""
 
     def __init__(self, parts: Sequence[str | None]) -> None:
         self._parts = {part["id"]: part for part in map(json.loads, filter(None, parts))}
         self.claims = {k: v for part in self._parts.values() for k, v in part["needs"].items()}
         self.locks = sorted({need[0] for need in self.claims.values() if isinstance(need[0], str)})
-        #: By lock, its holders' tickets and notes.
+        #: These are the tickets and notes of each lock's holders.
         self.holders: dict[str, list[tuple[str, str | None]]] = {}
 
     def needs(self, key: str) -> Need[str]:
@@ -110,14 +110,14 @@ class Graph:
         return True, [t for t, note in holders if not (note and json.loads(note).get("abandoned"))]
 
     def holdings_in(self, deadlock: Mapping[str, Sequence[str]]) -> list[str]:
-        """Each lock that a member holds, followed by its ticket."""
+        """List each lock that a member holds, followed by its ticket."""
         pairs = [(lock, t) for lock, held in self.holders.items() for t, _ in held if t in deadlock]
         return [word for pair in pairs for word in pair]
 
     def stand_ins(
         self, deadlock: Mapping[str, Sequence[str]], offset: float
     ) -> tuple[Deadlock, dict[Vertex, str]]:
-        """The deadlock as the core would have found it in one process, and each vertex's key."""
+        """Return the deadlock as the core would find it in one process, and each vertex's key."""
         activities = {w: self._activities(w, offset) for w in set(map(worker_of, deadlock))}
         vertices: dict[str, Vertex] = {}
         tickets = []

@@ -13,7 +13,7 @@ from deadlockguard.redis import _remote
 from deadlockguard.redis._server import SETTLE, Operation
 
 if TYPE_CHECKING:
-    from deadlockguard.redis._shares import Share
+    from deadlockguard.redis._lock_state import LockState
 
 #: A holder counts on this much of a lease, in case its clock is slower than the server's.
 _TRUSTED = 0.99
@@ -25,10 +25,12 @@ MEND_REDIS = "check that Redis is running and that its URL is right."
 class Lease:
     """One holding of a shared lock. `token` is higher than that of every holding before it."""
 
-    def __init__(self, share: Share, ticket: str, token: int, holder: Owner, asked: float) -> None:
+    def __init__(
+        self, state: LockState, ticket: str, token: int, holder: Owner, asked: float
+    ) -> None:
         self.token = token
-        self.share, self.ticket, self.holder = share, ticket, holder
-        #: When the latest request that Redis granted was sent. Its lease began no earlier.
+        self.state, self.ticket, self.holder = state, ticket, holder
+        #: The latest request that Redis granted was sent then, so its lease began no earlier.
         self.confirmed = asked
         self.error: StallError | None = None
 
@@ -36,12 +38,12 @@ class Lease:
     def valid(self) -> bool:
         """Whether it is certain that the lock is still held. After a pause, it asks Redis."""
         if not self.is_certain():
-            self.share.worker.confirm(self)
-        return self.is_certain() and self.ticket in self.share.leases
+            self.state.session.confirm(self)
+        return self.is_certain() and self.ticket in self.state.leases
 
     @property
     def ends(self) -> float:
-        return self.confirmed + self.share.worker.settings.lease * _TRUSTED
+        return self.confirmed + self.state.session.settings.lease * _TRUSTED
 
     def is_live(self) -> bool:
         return self.error is None and clock.now() < self.ends
@@ -51,22 +53,22 @@ class Lease:
         return self.is_live() and clock.now() < self.confirmed + SETTLE * _TRUSTED
 
     def renewal(self) -> Operation:
-        worker = self.share.worker
-        note = _remote.holder_note(self.holder, worker.name)
-        return "renew", self.share.name, self.ticket, worker.server.lease_ms, worker.id, note
+        session = self.state.session
+        note = _remote.holder_note(self.holder, session.name)
+        return "renew", self.state.name, self.ticket, session.server.lease_ms, session.id, note
 
     def renewed(self, priorities: list[int] | None, asked: float) -> None:
         with mutex:
-            if self.ticket not in self.share.leases:
+            if self.ticket not in self.state.leases:
                 return
             if priorities is None or not self.is_live():
                 self.lose()
             else:
                 self.confirmed = max(self.confirmed, asked)
-                self.share.inherit(max(priorities, default=None))
+                self.state.inherit(max(priorities, default=None))
 
     def lose(self, cause: str | None = None) -> None:
-        """Fail the holder: another may be in the lock."""
+        """Fail the holder, because another may be in the lock."""
         with mutex:
             if self.error is not None:
                 return
@@ -77,13 +79,13 @@ class Lease:
                 stopping.stop(activity, self.error)
 
     def _incident(self, cause: str | None) -> Incident:
-        worker, lock, name = self.share.worker, self.share.name, who(*self.holder)
-        cause = cause or worker.trouble
+        session, lock, name = self.state.session, self.state.name, who(*self.holder)
+        cause = cause or session.trouble
         fix = MEND_REDIS
         if cause is None and clock.now() >= self.ends:
             cause, fix = "it was not renewed in time", _LONGER
         party = self.holder[1].party() if self.holder[1] else Party(name)
-        party.name, party.holds, party.worker = name, [lock], worker.name
+        party.name, party.holds, party.worker = name, [lock], session.name
         return Incident(
             "stall",
             [name, lock],
@@ -97,4 +99,4 @@ class Lease:
         )
 
     def __repr__(self) -> str:
-        return f"<Lease on {self.share.name!r}, token {self.token}>"
+        return f"<Lease on {self.state.name!r}, token {self.token}>"

@@ -9,7 +9,7 @@ from typing import Any
 from typing_extensions import Self
 
 from deadlockguard._core import clock, delivery, reporting
-from deadlockguard._core.activity import active, check_fence
+from deadlockguard._core.activity import active, check_fence, current
 from deadlockguard._core.runtime import mutex
 from deadlockguard._core.waiting import ablock, block
 from deadlockguard._cpython.thread_or_task import current_thread_or_task
@@ -17,8 +17,8 @@ from deadlockguard._model.durations import Duration, seconds
 from deadlockguard._waits.locks import _ANYONE, Lock, Semaphore
 from deadlockguard.redis import _membership
 from deadlockguard.redis._leases import Lease
+from deadlockguard.redis._lock_state import LockState, SharedWait
 from deadlockguard.redis._server import SETTLE
-from deadlockguard.redis._shares import Share, SharedWait
 
 
 class SharedSemaphore(Semaphore):
@@ -26,27 +26,27 @@ class SharedSemaphore(Semaphore):
 
     def __init__(self, name: str, permits: int = 1, *, shared: bool = True) -> None:
         Semaphore.__init__(self, name, permits)
-        self._share = _membership.current().share(name, permits)
+        self._state = _membership.current().lock_state(name, permits)
 
     def __enter__(self) -> Lease:  # type: ignore[override]
-        share = self._current()
-        return _entered(_take_at_once(share) or block(SharedWait(share)))
+        state = self._current()
+        return _entered(_take_at_once(state) or block(SharedWait(state)))
 
     async def __aenter__(self) -> Lease:  # type: ignore[override]
-        share = self._current()
-        with _Attempt(share) as attempt:
+        state = self._current()
+        with _Attempt(state) as attempt:
             if attempt.is_worthwhile:
-                attempt.reply = await share.worker.arequest(attempt.request)
+                attempt.reply = await state.session.arequest(attempt.request)
         return _entered(
-            attempt.lease or await ablock(SharedWait(share).awaited_in(sys._getframe(1)))
+            attempt.lease or await ablock(SharedWait(state).awaited_in(sys._getframe(1)))
         )
 
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         if (lease := self._let_go()) is None:
             return
         with _Release(lease) as release:
-            if kind is not GeneratorExit:  # the collector may close a generator on any thread
-                release.reply = lease.share.worker.request(release.request, release.was_certain)
+            if kind is not GeneratorExit:  # The collector may close a generator on any thread.
+                release.reply = lease.state.session.request(release.request, release.was_certain)
         if lease.error is not None and error is None:
             concurrent.futures.wait(_unanswered(lease), delivery.PATIENCE)
             raise lease.error
@@ -55,8 +55,8 @@ class SharedSemaphore(Semaphore):
         if (lease := self._let_go()) is None:
             return
         with _Release(lease) as release:
-            if kind is not GeneratorExit:  # a coroutine that is being closed may not await
-                release.reply = await lease.share.worker.arequest(
+            if kind is not GeneratorExit:  # A coroutine that is being closed may not await.
+                release.reply = await lease.state.session.arequest(
                     release.request, release.was_certain
                 )
         if lease.error is not None and error is None:
@@ -65,23 +65,23 @@ class SharedSemaphore(Semaphore):
 
     def acquire(self, blocking: bool = True, timeout: Duration | None = None) -> bool:
         limit = seconds("timeout", None if timeout == -1 else timeout, zero=True) if blocking else 0
-        share, asked = self._current(), clock.now()
-        lease = _take_at_once(share) or block(SharedWait(share, limit, clock.now() - asked))
+        state, asked = self._current(), clock.now()
+        lease = _take_at_once(state) or block(SharedWait(state, limit, clock.now() - asked))
         if lease is None:
             return False
         if isinstance(self, Lock):
             _entered(lease)
-        else:  # any thread may give the permit back
+        else:  # Any thread may give the permit back.
             with mutex:
-                share.holders[share.holders.index(lease.holder)] = lease.holder = _ANYONE
+                state.holders[state.holders.index(lease.holder)] = lease.holder = _ANYONE
         return True
 
     def release(self) -> None:
         self.__exit__()
 
     def locked(self) -> bool:
-        """Whether every permit is held, in any worker. It asks Redis."""
-        _, (holders,) = self._current().worker.server.call("holders", self.name)
+        """Tell whether every permit is held, in any worker. It asks Redis."""
+        _, (holders,) = self._current().session.server.call("holders", self.name)
         return len(holders) >= self.permits
 
     @property
@@ -92,16 +92,16 @@ class SharedSemaphore(Semaphore):
     @property
     def valid(self) -> bool:
         """Whether it is certain that the caller's holding still stands."""
-        return bool(self._share.leases) and self._lease().valid
+        return bool(self._state.leases) and self._lease().valid
 
-    def _current(self) -> Share:
-        if self._share.worker.retired:  # by a fork, or by other settings
-            self._share = _membership.current().share(self.name, self.permits)
-        return self._share
+    def _current(self) -> LockState:
+        if self._state.session.retired:  # A fork or other settings have ended it.
+            self._state = _membership.current().lock_state(self.name, self.permits)
+        return self._state
 
     def _lease(self) -> Lease:
-        """The caller's lease, or the likeliest if it is released away from where it was taken."""
-        leases = list(self._share.leases.values())
+        """Return the caller's lease, or the likeliest if it was taken somewhere else."""
+        leases = list(self._state.leases.values())
         if len(leases) == 1:
             return leases[0]
         if not leases:
@@ -117,8 +117,8 @@ class SharedSemaphore(Semaphore):
     def _let_go(self) -> Lease | None:
         with mutex:
             lease = self._lease()
-            lease.share.dismiss(lease)
-        if lease.share.worker.retired:  # it is the parent process's to release
+            lease.state.dismiss(lease)
+        if lease.state.session.retired:  # Only the parent process may release it.
             return None
         if not lease.is_live():
             lease.lose()
@@ -128,7 +128,7 @@ class SharedSemaphore(Semaphore):
         return type(self), (self.name, self.permits)
 
     def __repr__(self) -> str:
-        held = f"{len(self._share.leases)} of {self.permits} held here"
+        held = f"{len(self._state.leases)} of {self.permits} held here"
         return f"<{type(self).__name__} {self.name!r}, {held}>"
 
 
@@ -148,24 +148,24 @@ class _Attempt:
     lease: Lease | None = None
     reply: Any = None
 
-    def __init__(self, share: Share) -> None:
+    def __init__(self, state: LockState) -> None:
         check_fence()
-        self.is_worthwhile = not share.line.size and len(share.leases) < share.permits
-        self._share, self._ticket, self._asked = share, share.worker.ticket(share), clock.now()
-        self.request = share.request(self._ticket)
+        self.is_worthwhile = not state.line.size and len(state.leases) < state.permits
+        self._state, self._ticket, self._asked = state, state.session.ticket(state), clock.now()
+        self.request = state.request(self._ticket)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        share, activity = self._share, active.get()
+        state, activity = self._state, active.get()
         if not self.is_worthwhile or self.reply == 0:
             return
-        if self.reply is None or share.is_stale(self._asked) or (activity and activity.fenced):
-            share.worker.release_later(share, self._ticket)  # it may have been granted
+        if self.reply is None or state.is_stale(self._asked) or _is_fenced():
+            state.session.release_later(state, self._ticket)  # It may have been granted.
         else:
             holder = current_thread_or_task(), activity
-            self.lease = share.admit(self._ticket, self.reply, holder, self._asked)
+            self.lease = state.admit(self._ticket, self.reply, holder, self._asked)
 
 
 class _Release:
@@ -175,7 +175,7 @@ class _Release:
 
     def __init__(self, lease: Lease) -> None:
         self._lease, self.was_certain, self._asked = lease, lease.is_certain(), clock.now()
-        self.request = lease.share.release_of(lease.ticket)
+        self.request = lease.state.release_of(lease.ticket)
 
     def __enter__(self) -> Self:
         return self
@@ -183,22 +183,27 @@ class _Release:
     def __exit__(self, kind: object, *exception: object) -> None:
         lease = self._lease
         if self.reply is None:
-            lease.share.worker.release_later(lease.share, lease.ticket)
+            lease.state.session.release_later(lease.state, lease.ticket)
         # A release that was slow may have been sent twice, and the second finds nothing.
         denied = self.reply == 0 and clock.now() - self._asked < SETTLE
         if kind is None and not self.reply and (denied or not self.was_certain):
             lease.lose()
 
 
-def _take_at_once(share: Share) -> Lease | None:
-    with _Attempt(share) as attempt:
+def _is_fenced() -> bool:
+    activity = current()
+    return activity is not None and activity.fenced
+
+
+def _take_at_once(state: LockState) -> Lease | None:
+    with _Attempt(state) as attempt:
         if attempt.is_worthwhile:
-            attempt.reply = share.worker.request(attempt.request)
+            attempt.reply = state.session.request(attempt.request)
     return attempt.lease
 
 
 def _entered(lease: Lease) -> Lease:
-    lease.share._note_held(lease.holder[0])
+    lease.state._note_held(lease.holder[0])
     return lease
 
 

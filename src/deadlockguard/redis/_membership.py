@@ -1,19 +1,26 @@
-"""Which worker this process is. A fork, or other settings, make it a new one."""
+"""Decides which session with Redis this process has. A fork, or other settings, start a new one."""
 
 from __future__ import annotations
 
-import os
-
-from deadlockguard._api import sharing
+from deadlockguard._api import sharing, wiring
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._model.durations import NEVER, Duration
 from deadlockguard.errors import GuardError
 from deadlockguard.redis import _settings
-from deadlockguard.redis._settings import Settings
-from deadlockguard.redis._worker import Worker
+from deadlockguard.redis._session import Session
+from deadlockguard.redis._settings import RedisSettings
 
-_chosen: Settings | None = None
-_worker: Worker | None = None
+
+class Membership:
+    def __init__(self) -> None:
+        #: These are the settings that were given in code.
+        self.chosen: RedisSettings | None = None
+        self.session: Session | None = None
+
+    def in_child(self) -> None:
+        if self.session is not None:
+            self.session.server.close_in_child()
+            self.session.retired, self.session = True, None
 
 
 def configure(url: str | None, *, prefix: str | None = None, lease: Duration | None = None) -> None:
@@ -22,48 +29,35 @@ def configure(url: str | None, *, prefix: str | None = None, lease: Duration | N
     `prefix` starts every key. `lease` is how long a holder keeps a lock without renewing it.
     What is left out comes from the environment, and `configure(None)` hands all back to it.
     """
-    global _chosen
+    member = runtime.part(Membership)
     only_environment = url is None and prefix is None and lease is None
     chosen = None if only_environment else _settings.read(url, prefix, lease)
-    if chosen is None or _worker is None or _worker.settings != chosen:
-        _retire()
-    _chosen, runtime.part(sharing.Sharing).configured = chosen, chosen is not None
+    if member.session is None or member.session.settings != chosen:
+        _retire(member)
+    member.chosen, runtime.part(sharing.Sharing).configured = chosen, chosen is not None
     if sharing.is_wanted():
         current().publish(None)
 
 
-def current() -> Worker:
-    """The worker for the settings as they are now. One that is in use keeps those that it has."""
-    global _worker
+def current() -> Session:
+    """Return the session for the settings as they are now. One that is in use keeps its own."""
+    wiring.connect()
+    member = runtime.part(Membership)
     with mutex:
-        if _worker is None or not _is_in_use(_worker):
-            wanted = _chosen or _settings.read()
-            if _worker is None or _worker.settings != wanted:
-                if _worker is not None:
-                    _worker.retire()
-                _worker = Worker(wanted)
-        return _worker
-
-
-def _is_in_use(worker: Worker) -> bool:
-    return bool(worker.leases or worker.waiting)
-
-
-def _retire() -> None:
-    global _worker
-    with mutex:
-        if _worker is not None and _is_in_use(_worker):
-            raise GuardError("Redis cannot be configured while a shared lock is held or awaited.")
-        old, _worker = _worker, None
-    if old is not None:
-        old.sign_off()
-        old.retire()
+        session = member.session
+        if session is None or not _is_in_use(session):
+            wanted = member.chosen or _settings.read()
+            if session is None or session.settings != wanted:
+                if session is not None:
+                    session.retire()
+                session = member.session = Session(wanted)
+        return session
 
 
 def expire_leases(now: float) -> float:
-    """A duty of the watchdog, which acts even while the worker's thread is waiting for Redis."""
-    due = NEVER
-    for lease in list(_worker.leases.values()) if _worker else ():
+    """This is a duty of the watchdog, which acts even while the session waits for Redis."""
+    session, due = runtime.part(Membership).session, NEVER
+    for lease in list(session.leases.values()) if session else ():
         if lease.is_live():
             due = min(due, lease.ends)
         else:
@@ -71,12 +65,15 @@ def expire_leases(now: float) -> float:
     return due
 
 
-def _forget_in_child() -> None:
-    global _worker
-    if _worker is not None:
-        _worker.server.close_in_child()
-        _worker.retired, _worker = True, None
+def _is_in_use(session: Session) -> bool:
+    return bool(session.leases or session.waiting)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)
+def _retire(member: Membership) -> None:
+    with mutex:
+        if member.session is not None and _is_in_use(member.session):
+            raise GuardError("Redis cannot be configured while a shared lock is held or awaited.")
+        old, member.session = member.session, None
+    if old is not None:
+        old.sign_off()
+        old.retire()

@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from deadlockguard._api.snapshots import snapshot
+from deadlockguard._api.snapshots import process_state
 from deadlockguard._core import clock
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.wait_graph import who
@@ -17,56 +17,52 @@ from deadlockguard._model.incident import Incident
 from deadlockguard.redis._server import Server
 
 if TYPE_CHECKING:
-    from deadlockguard.redis._worker import Worker
+    from deadlockguard.redis._session import Session
 
-#: The least number of seconds between heartbeats.
+#: Heartbeats are at least this many seconds apart.
 _BEAT = 0.35
 _MOST_UNSENT = 1000
-#: A heartbeat lists at most this many each of activities, holdings and waits, the oldest first.
+#: A heartbeat lists at most this many each of activities, holdings and waits.
 _MOST = 200
-#: Seconds for which a dead worker is listed if it had no work, as after an ordinary SIGTERM.
-_MOURNING = 60.0
+#: A dead worker that had no work, as after an ordinary SIGTERM, is listed for this long.
+_IDLE_DEAD_SECONDS = 60.0
 
 Status = Literal["alive", "frozen", "dead"]
 
 
-class Pulse:
+class Heartbeats:
     """Sends a worker's heartbeats and incidents. Incidents wait here while Redis is away."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker, self._due = worker, 0.0
+    def __init__(self, session: Session) -> None:
+        self._session, self._due = session, 0.0
         self._incidents: deque[str] = deque(maxlen=_MOST_UNSENT)
         self.is_leaving, self.has_left = False, threading.Event()
 
     def add(self, incident: Incident) -> None:
-        record = {"worker": self._worker.name, "incident": incident.to_dict()}
+        record = {"worker": self._session.name, "incident": incident.to_dict()}
         self._incidents.append(json.dumps(record, default=str))
 
     def beat(self) -> None:
-        worker, server, is_leaving = self._worker, self._worker.server, self.is_leaving
+        session, server, is_leaving = self._session, self._session.server, self.is_leaving
         while self._incidents:
             server.call("incident", self._incidents[0])
             self._incidents.popleft()
         if is_leaving:
-            server.call("goodbye", worker.id)
+            server.call("goodbye", session.id)
             self.has_left.set()
         elif time.monotonic() >= self._due:
-            server.note_time(server.call("beat", worker.id, _heartbeat(worker)))
+            server.note_time(server.call("beat", session.id, _heartbeat(session)))
             self._due = time.monotonic() + _BEAT
 
 
-def _heartbeat(worker: Worker) -> str:
+def _heartbeat(session: Session) -> str:
     with mutex:
         now = clock.now()
-        leases = [lease for lease in list(worker.leases.values())[:_MOST] if lease.is_live()]
-        shared = [wait for waiters in worker.waiting.values() for wait in waiters][:_MOST]
+        leases = [lease for lease in list(session.leases.values())[:_MOST] if lease.is_live()]
+        shared = [wait for waiters in session.waiting.values() for wait in waiters][:_MOST]
         local = [wait for wait in list(runtime.waits.values())[:_MOST] if wait not in shared]
-        activities = snapshot(_MOST)
-    state = {
-        "worker": worker.name,
-        "live": len(runtime.live),
-        "activities": [vars(activity) for activity in activities],
-        "holds": [{"name": who(*lease.holder), "lock": lease.share.name} for lease in leases],
+    state = process_state(_MOST) | {
+        "holds": [{"name": who(*lease.holder), "lock": lease.state.name} for lease in leases],
         "waits": [
             {"name": w.name, "for": w.label, "shared": is_shared, "waited": now - w.began}
             | {"site": w.site}
@@ -89,7 +85,7 @@ class Presence:
     @property
     def is_forgotten(self) -> bool:
         had_work = any(self.state[what] for what in ("live", "holds", "waits"))
-        return self.status == "dead" and not had_work and self.silent_for >= _MOURNING
+        return self.status == "dead" and not had_work and self.silent_for >= _IDLE_DEAD_SECONDS
 
 
 class Roster:

@@ -44,8 +44,8 @@ class RemoteWait(Wait):
         self.standing = Standing(*record["standing"])
 
 
-class Lender(Wait):
-    """Stands in a lock's queue for the waiters of other workers, to lend their priority."""
+class RemoteWaiters(Wait):
+    """Stands in a lock's queue for other workers' waiters, whose priority holders inherit."""
 
     def __init__(self, priority: int) -> None:
         self.runs_on, self.activity, self.priority = 0, None, priority
@@ -66,7 +66,7 @@ def wait_record(wait: Wait, offset: float) -> Record:
 
 
 def holder_note(holder: Owner, worker: str) -> str:
-    """What the waiters in other workers are told of a holder."""
+    """Return what the waiters in other workers are told of a holder."""
     activity = holder[1]
     note: Record = {"name": who(*holder), "worker": worker}
     if activity is not None:

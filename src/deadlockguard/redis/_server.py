@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from deadlockguard._core import clock
 from deadlockguard.errors import GuardError
-from deadlockguard.redis._settings import Settings
+from deadlockguard.redis._settings import RedisSettings
 
 # isort: split
 import redis  # This follows the settings, which say what to do if it is missing.
@@ -39,7 +39,7 @@ class Unreachable(GuardError):
 class Server:
     """One Redis server. Any thread may call it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RedisSettings) -> None:
         self.settings = settings
         self.lease_ms = round(settings.lease * 1000)
         #: This changes when the server restarts.

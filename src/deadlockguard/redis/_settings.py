@@ -23,8 +23,8 @@ _LEASE, _SHORTEST_LEASE, _LONGEST_LEASE = 15.0, 0.1, 3600.0
 
 
 @dataclass(frozen=True)
-class Settings:
-    #: The keywords of a redis-py connection. They hold the password.
+class RedisSettings:
+    #: These are the keywords of a redis-py connection. They hold the password.
     connection: dict[str, Any] = field(repr=False)
     prefix: str
     lease: float
@@ -38,8 +38,8 @@ class Settings:
 
 def read(
     url: str | None = None, prefix: str | None = None, lease: Duration | None = None
-) -> Settings:
-    """What is given here, with the environment and then the defaults for the rest."""
+) -> RedisSettings:
+    """Take what is not given from the environment, and then from the defaults."""
     url = os.environ.get(VARIABLE) if url is None else url
     if not url:
         raise GuardError(
@@ -50,7 +50,7 @@ def read(
         prefix = os.environ.get(_PREFIX_VARIABLE) or "deadlockguard"
     if not isinstance(prefix, str) or not prefix:
         raise ValueError(f"prefix={prefix!r} is not valid: give the text that starts every key.")
-    return Settings(_connection(url), prefix, _lease(lease))
+    return RedisSettings(_connection(url), prefix, _lease(lease))
 
 
 def _connection(url: str) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def _connection(url: str) -> dict[str, Any]:
         if not _has_stray_password(url.strip()):
             return dict(redis.connection.parse_url(url.strip()))  # type: ignore[no-untyped-call]
     except ValueError:
-        pass  # its message quotes the URL
+        pass  # Its message quotes the URL.
     raise GuardError(
         "The Redis URL is not valid. Write redis://[user:password@]host:port/db, rediss://... or "
         "unix:///path, and percent-encode any / ? # or @ in the password."
@@ -68,7 +68,7 @@ def _connection(url: str) -> dict[str, Any]:
 
 
 def _has_stray_password(url: str) -> bool:
-    """Whether a slip would turn some of the password into the address, which errors show."""
+    """Tell whether a slip would turn some of the password into the address, which errors show."""
     parts = urlsplit(url)
     host = parts.netloc.rpartition("@")[2]
     # An unquoted / ? or # in a password ends the host early, and leaves its @ further on.

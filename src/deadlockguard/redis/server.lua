@@ -188,7 +188,7 @@ end
 
 -- Lets a victim be failed if the deadlock was seen within `fresh`, none of its `count` waits has
 -- been failed since, and the pairs of lock and ticket that follow them are still held.
-function ops.convict(victim, seen, fresh, count, ...)
+function ops.mark_victim(victim, seen, fresh, count, ...)
   local rest = {...}
   if now > seen + fresh then return 0 end
   for i = 1, count do

@@ -24,37 +24,37 @@ from deadlockguard.redis._leases import MEND_REDIS, Lease
 from deadlockguard.redis._server import SETTLE, Operation
 
 if TYPE_CHECKING:
-    from deadlockguard.redis._worker import Worker
+    from deadlockguard.redis._session import Session
 
 #: However short its timeout, a wait gives Redis this many seconds to answer.
 _FIRST_ANSWER = 1.0
 
 
-class Share(Semaphore):
-    """The core sees it as a lock, with this process's holders and waiters. Redis grants it."""
+class LockState(Semaphore):
+    """The core sees this as a lock, with this process's holders and waiters. Redis grants it."""
 
-    def __init__(self, name: str, permits: int, worker: Worker) -> None:
+    def __init__(self, name: str, permits: int, session: Session) -> None:
         super().__init__(name, permits)
-        self.worker = worker
+        self.session = session
         self.leases: dict[str, Lease] = {}
-        #: The waiters. `queue`, from which holders inherit, has these and the lender.
+        #: These are the local waiters. Holders inherit from `queue`, which has remote ones too.
         self.line = Queue()
-        #: Those of them that Redis has yet to tell that it is busy.
+        #: Redis has yet to tell these waiters that the lock is busy.
         self.unanswered: dict[SharedWait, None] = {}
-        self._lender: _remote.Lender | None = None
-        #: Whether the latest request keeps the worker's place in Redis when it is granted.
+        self._remote_waiters: _remote.RemoteWaiters | None = None
+        #: This says whether the latest request keeps its place in Redis when it is granted.
         self._stays = False
-        #: Those in any worker that held it at the last refusal.
-        self.keepers: list[Owner] = []
+        #: These held the lock, in any worker, at the last refusal.
+        self.last_holders: list[Owner] = []
 
     def request(self, ticket: str) -> Operation:
-        worker = self.worker
-        return "take", self.name, ticket, self.permits, worker.server.lease_ms, worker.id
+        session = self.session
+        return "take", self.name, ticket, self.permits, session.server.lease_ms, session.id
 
     def place(self) -> Operation:
-        """Under the mutex: what a request adds in order to queue."""
+        """Return what a request adds in order to queue. The caller has the mutex."""
         first = self.line.first(clock.now())
-        since = first.began + self.worker.server.offset
+        since = first.began + self.session.server.offset
         highest = max(map(priority_of, self.line.contenders()))
         self._stays = self.line.size > 1
         return -rank(priority_of(first), -since), highest, int(self._stays)
@@ -63,41 +63,41 @@ class Share(Semaphore):
         return "release", self.name, ticket, self.permits
 
     def is_stale(self, asked: float) -> bool:
-        """Whether a grant took so long to arrive that too little of its lease is left."""
-        return clock.now() - asked > self.worker.settings.lease / 2
+        """Tell whether a grant took so long to arrive that too little of its lease is left."""
+        return clock.now() - asked > self.session.settings.lease / 2
 
     def admit(self, ticket: str, token: int, holder: Owner, asked: float) -> Lease:
         lease = self.leases[ticket] = Lease(self, ticket, token, holder, asked)
         self.holders.append(holder)
-        self.worker.keep(lease)
+        self.session.keep(lease)
         return lease
 
     def dismiss(self, lease: Lease) -> None:
         with mutex:
-            del self.leases[lease.ticket], self.worker.leases[lease.ticket]
+            del self.leases[lease.ticket], self.session.leases[lease.ticket]
             self._disown(lease.holder)
             if not self.leases:
                 self.inherit(None)
 
     def inherit(self, priority: int | None) -> None:
-        if self._lender is not None:
-            self.queue.discard(self._lender)
-        self._lender = None if priority is None else _remote.Lender(priority)
-        if self._lender is not None:
-            self.queue.add(self._lender)
+        if self._remote_waiters is not None:
+            self.queue.discard(self._remote_waiters)
+        self._remote_waiters = None if priority is None else _remote.RemoteWaiters(priority)
+        if self._remote_waiters is not None:
+            self.queue.add(self._remote_waiters)
 
     def waiters(self) -> list[SharedWait]:
-        return list(self.worker.waiting.get(self, ()))
+        return list(self.session.waiting.get(self, ()))
 
     def answered(self, ticket: str, reply: Any, asked: float) -> None:
-        """Under the mutex: act on what Redis said to a request that queued."""
+        """Act on what Redis said to a request that queued. The caller has the mutex."""
         if isinstance(reply, int):
             self._hand_over(ticket, reply, asked)
             return
         refusal, detail = reply
-        self.keepers = []
+        self.last_holders = []
         if refusal == "busy":
-            self.keepers = [(0, _remote.noted_holder(note)) for _, note in detail if note]
+            self.last_holders = [(0, _remote.noted_holder(note)) for _, note in detail if note]
         elif refusal == "permits":
             for wait in self.waiters():
                 wait.resolve(error=self._disagreement(detail))
@@ -111,28 +111,28 @@ class Share(Semaphore):
         )
 
     def _hand_over(self, ticket: str, token: int, asked: float) -> None:
-        self.keepers = []
+        self.last_holders = []
         if self.line.size and not self.is_stale(asked):
             wait = cast(SharedWait, self.line.first(clock.now()))
             wait.resolve(self.admit(ticket, token, wait.holder, asked))
         else:
-            self.worker.release_later(self, ticket)
+            self.session.release_later(self, ticket)
         if self.line.size or self._stays:
-            self.worker.ask(self)
+            self.session.ask(self)
 
 
 class SharedWait(LockWait):
-    lock: Share
+    lock: LockState
 
-    def __init__(self, share: Share, timeout: float | None = None, spent: float = 0.0) -> None:
+    def __init__(self, state: LockState, timeout: float | None = None, spent: float = 0.0) -> None:
         """`spent` is the part of the timeout that a first request has used up."""
-        super().__init__(share, timeout and max(timeout - spent, 0.0))
+        super().__init__(state, timeout and max(timeout - spent, 0.0))
         self.limit = self.expires
-        #: Why it cannot yet be said that the lock is busy.
+        #: This says why it cannot yet be said that the lock is busy.
         self.doubt: str | None = "has not answered"
-        #: The callers whose clocks stand still for a new server, and until when at most.
-        self._excused: list[Activity] = []
-        self._excused_until = NEVER
+        #: These callers' clocks stand still for a new server, until that time at the latest.
+        self._paused: list[Activity] = []
+        self._paused_until = NEVER
         self._expire_at(self.began - spent + _FIRST_ANSWER)
 
     def _expire_at(self, earliest: float) -> None:
@@ -143,20 +143,20 @@ class SharedWait(LockWait):
         self.lock.unanswered[self] = None
         self.lock.line.add(self)
         self.lock.queue.add(self)
-        self.lock.worker.enlist(self)
+        self.lock.session.enlist(self)
 
     def withdraw(self) -> None:
         self.lock.unanswered.pop(self, None)
         self.lock.line.discard(self)
         self.lock.queue.discard(self)
-        self.lock.worker.withdraw(self)
+        self.lock.session.withdraw(self)
         self._restart_clocks()
 
     def undo(self) -> None:
         lease, self.result = self.result, None
         if lease is not None:
             self.lock.dismiss(lease)
-            self.lock.worker.release_later(self.lock, lease.ticket)
+            self.lock.session.release_later(self.lock, lease.ticket)
 
     def refused(self, closed_for: float) -> None:
         if not closed_for:
@@ -175,30 +175,30 @@ class SharedWait(LockWait):
 
     def _stop_clocks(self, until: float) -> None:
         """The second in which a new server grants nothing must not fail a healthy run."""
-        if self.activity is not None and self._excused_until == NEVER:
-            self._excused, self._excused_until = list(self.activity.lineage()), until
-            for caller in self._excused:
+        if self.activity is not None and self._paused_until == NEVER:
+            self._paused, self._paused_until = list(self.activity.lineage()), until
+            for caller in self._paused:
                 caller.timer.pause()
 
     def _restart_clocks(self) -> None:
-        while self._excused:
-            self._excused.pop().timer.resume()
+        while self._paused:
+            self._paused.pop().timer.resume()
 
     def needs(self, view: View) -> Need[Vertex]:
-        """What this process alone can tell, which is something only if it has every permit."""
+        """This process can tell what the wait needs only if it holds every permit itself."""
         live = all(lease.is_live() for lease in list(self.lock.leases.values()))
         return super().needs(view) if live and self.limit == NEVER else FREE
 
     def holders_elsewhere(self) -> list[Party]:
         if self.doubt is not None:
             return [Party(self._server, note=self.doubt)]
-        return [replace(a.party(), holds=[self.label]) for _, a in self.lock.keepers if a]
+        return [replace(a.party(), holds=[self.label]) for _, a in self.lock.last_holders if a]
 
     def review(self, now: float) -> None:
-        if now >= self._excused_until:
+        if now >= self._paused_until:
             self._restart_clocks()
         if self.doubt is None and self.limit == NEVER:
-            self.review_behind(self.lock.keepers, now)
+            self.review_behind(self.lock.last_holders, now)
 
     def expire(self) -> None:
         if self.doubt is None:
@@ -208,7 +208,7 @@ class SharedWait(LockWait):
 
     @property
     def _server(self) -> str:
-        return f"Redis at {self.lock.worker.settings.address}"
+        return f"Redis at {self.lock.session.settings.address}"
 
     def fail_closed(self, cause: str) -> None:
         now = clock.now()
