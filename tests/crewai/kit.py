@@ -16,6 +16,7 @@ from crewai.flow import Flow
 from crewai.tools import tool
 
 import deadlockguard as dg
+from deadlockguard._core.runtime import runtime
 from deadlockguard._waits import console
 from deadlockguard.crewai import _capabilities, _compat
 from tests.support import Unwakeable, spawn, until
@@ -243,7 +244,7 @@ def recorded_events():
 
 
 def is_nobody_reading():
-    return not console._turn.locked()
+    return not runtime.part(console._Console).turn.locked()
 
 
 def fail(*ignored):

@@ -10,7 +10,9 @@ from tests.crewai.kit import needs, needs_flows
 from tests.support import run_script
 
 ROOT = str(Path(__file__).parents[2])
-METHODS = {str(method): capability for capability in _capabilities.ALL for method in capability.methods}
+METHODS = {
+    str(method): capability for capability in _capabilities.ALL for method in capability.methods
+}
 
 
 def test_every_wrapped_method_belongs_to_one_capability():
@@ -80,7 +82,12 @@ RENAMED = """
 """
 
 REQUIRED = (_capabilities.TASKS, _capabilities.FLOWS)
-PRIVATE = [name for path, c in METHODS.items() if c not in REQUIRED if (name := path.split(".")[1])[0] == "_"]
+PRIVATE = [
+    name
+    for path, c in METHODS.items()
+    if c not in REQUIRED
+    if (name := path.split(".")[1])[0] == "_"
+]
 ATTRIBUTES = [
     *("_event_id_stack", "_save_file", "_condition_satisfied", "_prompt_input", "_pending_events"),
     *("_request_human_feedback", "_original_role", "_original_description", "_original_tool"),

@@ -11,6 +11,7 @@ from crewai.tools import tool
 from crewai.tools.agent_tools.agent_tools import AgentTools
 
 import deadlockguard as dg
+from deadlockguard.crewai import _capabilities, _compat
 from tests.crewai.kit import (
     act,
     agent,
@@ -24,6 +25,9 @@ from tests.crewai.kit import (
     final,
     last_task,
     managed,
+    needs,
+    needs_feature,
+    needs_native,
     outcomes,
     past_deadline,
     prompts,
@@ -70,6 +74,7 @@ def test_plain_locks_are_named_under_a_bare_guard(clock, native):
     assert len(runs) == 2
 
 
+@needs_native
 def test_plain_locks_between_the_parallel_tools_of_one_agent(clock):
     runs = []
     tools = [as_tool(f, f.__name__) for f in crossing(threading.Lock(), threading.Lock(), runs)]
@@ -201,6 +206,7 @@ def test_a_delegates_timeout_is_not_turned_into_text(clock, stuck):
     assert len(prompts(manager)) == 1
 
 
+@needs_native
 def test_a_stuck_delegate_does_not_hold_up_a_victim_that_runs_beside_it(stuck):
     def victim():
         until(lambda: stuck.calls)
@@ -213,6 +219,7 @@ def test_a_stuck_delegate_does_not_hold_up_a_victim_that_runs_beside_it(stuck):
         dg.guard(crew(task("t", lead), others=[agent("w", [stuck])])).kickoff()
 
 
+@needs(_capabilities.AGENT_RETRIES)
 def test_a_victim_in_a_step_callback_is_not_retried():
     who = using(str, step_callback=lambda step: dg.wait_for("x", timeout=0))
     with pytest.raises(dg.StallError):
@@ -243,6 +250,7 @@ def test_an_exit_in_an_async_task_reaches_the_caller():
         dg.guard(crew(exits, last_task())).kickoff()
 
 
+@needs_feature(_compat.waits_for_handlers(), "wait for event handlers")
 def test_a_blocked_event_handler_is_named(never, monkeypatch):
     monkeypatch.setattr(type(crewai_event_bus).flush, "__defaults__", (0.2,))
 

@@ -17,6 +17,7 @@ from tests.crewai.kit import (
     final,
     last_task,
     managed,
+    needs_native,
     prompts,
     task,
     together,
@@ -50,6 +51,7 @@ def test_a_delegate_that_fails():
     assert headline == "manager → w, who failed with ValueError, so the delegation was lost"
 
 
+@needs_native
 def test_parallel_delegations_to_one_worker_are_both_done_or_one_is_reported():
     over = threading.Event()
 

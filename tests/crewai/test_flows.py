@@ -11,7 +11,7 @@ from crewai.flow import Flow, and_, listen, or_, router, start
 from pydantic import BaseModel
 
 import deadlockguard as dg
-from deadlockguard.crewai import GuardedFlow
+from deadlockguard.crewai import _capabilities
 from deadlockguard.crewai._deadlines import deadlines
 from tests.crewai.kit import (
     agent,
@@ -28,6 +28,11 @@ from tests.crewai.kit import (
     using,
 )
 from tests.support import is_waiting, spawn, until
+
+if not _capabilities.FLOWS.is_on:
+    pytest.skip(f"Flows: {_capabilities.FLOWS.fault}", allow_module_level=True)
+
+from deadlockguard.crewai import GuardedFlow
 
 
 def incidents_of(cls, **settings):
@@ -141,7 +146,7 @@ def test_a_decorated_method(clock, stuck, ours_first, guarded):
     cls = flow(s=(lambda f: ours(start()(f)) if ours_first else start()(ours(f)), stuck))
     with dg.run() as run:
         assert past_deadline(clock, stuck, (dg.guard(cls()) if guarded else cls()).kickoff) == "F"
-    assert [incident.chain for incident in run.incidents] == [["s"]]
+    assert [incident.chain for incident in run.incidents] == [["F", "s"] if guarded else ["s"]]
     assert deadlines(cls) == {"s": 60}
 
 
@@ -278,6 +283,8 @@ def test_a_router_loop_that_cannot_be_read_is_named():
 
 def test_a_join_over_exclusive_branches_is_rejected():
     class Either(Flow):
+        _skip_auto_memory = True
+
         @start()
         def begin(self): ...
 

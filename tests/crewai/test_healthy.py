@@ -9,7 +9,6 @@ from contextvars import ContextVar
 import pytest
 from crewai import Agent, Crew, Process, Task
 from crewai.llms.providers.openai.completion import OpenAICompletion
-from crewai.state.checkpoint_config import CheckpointConfig
 from crewai.tasks.conditional_task import ConditionalTask
 from crewai.tools import BaseTool
 from pydantic import BaseModel
@@ -27,6 +26,8 @@ from tests.crewai.kit import (
     last_task,
     llm,
     managed,
+    needs_akickoff,
+    needs_native,
     past_deadline,
     prompts,
     recorded_events,
@@ -94,14 +95,14 @@ def observe(app, entry):
     agents = [*app.agents, *filter(None, [app.manager_agent])]
     without_ids = {"tasks_output": {"__all__": {"tool_failures": {"__all__": {"task_id"}}}}}
     events = [event for event in events if not event.type.endswith("_env")]  # once a process
-    begun = {event.event_id: event.type for event in events}
+    begun = {
+        getattr(event, "event_id", ""): event.type for event in events if hasattr(event, "event_id")
+    }
+    links = ("parent_event_id", "started_event_id")
     return (
         [prompts(who) for who in agents],
         [result.model_dump(exclude=without_ids) for result in results],
-        [
-            (e.type, begun.get(e.parent_event_id, ""), begun.get(e.started_event_id, ""))
-            for e in events
-        ],
+        [(e.type, *(begun.get(getattr(e, link, ""), "") for link in links)) for e in events],
     )
 
 
@@ -110,12 +111,16 @@ def observe(app, entry):
     [
         ("kickoff", {}),
         ("kickoff", {"timeout": 50, "run_timeout": 55, "fallback": dg.SKIP}),
-        ("akickoff", {"timeout": 50, "degrade": True}),
+        pytest.param("akickoff", {"timeout": 50, "degrade": True}, marks=needs_akickoff),
     ],
     ids=["bare", "limits", "async"],
 )
 @pytest.mark.parametrize(
-    "build", [sequential, native_tools, failing_tool, async_tasks, hierarchical, delegating]
+    "build",
+    [
+        *(sequential, failing_tool, async_tasks, hierarchical),
+        *(pytest.param(build, marks=needs_native) for build in (native_tools, delegating)),
+    ],
 )
 def test_prompts_outputs_tokens_and_events_are_the_same(build, entry, settings):
     expected = observe(build(), entry)
@@ -162,6 +167,8 @@ ENTRIES = {
 @pytest.mark.parametrize("entry", ENTRIES)
 @pytest.mark.parametrize("subclass", [False, True], ids=["guard", "GuardedCrew"])
 def test_the_guard_holds_on_every_entry_point(clock, stuck, entry, subclass):
+    if entry.startswith(("akickoff", "astream")) and not hasattr(Crew, "akickoff"):
+        pytest.skip("this release has no akickoff")
     work, told = task("t", agent("a", [stuck])), []
     own = dg.Policy(timeout=60, fallback=lambda: "stand-in")
     settings = {"per": {work: own}, "on_incident": told.append}
@@ -184,6 +191,7 @@ def test_the_guard_holds_in_training(clock, stuck):
 
 
 def test_the_guard_holds_from_a_checkpoint(tmp_path, monkeypatch):
+    config = pytest.importorskip("crewai.state.checkpoint_config").CheckpointConfig
     seen = []
 
     def reply(*args, **kwargs):
@@ -195,12 +203,12 @@ def test_the_guard_holds_from_a_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(OpenAICompletion, "call", reply)
     monkeypatch.setattr(OpenAICompletion, "get_input_tokens_count", lambda *args, **kwargs: 1)
     who = Agent(role="a", goal="g", backstory="b", llm="gpt-4o")
-    saving = CheckpointConfig(location=str(tmp_path / "saved"))
+    saving = config(location=str(tmp_path / "saved"))
     app = dg.guard(crew(task("first", who), task("second", who), checkpoint=saving))
     app.kickoff()
     earliest = min((tmp_path / "saved").rglob("*.json"), key=lambda path: path.stat().st_mtime_ns)
     seen.clear()
-    restoring = CheckpointConfig(location=str(tmp_path / "again"), restore_from=str(earliest))
+    restoring = config(location=str(tmp_path / "again"), restore_from=str(earliest))
     assert app.kickoff(from_checkpoint=restoring).raw == "ok"
     assert all("second" in names for names in seen)
 
@@ -211,6 +219,7 @@ def test_the_guard_holds_in_a_test(clock, stuck):
         past_deadline(clock, stuck, lambda: app.test(1, llm()))
 
 
+@needs_akickoff
 def test_concurrent_kickoffs_keep_their_values_apart():
     together_now = threading.Barrier(4, timeout=20)
 
@@ -294,6 +303,7 @@ def test_a_hierarchical_crew_can_be_copied_after_it_has_run():
     assert app.copy().process is Process.hierarchical
 
 
+@needs_native
 def test_a_sync_kickoff_in_an_event_loop_keeps_crewais_clear_error():
     async def main():
         dg.guard(crew(last_task())).kickoff()

@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from crewai.core.providers.human_input import SyncHumanInputProvider, reset_provider, set_provider
-from crewai.flow import HumanFeedbackPending, human_feedback, listen, start
 
 import deadlockguard as dg
+from deadlockguard.crewai import _capabilities
 from tests.crewai.kit import (
     agent,
     both_entries,
@@ -19,11 +18,18 @@ from tests.crewai.kit import (
     is_nobody_reading,
     last_task,
     llm,
+    needs_flows,
     outcomes,
     prompts,
     task,
 )
 from tests.support import is_waiting, run_script, spawn, until
+
+if not _capabilities.REVIEWS.is_on:
+    pytest.skip(f"human_input: {_capabilities.REVIEWS.fault}", allow_module_level=True)
+
+from crewai.core.providers.human_input import SyncHumanInputProvider, reset_provider, set_provider
+from crewai.flow import HumanFeedbackPending, human_feedback, listen, start
 
 
 @pytest.fixture
@@ -86,6 +92,7 @@ def test_a_default_answers_once_and_marks_the_run(clock, keyboard, entry, defaul
     assert sys.stdin.readline() == "for whoever asks next\n"
 
 
+@needs_flows
 def test_nothing_is_approved_without_a_default(clock, keyboard):
     app = dg.guard(reviewed(), **editor())
     with pytest.raises(dg.StallError, match="a → editor"):
@@ -138,12 +145,14 @@ def approval(**fields):
     )()
 
 
+@needs_flows
 def test_flow_feedback_is_read_and_routed(keyboard):
     keyboard.write("fine by me\n")
     app = dg.guard(approval(), timeout=50, **editor(default="reject"))
     assert (app.kickoff(), app.last_human_feedback.feedback) == ("published", "fine by me")
 
 
+@needs_flows
 def test_a_default_outcome_is_not_left_to_a_model(clock, keyboard):
     with dg.run() as run:
         result = started(dg.guard(approval(), timeout=60, **editor(default="reject")))
@@ -151,6 +160,7 @@ def test_a_default_outcome_is_not_left_to_a_model(clock, keyboard):
     assert run.needs_review
 
 
+@needs_flows
 def test_flow_feedback_without_a_default_raises(clock, keyboard):
     with pytest.raises(dg.StallError, match="draft → editor"):
         after_waiting(clock, started(dg.guard(approval(), fallback=dg.SKIP, **editor())), "draft")
@@ -159,11 +169,13 @@ def test_flow_feedback_without_a_default_raises(clock, keyboard):
         dg.guard(approval()).kickoff()
 
 
+@needs_flows
 def test_a_cycle_through_a_flows_reviewer(keyboard):
     with pytest.raises(dg.DeadlockError, match="draft → editor → method order"):
         dg.guard(approval(), person=dg.Person("editor", needs="publish")).kickoff()
 
 
+@needs_flows
 def test_a_paused_flow_is_no_incident_and_resumes_guarded(clock, stuck):
     class Later:
         def request_feedback(self, context, flow):
@@ -182,6 +194,7 @@ def test_a_paused_flow_is_no_incident_and_resumes_guarded(clock, stuck):
     assert result.result(20) == "stand-in"
 
 
+@needs_flows
 def test_ask(clock, keyboard):
     answers = []
     app = flow(s=(start(), lambda: answers.extend(map(app.ask, ["Name?", "Town?"]))))()
@@ -193,12 +206,15 @@ def test_ask(clock, keyboard):
     assert (answers, run.needs_review) == (["Ada", "nowhere"], True)
 
 
+@needs_flows
 def test_the_process_exits_although_nobody_has_answered(tmp_path):
     script = f"""
         import os, sys
         sys.path.insert(0, {str(Path(__file__).parents[2])!r})
         os.dup2(os.pipe()[0], 0)
-        from tests.crewai.test_people import *
+        from deadlockguard.crewai import _capabilities
+from tests.crewai.kit import needs_flows
+from tests.crewai.test_people import *
 
         class Silent:
             def request_input(self, message, flow, metadata=None):

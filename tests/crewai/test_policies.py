@@ -5,7 +5,6 @@ import json
 
 import pytest
 from crewai import Agent, Crew, Task, project
-from crewai.agent.planning_config import PlanningConfig
 from crewai.flow import Flow
 from crewai.tools import tool
 from pydantic import BaseModel
@@ -117,10 +116,11 @@ def test_a_decorated_tool_function_is_one_activity(clock, stuck, native, guarded
 
 
 def test_the_tools_of_an_agent_that_plans_are_guarded(clock, stuck):
+    planning = pytest.importorskip("crewai.agent.planning_config")
     step = {"step_number": 1, "description": "Work.", "tool_to_use": "work", "depends_on": []}
     plan = json.dumps({"plan": "Work.", "ready": True, "steps": [step]})
     script = [plan, act("work", True, x="1"), "done"]
-    config = PlanningConfig(reasoning_effort="low", max_attempts=1)
+    config = planning.PlanningConfig(reasoning_effort="low", max_attempts=1)
     who = agent("a", script, True, tools=[as_tool(stuck)], planning_config=config)
     app = dg.guard(crew(task("t", who)), per={"work": answer("stand-in")})
     past_deadline(clock, stuck, app.kickoff)

@@ -7,7 +7,17 @@ import pytest
 import deadlockguard as dg
 from deadlockguard._core.runtime import runtime
 from deadlockguard.crewai import is_partial
-from tests.crewai.kit import agent, crew, final, last_task, managed, past_deadline, prompts, task
+from tests.crewai.kit import (
+    agent,
+    both_entries,
+    crew,
+    final,
+    last_task,
+    managed,
+    past_deadline,
+    prompts,
+    task,
+)
 from tests.support import spawn, until
 
 
@@ -45,7 +55,7 @@ def test_async_tasks_run_one_at_a_time_at_level_two(clock, stuck):
     assert turns == ["begin", "end"] * 2
 
 
-@pytest.mark.parametrize("entry", ["kickoff", "akickoff"])
+@both_entries
 def test_workers_take_turns_until_the_manager_answers_again(clock, stuck, entry):
     manager = agent("manager", [stuck, stuck, stuck, final("managed"), stuck])
     workers = [agent(role, [final(f"by {role}")]) for role in "xy"]

@@ -5,16 +5,17 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from crewai import TaskOutput
+from crewai import Crew, TaskOutput
 from crewai.tasks.conditional_task import ConditionalTask
 from pydantic import BaseModel
 
 import deadlockguard as dg
-from deadlockguard.crewai import is_partial
+from deadlockguard.crewai import _capabilities, is_partial
 from tests.crewai.kit import (
     act,
     agent,
     as_tool,
+    both_entries,
     both_modes,
     crew,
     delegate,
@@ -22,6 +23,8 @@ from tests.crewai.kit import (
     final,
     last_task,
     managed,
+    needs,
+    needs_akickoff,
     outcomes,
     past_deadline,
     prompts,
@@ -43,7 +46,7 @@ def test_a_blocked_tool_is_named_with_its_chain(clock, stuck, native):
         past_deadline(clock, stuck, app.kickoff)
     incident = raised.value.incident
     assert (incident.chain, incident.victim) == (["t", "a", "work"], "t")
-    assert incident.parties[-1].site.startswith("kit.py")
+    assert incident.parties[-1].site.startswith("support.py")
 
 
 def test_a_blocked_model_is_reported_under_a_bare_guard(clock, stuck):
@@ -82,7 +85,11 @@ def test_only_a_task_that_reads_a_partial_result_is_told(clock, stuck):
     ("place", "entry"),
     # Under akickoff a guardrail runs on the event loop, and cannot be left behind.
     [
-        *product(["tool", "model", "step_callback"], ["kickoff", "akickoff"]),
+        *product(["tool", "model", "step_callback"], ["kickoff"]),
+        *(
+            pytest.param(p, "akickoff", marks=needs_akickoff)
+            for p in ("tool", "model", "step_callback")
+        ),
         ("guardrail", "kickoff"),
     ],
 )
@@ -122,6 +129,7 @@ def test_abandoned_work_is_fenced(clock, stuck, place, late, entry):
     assert who._times_executed == 0
 
 
+@needs(_capabilities.FAILURE_EVENTS)
 def test_every_event_that_began_is_ended(clock, stuck, capsys):
     app = dg.guard(crew(task("t", using(stuck))), timeout=60, fallback=notes)
     with recorded_events() as events:
@@ -249,19 +257,19 @@ def test_tokens_are_progress_and_those_of_abandoned_work_are_dropped(clock, stuc
     assert [e.chunk for e in events if e.type == "llm_stream_chunk"] == ["early"] * 5
 
 
-def test_the_sleep_of_max_rpm_is_named(clock, stuck, monkeypatch):
+def test_the_sleep_of_max_rpm_counts_and_no_call_follows_it(clock, stuck, monkeypatch):
     monkeypatch.setattr(
         "crewai.utilities.rpm_controller.RPMController._wait_for_next_minute", stuck
     )
     who = using(lambda: "x", max_rpm=1)
-    with pytest.raises(dg.StallError, match="rpm_controller"):
+    with pytest.raises(dg.StallError, match="t → a, past its timeout"):
         past_deadline(clock, stuck, dg.guard(crew(task("t", who)), timeout=30).kickoff)
     stuck.release()
     who._rpm_controller.stop_rpm_counter()
     assert len(prompts(who)) == 1
 
 
-@pytest.mark.parametrize("entry", ["kickoff", "akickoff"])
+@both_entries
 def test_max_execution_time_really_stops_the_agent(stuck, entry):
     who = using(stuck, max_execution_time=1)
     app = dg.guard(crew(task("t", who)))
@@ -274,49 +282,57 @@ def test_max_execution_time_really_stops_the_agent(stuck, entry):
     assert len(prompts(who)) == 2
 
 
+@pytest.mark.timeout(120)
 def test_the_process_exits_with_every_kind_of_work_still_blocked(tmp_path):
+    has_akickoff, has_flows = hasattr(Crew, "akickoff"), _capabilities.FLOWS.is_on
     script = f"""
-        import asyncio, sys, threading
+        import asyncio, sys
         sys.path.insert(0, {str(Path(__file__).parents[2])!r})
         from tests.crewai.kit import *
-        from crewai.flow import Flow, start
+        from crewai.events import CrewKickoffCompletedEvent
+        from crewai.flow import start
 
         def say(text):  # in one write, since CrewAI's handlers print from their own threads
             print(str(text) + "\\n", end="")
 
+        entered = []
+
         def forever(*_):
-            threading.Event().wait()
+            entered.append(1)
+            Unwakeable().wait()
 
-        class Blocked(Flow):
-            _skip_auto_memory = True
-
-            @start()
-            def begin(self):
-                forever()
-
-        async def give_up(kickoff):
-            try:
-                await asyncio.wait_for(kickoff(), 0.5)
-            except TimeoutError:
-                say("gave up")
+        async def give_up(app, entry):
+            before, running = len(entered), asyncio.ensure_future(getattr(dg.guard(app), entry)())
+            while len(entered) == before:
+                await asyncio.sleep(0.01)
+            running.cancel()
+            await asyncio.wait([running])
+            say("gave up")
 
         settings = dict(timeout=0.5, fallback=lambda: "went on")
+        crew(task("warm up", using(str))).kickoff()
         for who in using(forever), agent("a", [forever]), using(str, step_callback=forever):
             say(dg.guard(crew(task("t", who)), **settings).kickoff())
-        say(asyncio.run(dg.guard(crew(task("t", using(forever))), **settings).akickoff()))
-        say(dg.guard(Blocked(), **settings).kickoff())
-        asyncio.run(give_up(dg.guard(crew(task("t", agent("a", [forever])))).kickoff_async))
-        asyncio.run(give_up(dg.guard(crew(task("t", agent("a", [forever])))).akickoff))
-        asyncio.run(give_up(dg.guard(Blocked()).kickoff_async))
+        asyncio.run(give_up(crew(task("t", agent("a", [forever]))), "kickoff_async"))
+        if {has_akickoff}:
+            say(asyncio.run(dg.guard(crew(task("t", using(forever))), **settings).akickoff()))
+            asyncio.run(give_up(crew(task("t", agent("a", [forever]))), "akickoff"))
+        if {has_flows}:
+            Blocked = flow(begin=(start(), forever))
+            say(dg.guard(Blocked(), **settings).kickoff())
+            asyncio.run(give_up(Blocked(), "kickoff_async"))
         try:
             dg.guard(crew(task("t", using(forever, max_execution_time=1)))).kickoff()
         except TimeoutError:
             say("gave up")
+        crewai_event_bus.on(CrewKickoffCompletedEvent)(lambda source, event: forever())
+        say(dg.guard(crew(task("t", using(forever))), **settings).kickoff())
     """
-    printed = run_script(tmp_path, script)
-    assert (printed.count("went on\n"), printed.count("gave up\n")) == (5, 4)
+    printed, more = run_script(tmp_path, script, timeout=110), has_akickoff + has_flows
+    assert (printed.count("went on\n"), printed.count("gave up\n")) == (4 + more, 2 + more)
 
 
+@needs(_capabilities.FAILURE_EVENTS)
 def test_events_are_ended_when_the_fallback_raises(clock, stuck):
     app = dg.guard(crew(task("t", using(stuck))), timeout=60, fallback=lambda: 1 / 0)
     with recorded_events() as events, pytest.raises(ZeroDivisionError):

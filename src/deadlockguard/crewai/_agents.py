@@ -23,6 +23,7 @@ from deadlockguard.crewai._assignments import (
     LoneAgent,
     assignment_here,
     claim_executor,
+    has_own_thread,
     substitute,
 )
 from deadlockguard.crewai._attached import NO_GUARD, guard_of, policy_of
@@ -101,7 +102,7 @@ def execute(
     if step is None:
         return proceed(task, context, *args, **kwargs)
     # After `max_execution_time`, some releases wait for the work that they have given up on.
-    movable = bool(getattr(agent, "max_execution_time", None))
+    movable = has_own_thread() or bool(getattr(agent, "max_execution_time", None))
     work = partial(step.run, proceed, (task, context, *args), kwargs, movable=movable)
     if type(step) is Job:
         return _kickoffs.run(agent, work)

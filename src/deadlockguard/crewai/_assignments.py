@@ -24,6 +24,9 @@ from deadlockguard.errors import IncidentError
 #: This is what the guard last gave a model in place of a tool's or a coworker's result.
 substitute: ContextVar[object] = ContextVar("deadlockguard_substitute", default=NotImplemented)
 
+#: This is the agent whose tool calls CrewAI is running side by side, on threads made for them.
+in_parallel: ContextVar[Activity | None] = ContextVar("deadlockguard_parallel", default=None)
+
 _USER = "_deadlockguard_user"
 
 
@@ -113,6 +116,15 @@ class LoneAgent(AgentStep):
     def stand_in(self, result: Any, incident: Incident) -> Any:
         record = _outputs.mark(self.name, incident)
         return _outputs.agent_output(self.agent.role, self._format, result, record)
+
+
+def has_own_thread() -> bool:
+    """Whether this code is one of an agent's parallel tool calls, which may therefore move.
+
+    CrewAI joins all their threads, so one that cannot be unwound would hold up the agent's stop.
+    """
+    agent = in_parallel.get()
+    return agent is not None and agent is current()
 
 
 def _user_of(agent: Any) -> Activity | None:

@@ -175,10 +175,16 @@ TOOLS = Capability(
         _method("CrewStructuredTool.ainvoke", "input"),
     ),
 )
+PARALLEL_TOOLS = Capability(
+    "parallel tool calls",
+    "one that is stuck can keep the error of another from being raised",
+    (_method("AgentExecutor._should_parallelize_native_tool_calls", serves="AgentExecutor"),),
+    within=TOOLS,
+)
 EVENTS = Capability(
     "events",
     "streamed tokens are not progress, and stopped work may still emit events",
-    (_method("CrewAIEventsBus.emit", "source", "event"), _optional("CrewAIEventsBus.flush")),
+    (_method("CrewAIEventsBus.emit", "source", "event"),),
 )
 FAILURE_EVENTS = Capability(
     "failure events",

@@ -7,6 +7,7 @@ is looked up when it is used, and `_capabilities` says which of them work in thi
 from __future__ import annotations
 
 import importlib
+import inspect
 import re
 from collections.abc import Callable
 from functools import cache
@@ -104,6 +105,13 @@ def open_events() -> Scope:
 
 def set_open_events(scope: Scope) -> None:
     need("_event_id_stack").set(scope)
+
+
+@cache
+def waits_for_handlers() -> bool:
+    """Whether a crew waits for its event handlers before it announces its result."""
+    maker = inspect.unwrap(crewai.Crew._create_crew_output)
+    return "flush" in getattr(getattr(maker, "__code__", None), "co_names", ())
 
 
 def has_lost_its_threads(bus: Any) -> bool:

@@ -13,7 +13,7 @@ from crewai import Crew, Task, TaskOutput
 
 from deadlockguard._core import stopping
 from deadlockguard._core.activity import here
-from deadlockguard.crewai import _kickoffs, _outputs, _side_work
+from deadlockguard.crewai import _events, _kickoffs, _outputs, _side_work
 from deadlockguard.crewai._attached import Guard, attach, guard_of
 from deadlockguard.crewai._steps import is_enforced, kickoff_of, report_dropped
 from deadlockguard.crewai._task_order import TaskOrder
@@ -115,10 +115,11 @@ def store_for_replay(
 def result(crew: Crew, proceed: Proceed, /, task_outputs: Any, *args: Any, **kwargs: Any) -> Any:
     """CrewAI passes over a skipped last task, and would give an earlier result or raise."""
     last = next((o for o in reversed(task_outputs) if o.raw or _outputs.is_partial(o)), None)
-    if last is None or last.raw:
-        return proceed(task_outputs, *args, **kwargs)
-    placeholder = last.raw = _outputs.noted("", [last])
-    output = proceed(task_outputs, *args, **kwargs)
-    if output.raw == placeholder:
+    placeholder = _outputs.noted("", [last]) if last and not last.raw else None
+    if last and placeholder:
+        last.raw = placeholder
+    with _events.watching_handlers(kickoff_of(crew)):
+        output = proceed(task_outputs, *args, **kwargs)
+    if last and placeholder and output.raw == placeholder:
         last.raw = output.raw = ""
     return output

@@ -7,6 +7,8 @@ abandoned work unwinds that work instead of being emitted.
 from __future__ import annotations
 
 import concurrent.futures
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from deadlockguard._core import contexts, reporting
@@ -38,8 +40,10 @@ def emit(bus: Any, proceed: Proceed, /, source: Any, event: Any, *args: Any, **k
     if (step := step_around(Step)) is not None:
         step.events.note(activity, source, event)
     _hear(activity, source, event)
-    if future is not None and event.type in _STARTS and _compat.has_lost_its_threads(bus):
-        _await_in_forked_child(future)
+    if future is not None and (kickoff := step_around(Kickoff)) is not None:
+        _keep_until_done(kickoff, future)
+        if event.type in _STARTS and _compat.has_lost_its_threads(bus):
+            _await_in_forked_child(future)
     return future
 
 
@@ -62,12 +66,19 @@ def _await_in_forked_child(future: concurrent.futures.Future[Any]) -> None:
         _side_work.run_bounded(kickoff, name, lambda: concurrent.futures.wait([future]))
 
 
-def flush(bus: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
-    """CrewAI waits 30 s for its event handlers, and then gives up without a word."""
-    all_returned, kickoff = proceed(*args, **kwargs), kickoff_here()
-    if all_returned is False and kickoff is not None and "handlers" not in kickoff.said:
+def _keep_until_done(kickoff: Kickoff, future: concurrent.futures.Future[Any]) -> None:
+    kickoff.unhandled.add(future)
+    future.add_done_callback(kickoff.unhandled.discard)
+
+
+@contextmanager
+def watching_handlers(kickoff: Kickoff | None) -> Iterator[None]:
+    """In this block CrewAI waits 30 s for its event handlers, and then gives up without a word."""
+    waits = kickoff is not None and _compat.waits_for_handlers()
+    earlier = list(kickoff.unhandled) if kickoff is not None and waits else []
+    yield
+    if kickoff is not None and not all(future.done() for future in earlier):
         _report_stuck_handlers(kickoff)
-    return all_returned
 
 
 def _report_stuck_handlers(kickoff: Kickoff) -> None:
@@ -75,9 +86,8 @@ def _report_stuck_handlers(kickoff: Kickoff) -> None:
     threads = [t for t, _ in contexts.owners(root) if isinstance(t, int)] if root else []
     stacks_of = [stacks.frames_of(thread) for thread in threads]
     stuck = [f for f in stacks_of if any(x.f_code.co_name == "_call_handlers" for x in f)]
-    if not stuck:  # the handlers are those of another run, or the wait was a short one
+    if not stuck:  # they have only just returned, or are async
         return
-    kickoff.said.add("handlers")
     incident = Incident(
         "stall",
         [kickoff.name, "an event handler"],

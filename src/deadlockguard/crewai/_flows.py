@@ -14,6 +14,7 @@ from deadlockguard._core import stopping
 from deadlockguard._core.activity import Activity, current, here
 from deadlockguard._core.settings import Settings
 from deadlockguard._core.work import Args, Kwargs, endpoint_of
+from deadlockguard._cpython import pools
 from deadlockguard._loops import live
 from deadlockguard._model.policy import DEFAULT
 from deadlockguard.crewai import _compat, _kickoffs
@@ -100,11 +101,18 @@ async def _supervise(order: MethodOrder, work: Awaitable[Any]) -> Any:
         if isinstance(error, IncidentError) or not isinstance(error, Exception):
             # Otherwise a method that is stuck would keep the error from reaching the caller.
             for method in [child for child in list(root.children) if child.work.kind == "method"]:
-                stopping.abandon(method)
+                _abandon(method)
         raise
     if FLOW_LOSSES.is_on and not isinstance(result, _compat.find("HumanFeedbackPending") or ()):
         report_losses(order)
     return result
+
+
+def _abandon(method: Activity) -> None:
+    stopping.abandon(method)
+    is_on_a_pool = method.fenced and not (method.moved or method.is_async or method.over)
+    if is_on_a_pool and (job := pools.jobs().get(method.thread)) is not None:
+        job.detach(replace=True)  # or `asyncio.run` would wait for its thread
 
 
 def _order_of(flow: Any) -> MethodOrder | None:

@@ -153,12 +153,12 @@ def _fetch_tools(agent: Any, name: str, fetch: Proceed) -> Any:
 def _warn_of_unmatched_keys(kickoff: Kickoff, agent: Any) -> None:
     """`guard` could not check the keys of `per`. We can, once all the remote tools are known."""
     app, own = kickoff.app, guard_of(kickoff.app)
-    if own is None or "keys" in kickoff.said or not (isinstance(app, Crew) or app is agent):
+    if own is None or kickoff.has_checked_keys or not (isinstance(app, Crew) or app is agent):
         return
     agents = [task.agent for task in app.tasks] if isinstance(app, Crew) else [app]
     if any(id(a) not in kickoff.remote_keys for a in agents if has_remote_tools(a)):
         return
-    kickoff.said.add("keys")
+    kickoff.has_checked_keys = True
     known = {*per_keys(app), *(key for keys in kickoff.remote_keys.values() for key in keys)}
     for key in own.settings.per:
         if isinstance(key, str) and key not in known:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -121,8 +122,9 @@ class Kickoff(Step):
         super().__init__(name, "run", run_work(name, guard.settings).own, joins=True)
         self.app, self.guard, self.opens = app, guard, guard.settings
         self.title = None if name == UNNAMED or isinstance(app, BaseAgent) else name
-        #: These are the warnings and incidents that are given only once in a run.
-        self.said: set[str] = set()
+        #: These stand for the events whose handlers have yet to return.
+        self.unhandled: set[Future[Any]] = set()
+        self.has_checked_keys = False
         #: For each agent whose remote tools have been fetched, these are their `per` keys.
         self.remote_keys: dict[int, list[str]] = {}
 

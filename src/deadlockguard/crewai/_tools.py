@@ -15,7 +15,7 @@ from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import DEFAULT, SKIP, Policy
 from deadlockguard._model.wording import for_model
 from deadlockguard.crewai import _agents, _compat, _outputs
-from deadlockguard.crewai._assignments import Assignment, substitute
+from deadlockguard.crewai._assignments import Assignment, has_own_thread, in_parallel, substitute
 from deadlockguard.crewai._attached import guard_of
 from deadlockguard.crewai._names import name_of, tool_name
 from deadlockguard.crewai._steps import Step, escalating, report_dropped
@@ -105,7 +105,13 @@ def _call(tool: Any, arguments: Any, function: Proceed) -> Any:
         if not step.has_own_policy:  # the coworker's work is the activity
             return function()
     with escalating():
-        return step.run(function, (), {})
+        return step.run(function, (), {}, movable=has_own_thread())
+
+
+def note_if_parallel(executor: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    is_parallel = proceed(*args, **kwargs)
+    in_parallel.set(current() if is_parallel else None)
+    return is_parallel
 
 
 def _delegate(tool: Any, arguments: Any, function: Proceed) -> Any:
