@@ -35,6 +35,7 @@ def needs_feature(present, name):
 needs_flows = needs(_capabilities.FLOWS)
 needs_native = needs_feature(_compat.find("AgentExecutor"), "native tool calls")
 needs_akickoff = needs_feature(hasattr(Crew, "akickoff"), "akickoff")
+needs_tool_failures = needs_feature(_compat.find("ToolFailure"), "ToolFailure")
 AKICKOFF = pytest.param("akickoff", marks=needs_akickoff)
 both_modes = pytest.mark.parametrize(
     "native", [pytest.param(False, id="text"), pytest.param(True, id="native", marks=needs_native)]

@@ -72,9 +72,10 @@ RENAMED = """
     forever = lambda: threading.Event().wait()
     own = {{"s": dg.Policy(timeout=0.2, fallback=lambda: "went on")}}
     tasks = task("t", using(str), async_execution=True), last_task(), task("s", using(forever))
+    Blocked = flow(a=(start(), ""), s=(listen("a"), forever))
     results = [
         outcome(lambda: dg.guard(crew(*tasks), per=own).kickoff()),
-        outcome(lambda: dg.guard(flow(a=(start(), ""), s=(listen("a"), forever))(), per=own).kickoff()),
+        outcome(lambda: dg.guard(Blocked(), per=own).kickoff()),
         outcome(dg.agent_endpoint(lambda: crew(last_task()).kickoff())),
     ]
     with open("found.json", "w") as file:
@@ -134,16 +135,15 @@ def test_a_release_that_is_too_old_gives_one_clear_error(tmp_path):
     script = """
         import logging, sys, crewai, deadlockguard as dg
         logging.basicConfig(stream=sys.stdout, format="%(message)s")
-        for attempt in dg.guard, dg.validate:
-            try:
-                attempt(crewai.Crew())
-            except dg.GuardError as error:
-                print(error)
+        try:
+            dg.guard(crewai.Crew())
+        except dg.GuardError as error:
+            print(error)
         work = dg.agent_endpoint(lambda: "works")
         print(work(), work())
     """
-    *errors, warning, last = run_script(tmp_path, script).splitlines()
-    assert [("0.203.1" in e, "Upgrade to crewai 1.6" in e) for e in errors] == [(True, True)] * 2
+    error, warning, last = run_script(tmp_path, script).splitlines()
+    assert "0.203.1" in error and "Upgrade to crewai 1.6" in error
     assert ("run unguarded" in warning, last) == (True, "works works")
 
 

@@ -14,7 +14,7 @@ from crewai.tools import BaseTool
 from pydantic import BaseModel
 
 import deadlockguard as dg
-from deadlockguard.crewai import GuardedCrew
+from deadlockguard.crewai import GuardedCrew, _compat
 from tests.crewai.kit import (
     act,
     agent,
@@ -123,6 +123,8 @@ def observe(app, entry):
     ],
 )
 def test_prompts_outputs_tokens_and_events_are_the_same(build, entry, settings):
+    if build in (async_tasks, hierarchical) and _compat.RELEASE < (1, 14):
+        pytest.skip("unguarded, this release loses the recorder's context, or runs only once")
     expected = observe(build(), entry)
     with dg.run() as run:
         found = observe(dg.guard(build(), **settings), entry)

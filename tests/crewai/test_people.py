@@ -92,7 +92,6 @@ def test_a_default_answers_once_and_marks_the_run(clock, keyboard, entry, defaul
     assert sys.stdin.readline() == "for whoever asks next\n"
 
 
-@needs_flows
 def test_nothing_is_approved_without_a_default(clock, keyboard):
     app = dg.guard(reviewed(), **editor())
     with pytest.raises(dg.StallError, match="a → editor"):

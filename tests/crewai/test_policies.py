@@ -10,7 +10,7 @@ from crewai.tools import tool
 from pydantic import BaseModel
 
 import deadlockguard as dg
-from deadlockguard.crewai import GuardedCrew, is_partial
+from deadlockguard.crewai import GuardedCrew, _compat, is_partial
 from deadlockguard.crewai._deadlines import deadlines
 from tests.crewai.kit import (
     act,
@@ -23,6 +23,7 @@ from tests.crewai.kit import (
     last_task,
     llm,
     managed,
+    needs_tool_failures,
     outcomes,
     past_deadline,
     prompts,
@@ -61,6 +62,8 @@ def test_a_key_is_the_template_and_holds_once_that_is_filled_in(clock, stuck):
 @both_modes
 @pytest.mark.parametrize("key", ["Look Up", "look_up", "t/look_up", "a/Look Up"])
 def test_a_tools_fallback_is_what_the_model_sees(clock, stuck, native, key):
+    if "_" in key and not _compat.find("sanitize_tool_name"):
+        pytest.skip("in this release the model writes a tool's name as the user did")
     script = [act("look_up", native, x="cats"), final("done")]
     who = agent("a", script, native, tools=[as_tool(stuck, "Look Up")])
     own = dg.Policy(timeout=60, fallback=lambda x: f"nothing on {x}")
@@ -71,6 +74,7 @@ def test_a_tools_fallback_is_what_the_model_sees(clock, stuck, native, key):
 
 
 @both_modes
+@needs_tool_failures
 def test_a_skipped_tool_tells_the_model_and_is_not_the_answer(clock, stuck, native):
     who = using(stuck, native=native)
     who.tools[0].result_as_answer = True
@@ -182,6 +186,8 @@ LONE = {
 
 @pytest.mark.parametrize("entry", LONE)
 def test_a_lone_agent(clock, stuck, entry):
+    if not hasattr(Agent, entry):
+        pytest.skip(f"this release has no {entry}")
     told = []
     who = using(stuck)
     fallback = lambda messages: {"points": len(messages)}  # noqa: E731
@@ -225,7 +231,7 @@ def test_a_crew_is_validated_at_guard_and_at_every_kickoff():
     for attempt in (
         app.kickoff,
         later.kickoff,
-        lambda: asyncio.run(app.akickoff()),
+        lambda: asyncio.run(getattr(app, "akickoff", app.kickoff_async)()),
         lambda: dg.guard(app),
     ):
         with pytest.raises(dg.InvalidGraphError, match="wait-cycle"):

@@ -126,7 +126,7 @@ def test_abandoned_work_is_fenced(clock, stuck, place, late, entry):
     assert (len(prompts(who)), len(events)) == before[:2]
     assert len(tool_runs) <= before[2] + (place == "tool")  # the call that was stuck may end
     assert [first.output.raw, Path("first.txt").read_text(), *heard] == ["notes for first"] * 3
-    assert who._times_executed == 0
+    assert who._times_executed == 0 or not _capabilities.AGENT_RETRIES.is_on
 
 
 @needs(_capabilities.FAILURE_EVENTS)

@@ -37,7 +37,7 @@ def guard(app: App, settings: Settings) -> App:
     merged = checked(app, settings)
     # A context outside the crew may belong to a crew that runs first, so the kickoff checks that.
     allow = [*merged.settings.allow, "missing-context"]
-    enforce(app, acyclic=merged.settings.acyclic, allow=allow)
+    enforce(app, acyclic=merged.settings.acyclic, allow=allow, mode=merged.settings.mode)
     return attach(app, merged)
 
 

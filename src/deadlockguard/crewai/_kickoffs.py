@@ -16,6 +16,7 @@ from deadlockguard._core.settings import Settings
 from deadlockguard._core.work import Kwargs
 from deadlockguard.crewai import _compat
 from deadlockguard.crewai._attached import NO_GUARD, Guard, attach, guard_of
+from deadlockguard.crewai._method_order import topology_of
 from deadlockguard.crewai._names import keep_name, name_of
 from deadlockguard.crewai._steps import UNNAMED, Kickoff, is_guarded, kickoff_of
 from deadlockguard.crewai._wrapping import Proceed, cover
@@ -75,7 +76,8 @@ def _opened(app: Any) -> Kickoff | None:
         return Kickoff(app, f"{name_of(app)}'s kickoff", guard)
     # What guarded code kicks off without a guard of its own is not rejected.
     if guard_of(app) or not is_guarded():
-        enforce(app, acyclic=guard.settings.acyclic, allow=guard.settings.allow)
+        settings, shape = guard.settings, app if isinstance(app, Crew) else topology_of(app)
+        enforce(shape, acyclic=settings.acyclic, allow=settings.allow, mode=settings.mode)
     name = app.name if isinstance(app, Crew) else _compat.definition(app).name
     return Kickoff(app, name or UNNAMED, guard)
 

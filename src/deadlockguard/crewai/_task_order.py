@@ -21,6 +21,7 @@ class TaskOrder:
         self.crew, self.guard = kickoff.app, kickoff.guard
         #: By the id of a task, this is the error that kept its tools from being fetched.
         self.failed_starts: dict[int, IncidentError] = {}
+        self._places: dict[int, int] = {}
         self._running: dict[int, Step] = {}
         self._ended: set[int] = set()
         #: The tasks before this one have ended or were passed over.
@@ -35,13 +36,9 @@ class TaskOrder:
         return tasks
 
     def __contains__(self, task: object) -> bool:
-        if id(task) not in self._places and any(task is own for own in self.tasks):
-            del self._places
+        if id(task) not in self._places:
+            self._places = {id(own): place for place, own in enumerate(self.tasks)}
         return id(task) in self._places
-
-    @cached_property
-    def _places(self) -> dict[int, int]:
-        return {id(task): place for place, task in enumerate(self.tasks)}
 
     def start(self, task: Task, step: Step) -> None:
         place = self._places[id(task)]

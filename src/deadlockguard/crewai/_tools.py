@@ -31,9 +31,10 @@ class ToolStep(Step):
             given = guard.own_of_tool(tool, users)
             own = own if given is DEFAULT else given.over(own)
         self.has_own_policy = own is not DEFAULT
-        super().__init__(
-            tool_name(tool), "tool", own.over(_inherited(tool, own)), endpoint=endpoint
-        )
+        policy = own.over(_inherited(tool, own))
+        if policy.fallback is SKIP and tool.result_as_answer and not _compat.find("ToolFailure"):
+            policy = policy.without("fallback")  # this release would take our error for the answer
+        super().__init__(tool_name(tool), "tool", policy, endpoint=endpoint)
         self._tool, self._arguments = tool, arguments
         if not own.sets("timeout"):
             self.limit_name = "tool_timeout"
@@ -82,14 +83,21 @@ def run(tool: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
 def invoke(structured: Any, proceed: Proceed, /, input: Any, *args: Any, **kwargs: Any) -> Any:
     """CrewAI calls this for a model that writes its tool calls as text."""
     tool = _compat.original_tool(structured)
-    return _call(tool, input, partial(proceed, input, *args, **kwargs))
+    return _call(tool, _arguments_in(input), partial(proceed, input, *args, **kwargs))
+
+
+def _arguments_in(given: Any) -> Any:
+    """Older releases add ids of their own to the model's arguments."""
+    if isinstance(given, dict):
+        return {name: value for name, value in given.items() if name != "security_context"}
+    return given
 
 
 async def ainvoke(
     structured: Any, proceed: Proceed, /, input: Any, *args: Any, **kwargs: Any
 ) -> Any:
     tool = _compat.original_tool(structured)
-    step = None if _compat.is_delegation_tool(tool) else _step_for(tool, input)
+    step = None if _compat.is_delegation_tool(tool) else _step_for(tool, _arguments_in(input))
     if step is None:
         return await proceed(input, *args, **kwargs)
     with escalating():
