@@ -220,6 +220,8 @@ def test_flow_class_and_instance(name):
     cls, expected = FLOWS[name]
     if "declared" in name and not DESCRIBES_FLOWS:
         expected = []  # This release takes no notice of a router's annotation.
+    if not DESCRIBES_FLOWS:
+        expected = [line.replace("error endless-loop", "warning endless-loop") for line in expected]
     assert found(cls) == found(cls()) == expected
 
 
@@ -321,6 +323,7 @@ def test_a_loop_that_a_race_cancels_is_no_error():
     Racing().kickoff()
 
 
+@from_1_15
 def test_branches_that_exclude_each_other_do_not_race():
     def pick(self):
         return "left" if self.state["n"] else "right"

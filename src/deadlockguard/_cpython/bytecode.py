@@ -111,8 +111,9 @@ def is_only_attribute_of(owner: str, name: str, code: CodeType) -> bool:
     inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     if name not in code.co_names or any(name in names for names in inner):
         return False
-    steps = pairwise(dis.get_instructions(code))
-    return all(_last_loaded(before) == owner for before, step in steps if step.argval == name)
+    steps = list(dis.get_instructions(code))
+    places = [index for index, step in enumerate(steps) if step.argval == name]
+    return all(index > 0 and _last_loaded(steps[index - 1]) == owner for index in places)
 
 
 def _last_loaded(step: dis.Instruction) -> object:

@@ -19,6 +19,7 @@ from types import CodeType, FrameType, FunctionType, MemberDescriptorType, Metho
 from typing import Any
 
 from deadlockguard._cpython import lock_source, source, stacks, time_limits
+from deadlockguard._cpython.frames import locals_of
 
 UNKNOWN: Any = object()
 
@@ -42,7 +43,7 @@ class Scope:
 
     @staticmethod
     def of(frame: FrameType) -> Scope:
-        return Scope(frame.f_code, frame.f_locals, frame.f_globals)
+        return Scope(frame.f_code, locals_of(frame), frame.f_globals)
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,7 +199,7 @@ def label(node: ast.expr, lock: object, frames: list[FrameType]) -> str:
     written = _without_literals(node)
     for frame in reversed(frames):
         # A parameter is a different lock in each call, so a name from further out says more.
-        own = frame.f_locals
+        own = locals_of(frame)
         shared = {name: own.get(name) for name in frame.f_code.co_freevars}
         known = [name for name, value in (frame.f_globals | shared).items() if value is lock]
         if known:

@@ -81,6 +81,8 @@ class Topology:
     children: dict[str, list[Topology]] = field(default_factory=dict)
     resumable: bool = False
     """A run can be paused and resumed, perhaps by code that we cannot see."""
+    drops_triggers: bool = False
+    """The framework's release loses some triggers inside loops, in ways that are not modelled."""
     allowed: tuple[str, ...] = ()
     """The rules that its own guard lets pass, here and in its children."""
     findings: list[Finding] = field(default_factory=list)

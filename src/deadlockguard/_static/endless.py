@@ -49,6 +49,8 @@ def endless_loops(topology: Topology, live: set[str]) -> Iterator[Finding]:
             doubt = "an exception ends it"
         elif topology.resumable:
             doubt = "it pauses somewhere that cannot be seen"
+        elif topology.drops_triggers:
+            doubt = "this release of CrewAI drops one of its triggers"
         yield _finding(topology, {node: links[node] for node in loop}, doubt)
 
 

@@ -108,6 +108,7 @@ def read_flow(flow: Any) -> Topology:
         resumable=persists or (flow is not cls and bool(stored)),
         or_fires_once=hasattr(cls, "flow_definition") or hasattr(cls, "_clear_or_listeners"),
     )
+    topology.drops_triggers = not hasattr(cls, "flow_definition")
     known = topology.habits
 
     def habits(node: str) -> Habits:

@@ -18,6 +18,7 @@ from deadlockguard._cpython import (
     time_limits,
 )
 from deadlockguard._cpython.evaluate import Scope
+from deadlockguard._cpython.frames import locals_of
 from deadlockguard._cpython.time_limits import TimeLimit
 
 _WAIT_FOR = asyncio.wait_for.__code__
@@ -33,7 +34,7 @@ def is_attempt(frame: FrameType | None) -> bool:
     """
     while frame is not None and frame.f_code.co_flags & _ASYNC:
         if frame.f_code is _WAIT_FOR:  # Since Python 3.12 it starts no task.
-            return frame.f_locals.get("timeout") is not None
+            return locals_of(frame).get("timeout") is not None
         if blocks := _blocks_in(frame):
             return blocks[-1] is TimeLimit.SET
         frame = frame.f_back
@@ -44,7 +45,7 @@ def limits_time(frame: FrameType) -> bool:
     """Tell whether `frame` will cancel what it awaits after a time."""
     if stacks.origin(frame.f_code.co_filename) == "standard":
         in_wait = frame.f_code.co_name in ("wait_for", "wait")
-        return in_wait and frame.f_locals.get("timeout") is not None
+        return in_wait and locals_of(frame).get("timeout") is not None
     return any(_blocks_in(frame))
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from deadlockguard._cpython import evaluate, lock_source, lock_wrappers, stacks
 from deadlockguard._cpython.evaluate import UNKNOWN, Scope
+from deadlockguard._cpython.frames import locals_of
 
 LOCK, RLOCK = type(threading.Lock()), type(threading.RLock())
 
@@ -127,12 +128,12 @@ def wanted_in(frames: list[FrameType]) -> Claim | None:
         is_blocked = use and type(lock) in (LOCK, RLOCK) and _is_locked(lock)
         return Claim(lock, use.by_with, lock, use.lock, frames) if use and is_blocked else None
     is_async = frames[-1].f_code is _ASYNC_ACQUIRE
-    lock = frames[-1].f_locals.get("self") if is_async else lock_wrappers.entering_in(frames[-1])
+    lock = locals_of(frames[-1]).get("self") if is_async else lock_wrappers.entering_in(frames[-1])
     if not _is_locked(lock):
         return None
     last = max((i for i, frame in enumerate(frames) if stacks.is_theirs(frame.f_code)), default=0)
     inner = frames[min(last + 1, len(frames) - 1)]
-    named = inner.f_locals.get("self") if _is_entering(inner) else lock
+    named = locals_of(inner).get("self") if _is_entering(inner) else lock
     use = lock_source.read(frames[last]).wanted
     by_with = is_async and _is_entering(inner) and named is lock and (use is None or use.by_with)
     return Claim(lock, by_with, named, use.lock if use else ast.Name("a lock"), frames[: last + 1])
