@@ -52,7 +52,7 @@ def fill(path, causes):
         for one in burst:
             save(one)
         caller += time.thread_time() - began_here
-        assert writer.flush(120)
+        assert writer.current().flush(120)
         total += time.process_time() - began
     return caller, total - caller
 

@@ -210,7 +210,7 @@ def test_the_waiters_of_an_abandoned_holder_are_told_and_it_keeps_the_lock(clust
         take(None, "db")
     incident = raised.value.incident
     assert incident.chain == ["taker", "db", "stuck"] and "abandoned" in incident.detail
-    assert incident.parties[1].worker == other.name and "in stuck" in incident.parties[1].site
+    assert incident.parties[1].worker == other.name and "in wait" in incident.parties[1].site
     assert not lock("db").acquire(timeout=1.3)
 
 
