@@ -181,7 +181,7 @@ def test_top_with_nothing_to_show(command):
     assert command("top", "--once", os.getpid())[0] == 2
 
 
-def test_a_crowded_process_shows_the_runs_that_have_waited_longest(clock):
+def test_a_crowded_process_shows_the_activities_that_have_waited_longest(clock):
     database = dg.Lock("database")
 
     def query():

@@ -63,6 +63,27 @@ def test_it_reports_a_frozen_or_dead_worker_with_its_last_activities(cluster, lo
     assert "research\\x1b[2J: running for" in text and "\x1b" not in text
 
 
+def test_top_shows_the_same_facts_of_every_worker(cluster, look, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("DEADLOCKGUARD_TOP_DIR", str(tmp_path / "sockets"))
+
+    def top(*options):
+        where = ["--redis", cluster.server.url, "--prefix", cluster.prefix]
+        assert main(["top", "--once", *where, *options]) == 0
+        return capsys.readouterr().out
+
+    def waiting():
+        return [a for a in json.loads(top("--format", "json"))["activities"] if a["waits_for"]]
+
+    cluster.start(hold, "db").arrived()
+    taker = cluster.start(take, "db")
+    (shown,) = until(waiting)
+    assert (shown["name"], shown["worker"], shown["waiting_for"]) == ("taker", taker.name, "db")
+    assert f"waits for db   {shown['site']}" in look()[1]
+    taker.kill()
+    until(lambda: f"{taker.name} does not answer: it has died" in top("--frozen-after", "1"))
+    assert shown["id"] in top()
+
+
 def test_a_dead_worker_is_soon_forgotten_unless_it_had_work(cluster, look):
     idle, busy = cluster.start(Line.meet).arrived(), cluster.start(hold, "db").arrived()
     until(lambda: events(look, worker=idle.name) and "holds db" in look()[1])

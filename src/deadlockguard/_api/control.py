@@ -106,7 +106,7 @@ def _answer(connection: socket.socket) -> None:
 def _reply(request: sockets.Message) -> sockets.Message:
     if "stop" in request:
         return _stop(request["stop"])
-    return snapshots.process_state(request["runs"])
+    return snapshots.process_state(request["limit"])
 
 
 def _stop(wanted: str) -> sockets.Message:

@@ -10,7 +10,6 @@ import heapq
 import os
 import re
 import socket
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -63,18 +62,18 @@ def snapshot(limit: int | None = None) -> list[ActivityState]:
     return _states(list(runtime.live)[:limit])
 
 
-def process_state(most_runs: int) -> dict[str, Any]:
-    """This process, with the activities of the runs that have waited longest."""
-    live = list(runtime.live)
-    runs: dict[Activity, list[Activity]] = defaultdict(list)
-    for activity in live:
-        runs[[*activity.lineage()][-1]].append(activity)
-    longest = heapq.nsmallest(most_runs, runs.values(), lambda run: min(map(_waiting_since, run)))
+def process_state(limit: int) -> dict[str, Any]:
+    """This process, with about `limit` activities: the longest waits, and their callers."""
+    live = dict(runtime.live)
+    chosen: set[Activity] = set()
+    for activity in heapq.nsmallest(limit, live, _waiting_since):
+        if len(chosen) < limit:
+            chosen.update(caller for caller in activity.lineage() if caller in live)
     return {
         "worker": f"{socket.gethostname()}:{os.getpid()}",
         "pid": os.getpid(),
         "live": len(live),
-        "activities": [vars(state) for state in _states(a for run in longest for a in run)],
+        "activities": [vars(state) for state in _states(a for a in live if a in chosen)],
     }
 
 

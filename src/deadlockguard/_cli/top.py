@@ -47,11 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="json prints a line for each look",
     )
     parser.add_argument(
-        "--runs",
+        "--limit",
         type=_count,
-        default=200,
+        default=1000,
         metavar="N",
-        help="of each process, show the N runs that have waited longest (default: 200)",
+        help="of each process, show the N activities that have waited longest (default: 1000)",
     )
     parser.add_argument(
         "--redis",
@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
 def _look(args: argparse.Namespace, roster: Roster | None) -> tuple[list[Process], list[str]]:
     """The processes, and what stood in the way of seeing more."""
     patience = _PATIENCE_ONCE if args.once else _PATIENCE
-    replies = sockets.ask({"runs": args.runs}, patience, args.pid)
+    replies = sockets.ask({"limit": args.limit}, patience, args.pid)
     if args.pid is not None and not replies:
         raise GuardError(f"You have no guarded process {args.pid} on this machine.")
     host = os.uname().nodename
