@@ -20,7 +20,7 @@ import statistics
 import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import AsyncExitStack, ExitStack, contextmanager
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 
 import deadlockguard as dg
@@ -127,12 +127,15 @@ class Player:
             time.sleep(0.02)
 
     def play(self, over, is_async):
-        with asyncio.Runner() as runner:
+        with closing(asyncio.new_event_loop()) as loop:
             for number in itertools.takewhile(lambda _: not over.value, itertools.count()):
                 job = f"{self.name}.{number}"
                 guard = dg.agent_endpoint(name=job, priority=self.random.randrange(3))
                 with self.outcome(job):
-                    runner.run(guard(self.awork)(job)) if is_async else guard(self.work)(job)
+                    if is_async:
+                        loop.run_until_complete(guard(self.awork)(job))
+                    else:
+                        guard(self.work)(job)
 
 
 def worker(url, folder, name, counts, slot, over):

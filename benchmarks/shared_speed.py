@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import statistics
 import time
+from contextlib import closing
 
 import redis
 import redis.asyncio
@@ -55,15 +56,15 @@ def uncontended(server):
                 async with lock:
                     pass
 
-        return lambda: runner.run(loop())
+        return lambda: event_loop.run_until_complete(loop())
 
     ours = dg.Lock("ours", shared=True)
     theirs = redis.Redis.from_url(server.url).lock("theirs", timeout=15)
     compare(server, "sync", repeat(ours), repeat(theirs))
-    with asyncio.Runner() as runner:
+    with closing(asyncio.new_event_loop()) as event_loop:
         client = redis.asyncio.Redis.from_url(server.url)
         compare(server, "async", arepeat(ours), arepeat(client.lock("theirs", timeout=15)))
-        runner.run(client.aclose())
+        event_loop.run_until_complete(client.aclose())
 
 
 def hammer(url, name, tasks, barrier, results):

@@ -16,17 +16,19 @@ from deadlockguard._history import writer
 
 db, api = dg.Lock("db"), dg.Lock("api")
 
-async def work(first, second, both_hold, prompt):
+async def work(first, second, prompt):
     async with first:
-        await both_hold.wait()
+        while not second.locked():
+            await asyncio.sleep(0)
+        await asyncio.sleep(0)
         async with second:
             return "done"
 
 async def team(fallback=lambda *_: "cached"):
     analyst = dg.agent_endpoint(name="analyst", priority=1)(work)
     executor = dg.agent_endpoint(name="executor", fallback=fallback)(work)
-    shared = asyncio.Barrier(2), "a private " + "prompt"
-    print(*await asyncio.gather(analyst(api, db, *shared), executor(db, api, *shared)))
+    prompt = "a private " + "prompt"
+    print(*await asyncio.gather(analyst(api, db, prompt), executor(db, api, prompt)))
 """
 ONCE = "asyncio.run(team())"
 

@@ -175,6 +175,13 @@ def test_a_question_that_stays_open_gathers_no_more_notes(later):
     assert len(sizes) == 1
 
 
+def test_the_incident_names_its_thread(later):
+    app, _ = payments(InMemorySaver())
+    app.invoke({}, thread("4711"))
+    later(HOUR)
+    assert resume_overdue(app)[0].incident.labels["thread_id"] == "4711"
+
+
 def released_note(saver, name, subject, value):
     """Park a thread, and leave a note on it as the first release wrote them."""
     plain = graph("S>approve", {"approve": lambda state: interrupt("Pay?")}, checkpointer=saver)

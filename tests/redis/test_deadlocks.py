@@ -1,5 +1,6 @@
 import asyncio
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -280,6 +281,7 @@ def test_a_semaphore_is_deadlocked_only_once_all_its_holders_are(cluster):
     assert incident.victim == "b" and {p.name for p in incident.parties} == {"writer", "a", "b"}
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="asyncio.timeout is new in Python 3.11")
 def test_an_async_attempt_under_a_timeout_is_no_deadlock(cluster):
     async def attempt():
         async with lock("x"):

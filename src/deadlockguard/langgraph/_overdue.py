@@ -100,7 +100,9 @@ class _Sweep:
         return [item for item in due if _mark(item) in won]
 
     def run(self, thread_id: str) -> Any:
-        return run_blocks.run(self._app.get_name(), on_incident=self._location.settings.on_incident)
+        name, on_incident = self._app.get_name(), self._location.settings.on_incident
+        labels = {"graph": name, "thread_id": thread_id}
+        return run_blocks.run(name, on_incident=on_incident, labels=labels)
 
     async def resume(self, thread_id: str, won: list[Overdue], options: dict[str, Any]) -> None:
         _record(won)
