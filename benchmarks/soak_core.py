@@ -1,6 +1,7 @@
 """The soak's scenarios for decorated functions. They need no framework."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
@@ -48,12 +49,13 @@ def deadlock():
 
 
 async def across(x, y):
-    both_hold = asyncio.Barrier(2)
+    holding = {x: asyncio.Event(), y: asyncio.Event()}
 
     @falls_back
     async def take(first, second):
         async with first:
-            await both_hold.wait()
+            holding[first].set()
+            await holding[second].wait()
             async with second:
                 return "done"
 
@@ -73,6 +75,19 @@ async def deadlock_on_plain_locks():
 @scenario(3, "fallback", "timeout: step")
 def hung():
     return times_out(hang)()
+
+
+@scenario(3, ("fallback", "the lock came free"), "timeout: step")
+def unwound():
+    lock = threading.Lock()
+
+    def holds():
+        with lock:
+            threading.Event().wait()
+
+    result = times_out(holds)()
+    with lock:
+        return result, "the lock came free"
 
 
 @scenario(6, "fallback", "timeout: step")

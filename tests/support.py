@@ -10,11 +10,15 @@ import threading
 import time
 from concurrent.futures import Future
 
+import pytest
+
 import deadlockguard as dg
 from deadlockguard._core import clock
 from deadlockguard._core.runtime import runtime
 
 PATIENCE = 20
+
+since_3_11 = pytest.mark.skipif(sys.version_info < (3, 11), reason="It needs Python 3.11.")
 
 
 class FakeClock:

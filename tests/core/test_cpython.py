@@ -15,7 +15,7 @@ import deadlockguard as dg
 from deadlockguard._core import contexts
 from deadlockguard._core.activity import current
 from deadlockguard._cpython import lock_wrappers, pools, stacks, tasks
-from tests.support import auntil, run_script, spawn, until
+from tests.support import auntil, run_script, since_3_11, spawn, until
 
 
 def in_a_loop(test):
@@ -66,7 +66,8 @@ async def test_a_task_tells_which_tasks_it_waits_for():
     other, members = await suspended(asyncio.Event().wait()), []
     for wait in other, asyncio.gather(other), asyncio.wait([other]):
         assert tasks.joined_by(await suspended(awaiting(wait))) == [other]
-    assert tasks.joined_by(await suspended(grouping())) == members
+    if sys.version_info >= (3, 11):
+        assert tasks.joined_by(await suspended(grouping())) == members
     for options in {"timeout": 60}, {"return_when": asyncio.FIRST_COMPLETED}:
         task = await suspended(asyncio.wait([other], **options))
         assert (tasks.joined_by(task), tasks.joined_by(task, timed=True)) == (
@@ -130,6 +131,7 @@ async def test_a_task_can_be_woken_before_what_it_awaits():
     assert task.done() and not future.done()
 
 
+@since_3_11
 @in_a_loop
 async def test_a_timeout_and_a_task_group_can_be_made_to_cancel_another_task():
     async def fails():

@@ -13,6 +13,7 @@ from deadlockguard._core import workers
 from deadlockguard._core.calls import acall
 from deadlockguard._core.runtime import runtime
 from deadlockguard._core.work import Work
+from deadlockguard._cpython import tasks
 from tests.support import Unwakeable, auntil, run_script, spawn, until
 
 
@@ -222,7 +223,7 @@ def test_an_async_call_runs_in_its_callers_task_and_unwinds_on_timeout(clock):
     async def main():
         assert await stuck() == "fallback"
         assert cleaned == [asyncio.current_task()]
-        assert not asyncio.current_task().cancelling()
+        assert not tasks.cancellations(asyncio.current_task())
 
     asyncio.run(main())
 

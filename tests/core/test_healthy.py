@@ -16,7 +16,7 @@ from deadlockguard._core.activity import Activity
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.work import endpoint_of
 from deadlockguard._cpython import stacks
-from tests.support import auntil, is_waiting, run_script, spawn, until
+from tests.support import auntil, is_waiting, run_script, since_3_11, spawn, until
 
 
 @dg.agent_endpoint
@@ -79,7 +79,9 @@ async def beside_slow_work(first, second):
     return (await asyncio.gather(first, dg.agent_endpoint(done.wait)(), second))[-1]
 
 
-@pytest.mark.parametrize("both", [in_a_group, with_a_limit, beside_slow_work])
+@pytest.mark.parametrize(
+    "both", [pytest.param(in_a_group, marks=since_3_11), with_a_limit, beside_slow_work]
+)
 def test_a_producer_has_ended_once_the_code_that_starts_it_needs_the_waiter(both):
     with dg.run():
         assert asyncio.run(both(reviewer(False), writer())) == "guess"
@@ -199,6 +201,7 @@ def test_a_generator_that_is_collected_inside_the_guard_does_not_hang_it():
     assert waiter.result()
 
 
+@since_3_11
 def test_the_timeout_of_code_that_was_left_behind_does_not_cancel_its_caller(clock):
     limits = []
 

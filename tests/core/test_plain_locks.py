@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 import deadlockguard as dg
-from tests.support import spawn, until
+from tests.core.meeting import Meeting
+from tests.support import since_3_11, spawn, until
 
 FALLS_BACK = {"fallback": lambda: "fallback"}
 
@@ -136,7 +137,7 @@ def test_on_the_callers_own_thread_it_is_reported_once(clock):
 
 
 def test_an_async_victim_is_cancelled_and_the_other_finishes(clock):
-    db, api, both_hold = asyncio.Lock(), asyncio.Lock(), asyncio.Barrier(2)
+    db, api, both_hold = asyncio.Lock(), asyncio.Lock(), Meeting()
 
     async def take(first, second):
         async with first:
@@ -246,8 +247,9 @@ def test_misleading_source_stops_nothing(clock, misleading):
     assert not run.incidents
 
 
+@since_3_11
 def test_a_wait_under_the_users_own_timeout_is_left_to_it(clock):
-    db, api, both_hold, limits = asyncio.Lock(), asyncio.Lock(), asyncio.Barrier(2), []
+    db, api, both_hold, limits = asyncio.Lock(), asyncio.Lock(), Meeting(), []
 
     async def take(first, second):
         async with first:

@@ -89,7 +89,17 @@ class Activity:
             "attempt",
         ),
         *("state", "_verdicts", "lost_at", "awaited", "timer", "_paused", "_covers"),
-        *("caller", "runs_on", "thread", "outer", "frame", "is_async", "moved", "wake"),
+        *(
+            "caller",
+            "runs_on",
+            "thread",
+            "outer",
+            "frame",
+            "is_async",
+            "moved",
+            "has_yielded",
+            "wake",
+        ),
         *("note", "lap", "requests", "last_request", "unsettled", "_parts", "_on_end"),
     )
 
@@ -122,7 +132,7 @@ class Activity:
         self.outer: Activity | None = None
         #: While its code is running, this is the frame of ours that called it.
         self.frame: FrameType | None = None
-        self.is_async = self.moved = False
+        self.is_async = self.moved = self.has_yielded = False
         #: Calling this gives its caller control back.
         self.wake: Callable[[], object] | None = None
         #: This is the note of its last heartbeat.
@@ -364,6 +374,11 @@ class Activity:
     def depart(self) -> None:
         _innermost.pop(self.thread, None)
         self.wake = self.frame = None
+
+    def yield_item(self) -> None:
+        """Stop its clocks while its consumer has an item. From now on it cannot be retried."""
+        self.has_yielded = True
+        self.timer.pause()
 
     def wake_with(self, wake: Callable[[], object]) -> None:
         self.wake = wake

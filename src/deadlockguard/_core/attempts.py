@@ -27,8 +27,6 @@ Function = Callable[..., Any]
 class Attempts:
     #: This is set once the next attempt is the fallback.
     fallback: Fallback | None = None
-    #: A generator that has yielded is not started again.
-    has_yielded = False
     _back_off: BackOff | None = None
 
     def __init__(self, work: Work, function: Function, args: Args, kwargs: Kwargs) -> None:
@@ -85,7 +83,7 @@ class Attempts:
 
     def _recover(self, error: Exception) -> bool:
         failed = self.activity
-        step = recovery.decide(failed, error, self.args, self.kwargs, self.has_yielded)
+        step = recovery.decide(failed, error, self.args, self.kwargs)
         if step is None:
             return False
         if isinstance(step, Fallback):

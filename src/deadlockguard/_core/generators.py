@@ -64,7 +64,7 @@ def _attempt(attempts: Attempts, movable: bool) -> Items:
                     item = _run(activity, worker, resume, value)
                 except StopIteration as end:
                     return end.value
-                _hand_over(attempts, activity)
+                _hand_over(activity)
                 try:
                     resume, value = items.send, (yield item)
                 except GeneratorExit:
@@ -93,11 +93,10 @@ def _run(
     return worker.run(resume, (value,), {})
 
 
-def _hand_over(attempts: Attempts, activity: Activity) -> None:
+def _hand_over(activity: Activity) -> None:
     if activity.fenced:
         raise Abandoned
-    attempts.has_yielded = True
-    activity.timer.pause()
+    activity.yield_item()
 
 
 def _take_back(activity: Activity) -> None:
@@ -124,7 +123,7 @@ async def aiterate(work: Work, function: Function, args: Args, kwargs: Kwargs) -
                     try:
                         while True:
                             item = await run_inline(activity, resume, (value,), {})
-                            _hand_over(attempts, activity)
+                            _hand_over(activity)
                             try:
                                 resume, value = items.asend, (yield item)
                             except GeneratorExit:

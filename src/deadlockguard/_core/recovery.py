@@ -61,14 +61,14 @@ def _is_raised_by_user(error: BaseException) -> bool:
 
 
 def decide(
-    activity: Activity, error: Exception, args: Args, kwargs: Kwargs, has_yielded: bool
+    activity: Activity, error: Exception, args: Args, kwargs: Kwargs
 ) -> BackOff | Fallback | None:
     """Return the next step, or None if the error is to be raised."""
     incidents = _incidents_in(error)
     if not incidents or activity.observes or (activity.parent and activity.parent.fenced):
         return None
     work, incident = activity.work, incidents[0]
-    if not has_yielded and _may_retry(activity, incident):
+    if not activity.has_yielded and _may_retry(activity, incident):
         for each in incidents:
             reporting.add_step(each, "retried")
             reporting.publish(each)

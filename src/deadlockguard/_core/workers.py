@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 #: With this many threads still blocked in abandoned calls, work with a deadline is refused.
 MOST_STUCK = 2000
-_IDLE_SECONDS = 5.0
+_IDLE_SECONDS = 0.5
 
 
 class Workers:

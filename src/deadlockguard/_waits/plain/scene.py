@@ -144,6 +144,8 @@ class Scene:
         """The threads and tasks for whose end one is waiting."""
         if isinstance(runs_on, int) or runs_on in self.running:
             parts = tasks.joined_in(self.frames(runs_on))
+            if runs_on in self.running:  # The thread waits for the main task, but a task does not.
+                parts = [part for part in parts if not isinstance(part, asyncio.Task)]
         else:
             parts = tasks.joined_by(runs_on)
         others = (self._by_future.get(p) if isinstance(p, Future) else p for p in parts)
