@@ -1,27 +1,44 @@
-"""What the adapters report of a run in progress. They hold no policy on loops: it is all here.
+"""What the adapters and the model providers report of a run in progress.
 
-A loop is only ever stopped in `started`, as its next lap begins, so a run that was about to leave
-it is let go.
+They hold no policy on loops. Laps are counted in two ways, and one judge serves both:
+
+- The steps of a graph or Flow form a branch under their parent, and go round when a name returns.
+- Code that calls a model and then its tools in a loop of its own, as a CrewAI agent or a program
+  on a provider's SDK does, holds a conversation. Each of its model calls ends a lap.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from deadlockguard._core import clock
-from deadlockguard._loops import judging, limits
-from deadlockguard._loops.fingerprint import Ends, Fingerprint, unique
-from deadlockguard._loops.laps import Branch, Step, Tally, is_agents_call
-from deadlockguard._loops.shapes import fields_of, is_message, speaker_of
+from deadlockguard._core.runtime import runtime
+from deadlockguard._loops import nesting, outputs, prompts
+from deadlockguard._loops.fingerprint import StepReader, unique
+from deadlockguard._loops.judging import WRAP_UP, Advice, Loop
+from deadlockguard._loops.laps import Branch, StepRecord, Tally
+from deadlockguard._loops.rule import is_wait
+from deadlockguard._loops.shapes import fields_of
+from deadlockguard._loops.sleepers import Sleepers
+from deadlockguard._loops.totals import totals_of
+from deadlockguard._model.messages import as_text
 from deadlockguard._model.policy import DEFAULT
 
 if TYPE_CHECKING:
     from deadlockguard._core.activity import Activity
+    from deadlockguard._model.messages import Message
+    from deadlockguard._model.usage import Charge
+
+__all__ = [
+    *("WRAP_UP", "Advice", "prepare", "started", "finished", "nested", "person_answered"),
+    *("model_started", "model_finished", "rejected", "cut_off"),
+]
+
+_MOST_CONVERSATIONS = 64  # One activity's code may hold this many at a time.
 
 
 def prepare(semantic: object) -> None:
-    """Check the `semantic` setting, and load its model, so that neither fails in a run."""
+    """Check the `semantic` setting and load its model, so that neither fails in a run."""
     from deadlockguard._loops.semantic import Semantic
 
     Semantic.of(semantic).load()
@@ -36,204 +53,291 @@ def started(
     branch: Hashable = None,
     once: bool = False,
 ) -> None:
-    """A step begins. Raises the incident that stops a loop.
+    """A step or a tool begins. This raises the error that stops a loop.
 
-    `arguments` are part of the lap. `state` is not: it shows what is new in the output. Steps
+    `arguments` are part of the lap. `state` is not, but it shows what is new in the output. Steps
     that share a `turn` are siblings, and each `branch` under one parent counts its own laps.
     `once` says that nothing under its parent will come round, so its output is read only if it is
     part of a lap further out.
     """
-    parent = activity.parent
-    outer = _step_around(parent)
-    step = Step()
-    step.reports, step.outer, step.arguments = True, outer, arguments
+    if activity.mode == "off":
+        return
+    parent, totals = activity.parent, totals_of(activity.run)
+    outer = _open_record(parent)
+    step = StepRecord()
+    step.is_open, step.kind, step.outer, step.arguments = True, activity.work.kind, outer, arguments
     step.state = state if type(state) is dict else fields_of(state)
-    if outer is not None and outer.state:  # a tool may return a history that it was not given
+    if step.state is not None:
+        step.shows_state = True
+    if outer is not None and outer.state:  # A tool may return a history that it was not given.
         step.state = {**outer.state, **step.state} if step.state else outer.state
-    if not (activity.work.kind == "tool" and outer is not None and outer.kind == "node"):
-        limits.count_step(activity)
-    step.kind = activity.work.kind
-    limits.check_nesting(activity, step, state if arguments is None else arguments)
-    if parent is not None and not (once and (outer is None or outer.branch is None)):
-        _join_lap(activity, step, parent, turn, branch)
-        step.began = clock.now()
+    if not (step.kind == "tool" and outer is not None and outer.kind == "node"):
+        totals.count_step(activity)
+    nesting.check(activity, step, state if arguments is None else arguments)
+    is_read = not once or (outer is not None and (outer.branch or outer.outer) is not None)
+    if parent is not None and is_read and not _is_call(activity):
+        with totals.mutex:
+            step.branch = _branch_of(parent, branch)
+            _enter(step.branch, activity, turn)
     activity.lap = step
+    _watch_for_sleep(activity, step)
 
 
-def finished(activity: Activity, *outputs: Any) -> None:
-    """A step has ended with these outputs, or with this exception."""
-    step: Step | None = activity.lap
-    if step is None or not step.reports or activity.fenced:
+def finished(activity: Activity, *results: Any) -> None:
+    """A step or a tool has ended with these outputs, or with this exception."""
+    step: StepRecord | None = activity.lap
+    if step is None or not step.is_open or activity.fenced:
         return
-    if step.branch is not None:
-        _add_to_lap(activity, step, step.branch, outputs)
-    step.reports = False
-    step.state = step.arguments = step.given = step.branches = None
-
-
-def model_started(activity: Activity | None, prompt: Any = None) -> None:
-    """A model is called. `prompt` is a text or a list of messages."""
-    if activity is None:
-        return
-    limits.totals_of(activity.run).top.model_calls += 1
-    call = Tally()
-    call.model_calls, call.prompts = 1, _asked(prompt)
-    _count_for_routers(activity, call)
-    step = _step_around(activity)
-    if step is None:
-        return
-    step.absorb(call)
-    step.own_calls += 1
-    if step.unclaimed is None:
-        step.unclaimed = Tally()
-    if step.kind != "node":
-        call.prompts = ()  # an agent's later prompts hold its tools' results, and reminders
-    step.unclaimed.absorb(call)
-    if not step.open_calls:
-        step.calling_since = clock.now()
-    step.open_calls += 1
-
-
-def model_finished(activity: Activity | None) -> None:
-    step = _step_around(activity)
-    if step is None or not step.open_calls:
-        return
-    step.open_calls -= 1
-    if not step.open_calls:
-        spent = clock.now() - step.calling_since
-        step.model_time += spent
-        step.accounted += spent
-        if step.unclaimed is not None:
-            step.unclaimed.model_time += spent
-
-
-def person_answered(activity: Activity | None) -> None:
-    """A person's input is never a repeat: every count around this activity starts again."""
-    for caller in activity.lineage() if activity else ():
-        step: Step | None = caller.lap
-        if step is not None:
-            for branch in [step.branch, *(step.branches or {}).values()]:
-                if branch is not None:
-                    branch.start_afresh()
-            step.repeats, step.input_key = 0, unique()
-
-
-def correction(activity: Activity) -> str | None:
-    """The message for an agent that is going round in circles, once."""
-    for caller in activity.lineage():
-        step: Step | None = caller.lap
-        if step is not None:
-            for branch in [step.branch, *(step.branches or {}).values()]:
-                conversation = branch.conversation if branch else None
-                if conversation and (message := conversation.message_for(caller.name)):
-                    return message
-    return None
+    slept = runtime.part(Sleepers).has_slept(activity)
+    is_call = _is_call(activity)
+    if is_call:
+        outputs.read_call(activity.name, step, results[0], slept=slept)
+    elif step.branch is not None:
+        reader = step.branch.readers.setdefault(activity.name, StepReader(activity.name))
+        outputs.read_step(reader, step, results, waits=slept or is_wait(activity.name))
+    if activity.note:  # A heartbeat with a new note is progress that the output need not show.
+        step.aside += hash(activity.note)
+    if activity.work.own is not DEFAULT:
+        step.policies |= {activity.work.own}
+    step.is_open = False
+    step.state = step.arguments = step.given = step.branches = step.unclaimed = None
+    with totals_of(activity.run).mutex:
+        if step.branch is not None:
+            step.branch.add(activity.name, step)
+        if step.outer is not None:
+            step.outer.absorb(step)
+            step.outer.runs_tools |= is_call and step.outer.kind == "node"
+        if is_call and activity.parent is not None:
+            _unclaimed(_host_of(activity.parent)).absorb(step)
 
 
 def nested(activity: Activity | None, arguments: Any) -> None:
-    """A decorated function begins inside another activity. Raises if it recurs without end."""
+    """A decorated function begins inside another activity. This raises if it recurs without end."""
     if activity is None:
         return
-    step = Step()
-    limits.check_nesting(activity, step, arguments)
+    step = StepRecord()
+    nesting.check(activity, step, arguments)
     if step.level:
-        limits.count_step(activity)
+        totals_of(activity.run).count_step(activity)
     activity.lap = step
 
 
-def _count_for_routers(activity: Activity, call: Tally) -> None:
-    """A router runs when its node's step has finished, and is still part of that step's lap."""
-    for caller in activity.lineage():
-        step: Step | None = caller.lap
-        if step is not None and step.branch is not None and not (step.reports or caller.over):
-            with step.branch.mutex:
-                step.branch.lap.absorb(call)
+def person_answered(activity: Activity | None) -> None:
+    """A person's input is never a repeat, so every count around this activity starts again."""
+    for caller in activity.lineage() if activity else ():
+        step: StepRecord | None = caller.lap
+        if step is not None:
+            with totals_of(caller.run).mutex:
+                for branch in _branches_at(step):
+                    branch.lap.mark_new()
+                    if branch.loop is not None:
+                        branch.loop.start_afresh()
+            step.repeats, step.input_key = 0, unique()
 
 
-def _step_around(activity: Activity | None) -> Step | None:
+def model_started(
+    activity: Activity | None,
+    messages: Any = None,
+    tools: Collection[str] = (),
+    *,
+    can_advise: bool = True,
+) -> Advice | None:
+    """A model is called with these messages, in any provider's form, and is offered these tools.
+
+    Return what must be added to this one call, if `can_advise` says that it can be. If the call
+    would begin the lap at which a conversation is stopped, this stops it and raises `Abandoned`.
+    """
+    if activity is None or activity.mode == "off":
+        return None
+    host, totals = _host_of(activity), totals_of(activity.run)
+    messages = messages if isinstance(messages, list) else [messages]
+    exchange = prompts.last_exchange(messages, tools)
+    # An agent may also hand its tools' results to its model as plain text.
+    is_agent = host.work.kind == "agent"
+    has_run_tools = is_agent and bool(_unclaimed(host).calls)
+    call = Tally() if has_run_tools else prompts.read_prompt(messages, exchange)
+    call.model_calls = 1
+    with totals.mutex:
+        totals.count_model_call(call.prompt)
+        _count(activity, call)
+        if is_agent or exchange is not None:
+            _converse(_speaker_of(activity), host, call, None if is_agent else exchange)
+        return _advice_for(activity) if can_advise else None
+
+
+def model_finished(
+    activity: Activity | None, reply: Message | None = None, charge: Charge | None = None
+) -> None:
+    """A model call has ended with this reply, or with None if it failed."""
+    if activity is None or activity.mode == "off":
+        return
+    call, host = Tally(), _host_of(activity)
+    call.charges = () if charge is None else (charge,)
+    if reply is not None:
+        call.answers = not reply.calls
+        call.replies = (reply.text if call.answers else "\n".join(map(str, reply.calls)),)
+    with totals_of(activity.run).mutex:
+        _count(activity, call)
+        _unclaimed(host).absorb(call)
+        for branch in _branches_at(host.lap) if call.answers else ():
+            if branch.loop is not None:
+                branch.loop.name_at_answer(_speaker_of(activity))
+
+
+def rejected(activity: Activity, guardrail: str, answer: Any) -> None:
+    """A guardrail has rejected a task's answer. This may stop the task, and raise `Abandoned`."""
+    if activity.mode == "off":
+        return
+    text = as_text(answer)
+    with totals_of(activity.run).mutex:
+        branch = _branch_of(activity, ("rejections", guardrail), is_conversation=True)
+        branch.loop = branch.loop or Loop(branch, None, guardrail)
+        lap = branch.lap
+        lap.output = lap.output_alike = hash(text)
+        lap.model_calls, lap.shows_state, lap.replies = 1, True, (text,)
+        branch.loop.end_lap(branch.close_lap(), activity)
+        branch.loop.stop_if_due(activity)
+
+
+def cut_off(activity: Activity, limit: str) -> bool:
+    """A limit of the framework, such as "max_iter=25", has ended this graph, agent or task.
+
+    Return whether it was in a loop, which an incident then names.
+    """
+    step: StepRecord | None = activity.lap
+    with totals_of(activity.run).mutex:
+        branches = list((step.branches or {}).values()) if step else []
+        return any([b.loop.name_at_limit(activity, limit) for b in branches if b.loop])  # noqa: C419
+
+
+def _is_call(activity: Activity) -> bool:
+    """Tell whether this is a tool, or a delegation from one agent to another."""
+    kind, caller = activity.work.kind, activity.parent
+    return kind == "tool" or (kind == "agent" and caller is not None and caller.work.kind == kind)
+
+
+def _open_record(activity: Activity | None) -> StepRecord | None:
     while activity is not None:
-        step: Step | None = activity.lap
-        if step is not None and step.reports:
+        step: StepRecord | None = activity.lap
+        if step is not None and step.is_open:
             return step
         activity = activity.parent
     return None
 
 
-def _join_lap(
-    activity: Activity, step: Step, parent: Activity, turn: Hashable, key: Hashable
+def _host_of(activity: Activity) -> Activity:
+    """Return the activity that outlasts the model calls and tool calls of one conversation."""
+    for caller in activity.lineage():
+        if caller.work.kind == "agent" or (caller.lap is not None and caller.lap.is_open):
+            return caller
+    return activity.run.root
+
+
+def _speaker_of(activity: Activity) -> Activity:
+    return next((caller for caller in activity.lineage() if caller.work.kind != "model"), activity)
+
+
+def _record_of(activity: Activity) -> StepRecord:
+    record: StepRecord = activity.lap or StepRecord()
+    activity.lap = record
+    return record
+
+
+def _unclaimed(host: Activity) -> Tally:
+    record = _record_of(host)
+    record.unclaimed = record.unclaimed or Tally()
+    return record.unclaimed
+
+
+def _branch_of(parent: Activity, key: Hashable, *, is_conversation: bool = False) -> Branch:
+    record = _record_of(parent)
+    branches = record.branches = record.branches or {}
+    if key not in branches:
+        branches[key] = Branch(is_conversation=is_conversation)
+    return branches[key]
+
+
+def _branches_at(step: StepRecord | None) -> Iterator[Branch]:
+    """Yield the branch that a step is part of, and those that it holds."""
+    if step is not None:
+        yield from filter(None, [step.branch, *(step.branches or {}).values()])
+
+
+def _enter(branch: Branch, activity: Activity, turn: Hashable) -> None:
+    if branch.comes_round(activity.name, turn):
+        _loop_of(branch, activity).end_lap(branch.close_lap(activity.name), activity)
+    if branch.loop is not None:
+        branch.loop.stop_if_due(activity)
+    branch.enter(activity, turn)
+
+
+def _loop_of(branch: Branch, activity: Activity) -> Loop:
+    if branch.loop is None:
+        talk = None
+        if semantic := totals_of(activity.run).semantic:
+            from deadlockguard._loops.semantic import Talk
+
+            talk = Talk(semantic)
+        branch.loop = Loop(branch, talk)
+    return branch.loop
+
+
+def _count(activity: Activity, call: Tally) -> None:
+    """Add a model call to the step that made it. A router's belongs to its node's finished step."""
+    for caller in activity.lineage():
+        step: StepRecord | None = caller.lap
+        if step is not None and step.is_open:
+            step.absorb(call)
+            step.calls_model = True
+            return
+        if step is not None and step.branch is not None and not caller.over:
+            step.branch.lap.absorb(call)
+            step.branch.lap.speakers.setdefault(caller.name, ())
+
+
+def _converse(
+    speaker: Activity, host: Activity, call: Tally, exchange: prompts.Exchange | None
 ) -> None:
-    branch = step.branch = _branch_of(parent, key, activity)
-    # An agent's tools go round with its model calls, and those of one call are siblings.
-    agent = step.outer if is_agents_call(activity) else None
-    if agent is not None and turn is None:
-        turn = agent.own_calls
-    with branch.mutex:
-        if branch.comes_round(activity.name, turn):
-            judging.end_lap(branch, activity)
-        if branch.sentence is not None:
-            judging.carry_out(branch, activity)
-        branch.enter(activity, turn)
-        if agent is not None and agent.unclaimed is not None:
-            branch.lap.absorb(agent.unclaimed)
-            agent.unclaimed = None
+    """End a lap of the conversation that this model call continues."""
+    record = _record_of(host)
+    branches = record.branches = record.branches or {}
+    key, previous = (exchange.key, exchange.previous_key) if exchange else (None, None)
+    branch = branches.pop(("conversation", previous), None)
+    is_new = branch is None
+    if is_new and ("conversation", key) in branches:
+        return  # The same request has been sent again.
+    if len(branches) >= _MOST_CONVERSATIONS:
+        del branches[next(key for key, each in branches.items() if each.is_conversation)]
+    branch = branches["conversation", key] = branch or Branch(is_conversation=True)
+    # Each model node of a graph sees one lap only, so a first lap is judged when a second comes.
+    if not is_new and branch.loop is None:
+        _loop_of(branch, speaker).end_lap(branch.close_lap(), speaker)
+    branch.lap.absorb(_unclaimed(host))
+    branch.lap.absorb(call)
+    branch.lap.shows_state, record.unclaimed = True, None
+    if branch.loop is not None:
+        branch.loop.end_lap(branch.close_lap(), speaker)
+        branch.loop.stop_if_due(speaker)
 
 
-def _branch_of(parent: Activity, key: Hashable, child: Activity) -> Branch:
-    host: Step | None = parent.lap
-    if host is not None and host.branches is not None and key in host.branches:
-        return host.branches[key]
-    branch = Branch()
-    if semantic := limits.totals_of(child.run).semantic:
-        from deadlockguard._loops.semantic import Conversation
-
-        branch.conversation = Conversation(semantic)
-    with limits.creating:
-        host = parent.lap = parent.lap or Step()
-        host.branches = host.branches or {}
-        return host.branches.setdefault(key, branch)
+def _advice_for(activity: Activity) -> Advice | None:
+    for caller in activity.lineage():
+        for branch in _branches_at(caller.lap):
+            name = caller.name if branch is caller.lap.branch else None
+            if branch.loop is not None and (advice := branch.loop.advice_for(name, activity)):
+                return advice
+        if _is_call(caller):  # A tool or a coworker has its own loops, and not its caller's.
+            break
+    return None
 
 
-def _add_to_lap(activity: Activity, step: Step, branch: Branch, outputs: tuple[Any, ...]) -> None:
-    _fingerprint(activity, step, outputs, branch.ends.setdefault(activity.name, {}))
-    if activity.work.own is not DEFAULT:
-        step.policies |= {activity.work.own}
-    step.end()
-    with branch.mutex:
-        branch.add(activity.name, step)
-        if branch.conversation is not None:
-            branch.conversation.hear(activity, step, outputs, branch.lap)
-
-
-def _fingerprint(activity: Activity, step: Step, outputs: tuple[Any, ...], ends: Ends) -> None:
-    ended = ends.copy()
-    try:
-        seen = Fingerprint(activity.name).read(step.arguments, outputs, step.state, ends)
-        if seen.sampled and limits.totals_of(activity.run).top.has_sampled(seen.exact):
-            seen = Fingerprint(activity.name, in_full=True)
-            seen.read(step.arguments, outputs, step.state, ended)
-    except Exception:
-        # The user's own objects may raise when they are read, or be changed by another thread.
-        step.exact = step.alike = unique()
-        return
-    # A heartbeat with a new note is progress that the output need not show.
-    note = hash(activity.note) if activity.note else 0
-    # Hashed with what its children did, so that a sum says which step did what.
-    step.exact = hash((seen.exact, step.exact, note))
-    step.alike = hash((seen.alike, step.alike, note))
-    if seen.worded:
-        step.worded = True
-
-
-def _asked(prompt: Any) -> tuple[str, ...]:
-    """The parts of a prompt that may hold the work in hand, without reading the history."""
-    if isinstance(prompt, str):
-        return (prompt,)
-    if not isinstance(prompt, list) or not prompt:
-        return ()
-    messages = filter(is_message, (*prompt[:2], prompt[-1]))
-    return tuple(_shown(m) for m in messages if speaker_of(m) not in ("ai", "assistant", "tool"))
-
-
-def _shown(message: Any) -> str:
-    """A message's content, with its pictures and files."""
-    return str(message["content"] if type(message) is dict else message.content)
+def _watch_for_sleep(activity: Activity, step: StepRecord) -> None:
+    """Have the watchdog look at a step whose loop's last lap brought no news."""
+    branches: Collection[Branch] = [step.branch] if step.branch else ()
+    if activity.parent is not None and _is_call(activity):
+        branches = list(_branches_at(_host_of(activity.parent).lap))
+    for branch in branches:
+        if branch.loop is not None and branch.loop.count.last != "progress":
+            calls_model = branch.loop.last.model_calls > 0
+            return runtime.part(Sleepers).watch(activity, loop_calls_model=calls_model)
+    return None

@@ -1,41 +1,29 @@
-"""`semantic=`: finds reworded loops and settled revisions in a live run.
+"""`semantic=`: finds talk that circles in new words, and revisions that have settled.
 
-Steps only hand over their text. It is compared on a background thread, and what that finds is
-picked up when a later lap ends, so a slow model delays the finding and never the agents.
+Laps only hand over their replies. Those are compared on a background thread, and what that finds
+makes later laps stale, so a slow model delays the finding and never the agents.
 """
 
 from __future__ import annotations
 
 import logging
-from collections import Counter
-from collections.abc import Iterator, Mapping
+import threading
+from collections import Counter, deque
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from deadlockguard._core.runtime import runtime
 from deadlockguard._loops import embeddings, stamps
 from deadlockguard._loops.circling import Circling
 from deadlockguard._loops.embeddings import Embed, Model
-from deadlockguard._loops.entries import as_text, spoken
-from deadlockguard._loops.fingerprint import new_items
-from deadlockguard._loops.laps import Lap, Step, is_agents_call
-from deadlockguard._loops.shapes import fields_of, is_message, shape_of
+from deadlockguard._loops.judging import REFOCUS
 from deadlockguard._loops.turns import Turn, read_turn
-from deadlockguard._loops.verdict import REFOCUS
-from deadlockguard._loops.worker import Worker
 
-if TYPE_CHECKING:
-    from deadlockguard._core.activity import Activity
-
-_BACKLOG = 64  # laps that may wait to be compared
-_RECOVERED = 16  # laps without circling after which a correction has worked
-_SETTLED = 3  # revisions running that must have changed little
-_DRAFT = 30  # words
-_ITEMS = 32  # read of one list or one fan-out
+_BACKLOG = 64  # This many laps may wait to be compared.
+_EVIDENCE = 4  # A finding rests on at least this many laps.
+_LASTS = 3  # A finding holds for this many laps after it was last confirmed.
+_DRAFT = 30  # A text of this many words is a draft.
 _FINISH = "The revisions no longer change much. Take the latest version as final, and proceed."
-
-_worker = Worker()
 
 
 @dataclass(frozen=True)
@@ -63,95 +51,82 @@ class Semantic:
         return embeddings.load(self.model)
 
 
-@dataclass(slots=True)
-class Trouble:
+@dataclass(frozen=True, slots=True)
+class Circle:
+    """What is wrong with the talk, as a report and an agent are told it."""
+
+    agent: str
     detail: str
-    message: str
-    latest: str
-    #: 1 earns a correction, and more a stop.
-    strikes: int = 0
+    advice: str
 
 
-class Conversation:
-    """The turns of one branch."""
+class Talk:
+    """The replies of one branch, as far as they have been compared."""
 
     def __init__(self, setting: Any) -> None:
         self._setting = Semantic.of(setting)
-        self._listener = _Listener(self._setting)
-        self._strikes = 0
-        self._messages: dict[str, str] = {}
+        self._comparer: _Comparer | None = None
+        self.finding: Circle | None = None
 
-    def hear(self, activity: Activity, step: Step, outputs: tuple[Any, ...], lap: Lap) -> None:
-        """Note what a step said. A tool call is its caller's turn, and the result the tool's."""
-        name, caller = activity.name, activity.parent
-        try:
-            if is_agents_call(activity) and caller is not None:
-                lap.said.setdefault(caller.name, []).append(f"{name}({as_text(step.arguments)})")
-                lap.speakers.add(caller.name)
-            elif step.model_calls:
-                lap.speakers.add(name)
-            said = lap.said.setdefault(name, [])
-            if len(said) < _ITEMS:
-                said += (text for output in outputs for text in _texts(output, step.state or {}))
-        except Exception:  # the user's objects may raise when they are read
-            lap.said.clear()
+    def hear(self, replies: dict[str, tuple[str, ...]]) -> int:
+        """Take a lap's replies by speaker. Return how many laps have turned out to be stale."""
+        comparer = self._comparer = self._comparer or _Comparer(self._setting)
+        comparer.add({speaker: "\n".join(texts) for speaker, texts in replies.items()})
+        self.finding = comparer.finding
+        if self.finding is None:
+            return 0
+        is_first, comparer.has_counted = not comparer.has_counted, True
+        return _EVIDENCE if is_first else 1
 
-    def tell(self, lap: Lap) -> Trouble | None:
-        """Hand over a finished lap, and return what was found in earlier ones."""
-        said = {name: "\n".join(texts) for name, texts in lap.said.items()}
-        lap.said = {}
-        listener = self._listener
-        if (trouble := listener.trouble) is None:
-            if listener.given - listener.heard < _BACKLOG:
-                listener.given += 1
-                _worker.submit(partial(listener.listen, said))
-            return None
-        recovered = listener.heard > _RECOVERED and self._strikes == 1
-        trouble.strikes = self._strikes = 1 if recovered else self._strikes + 1
-        trouble.latest = said.get(listener.agent, trouble.latest)
-        self._messages = dict.fromkeys(lap.speakers, trouble.message)
-        self.start_afresh()  # what was said before the correction must not count against it
-        return trouble
-
-    def start_afresh(self) -> None:
-        if self._listener.given:
-            self._listener.dismissed = True
-            self._listener = _Listener(self._setting)
-
-    def message_for(self, name: str) -> str | None:
-        return self._messages.pop(name, None)
+    def interrupt(self) -> None:
+        """Something other than talk has happened, so what was said before no longer counts."""
+        self._comparer = self.finding = None
 
 
-class _Listener:
-    """The half that runs on the background thread."""
+class _Comparer:
+    """Compares the laps of one stretch of talk in order, on a worker thread."""
 
     def __init__(self, setting: Semantic) -> None:
         self._setting = setting
         self._circling = Circling(self._likeness)
         self._drafts: dict[str, Counter[str]] = {}
-        self._settled = 0
+        self._settled = self._laps = self._confirmed_at = 0
         self._has_model = True
-        self.given = self.heard = 0
-        self.dismissed = False
-        self.agent = ""
-        self.trouble: Trouble | None = None
+        self._mutex = threading.Lock()
+        self._backlog: deque[dict[str, str]] = deque()
+        self.has_counted = False
+        self.finding: Circle | None = None
 
-    def listen(self, said: dict[str, str]) -> None:
-        if self.dismissed or self.trouble is not None:
-            return
+    def add(self, said: dict[str, str]) -> None:
+        with self._mutex:
+            if len(self._backlog) < _BACKLOG:
+                self._backlog.append(said)
+                if len(self._backlog) == 1:
+                    runtime.workers.start(self._work)
+
+    def _work(self) -> None:
+        while True:
+            self._compare(self._backlog[0])
+            with self._mutex:
+                self._backlog.popleft()
+                if not self._backlog:
+                    return
+
+    def _compare(self, said: dict[str, str]) -> None:
+        self._laps += 1
+        found = None
         for agent, text in said.items():
-            if text and (loop := self._circling.feed(*read_turn(self.heard, agent, text))):
-                return self._find(loop.agents[0], "going round in circles", REFOCUS, said)
-        self.heard += 1
+            if text and (loop := self._circling.feed(*read_turn(self._laps, agent, text))):
+                found = Circle(loop.agents[0], "going round in circles", REFOCUS)
         if (writer := self._converged(said)) is not None:
-            self._find(writer, "revisions that no longer change much", _FINISH, said)
-
-    def _find(self, agent: str, detail: str, message: str, said: dict[str, str]) -> None:
-        self.agent = agent
-        self.trouble = Trouble(detail, message, said.get(agent, ""))
+            found = Circle(writer, "of revisions that no longer change much", _FINISH)
+        if found is not None:
+            self.finding, self._confirmed_at = found, self._laps
+        elif self._laps - self._confirmed_at >= _LASTS:
+            self.finding = None
 
     def _converged(self, said: dict[str, str]) -> str | None:
-        """The writer of the lap's longest text, if its last revisions have all been slight."""
+        """Return the writer of the lap's longest text, if its last revisions have all been slight."""
         threshold = self._setting.convergence
         if threshold is None or not said:
             return None
@@ -161,13 +136,13 @@ class _Listener:
         size, added = draft.total(), draft - before
         is_slight = (
             size >= _DRAFT
-            and size - before.total() < 5  # a draft that grows is not done
+            and size - before.total() < 5  # A draft that grows is not done.
             and threshold <= (draft & before).total() / max(size, before.total()) < 1
             # A new name or number in the same words is the next item, not a revision.
             and all(word.isalpha() and word.islower() for word in added if word not in before)
         )
         self._settled = self._settled + 1 if is_slight else 0
-        return writer if self._settled >= _SETTLED else None
+        return writer if self._settled >= _EVIDENCE - 1 else None
 
     def _likeness(self, one: Turn, other: Turn) -> float | None:
         if not self._has_model:
@@ -178,29 +153,7 @@ class _Listener:
             other.vector = other.vector or embed(other.opening)
         except Exception as error:
             self._has_model = False
-            runtime.delivery.log(
-                logging.WARNING, "Embedding failed, so only words are compared.", error
-            )
+            message = "Embedding failed, so only words are compared."
+            runtime.delivery.log(logging.WARNING, message, error)
             return None
         return embeddings.cosine(one.vector, other.vector)
-
-
-def _texts(output: Any, state: Mapping[Any, Any]) -> Iterator[str]:
-    """What is new in an output, as text."""
-    kind: type = type(output)
-    if is_message(output):
-        yield spoken(output)
-    elif shape_of(kind) == "command":
-        yield from _texts(output.update, state)
-    elif isinstance(output, list | tuple):
-        for item in output[-_ITEMS:]:
-            yield from _texts(item, state)
-    elif (fields := fields_of(output)) is not None:
-        for key, value in fields.items():
-            before = state.get(key)
-            if isinstance(value, list):
-                value = new_items(value, before, {}, key)
-            if stamps.role_of(str(key)) == "data" and (value is not before or len(fields) == 1):
-                yield from _texts(value, {})
-    elif output is not None:
-        yield str(output)

@@ -50,8 +50,9 @@ def is_tool_call(fields: Mapping[Any, Any]) -> bool:
     return _is_one_of(fields.get("type"), _CALLS) or ("name" in fields and "args" in fields)
 
 
-def speaker_of(message: Any) -> Any:
-    return message.get("role", message.get("type")) if type(message) is dict else message.type
+def is_command(value: object) -> bool:
+    kind: type = type(value)
+    return shape_of(kind) == "command"
 
 
 def text_of(message: Mapping[str, Any]) -> str:

@@ -1,0 +1,101 @@
+"""Decides whether a lap of a live run brought any news.
+
+The rule judges the lap's tool calls. A live run also shows prompts and the outputs of steps, and
+news in those is progress too. Between an agent and its tools, only the prompts count, because
+the outputs there hold no more than the calls, the model's prose and the framework's bookkeeping.
+"""
+
+from __future__ import annotations
+
+from deadlockguard._loops import stamps
+from deadlockguard._loops.laps import Lap
+from deadlockguard._loops.rule import POLLING, PROGRESS, CallMemory, Judgement, Kind, RecentSet
+
+COUNTER = "that differ only by a counter"
+NO_MODEL = "with no model call"
+REWORDED = "that only reword earlier ones"
+HIDDEN_STATE = "with the same input and output"
+
+_REWORDING = 0.1  # Saying the same thing again may bring this share of new words.
+_GROWTH = 20  # A draft that is this many characters longer than ever before has gained matter.
+
+
+class LapMemory:
+    """What the laps of one branch have brought so far."""
+
+    def __init__(self) -> None:
+        self._calls = CallMemory()
+        self._tools_run: set[str] = set()
+        self._seen = RecentSet(2_000)
+        self._texts = RecentSet(2_000)
+        self._words = RecentSet(20_000)
+        self._longest_reply = 0
+        self._last_replies = 0
+        #: This says why the latest suspect lap is no proof, such as `COUNTER`.
+        self.doubt = ""
+        #: The latest lap's prompts had words that came from outside the loop.
+        self.had_input = False
+
+    def judge(self, lap: Lap) -> Judgement:
+        by_calls = self._judge_calls(lap)
+        is_exchange = by_calls is not None and lap.model_calls > 0 and not lap.asks
+        kind = self._judge_rest(lap, is_exchange, has_calls=by_calls is not None)
+        if kind == "progress" or by_calls is PROGRESS:
+            return PROGRESS
+        if by_calls is POLLING or (lap.waits and self.doubt != REWORDED):
+            return POLLING
+        if by_calls is None:
+            return Judgement(kind)
+        return Judgement(by_calls.kind if kind == "stale" else kind, by_calls.causes)
+
+    def _judge_calls(self, lap: Lap) -> Judgement | None:
+        if lap.asks:
+            self._calls.set_task("\n".join(lap.prompts))
+        if not lap.calls:
+            return self._calls.judge(lap.quoted_calls) if lap.quoted_calls else None
+        # A call that ran as an activity comes back in the next request, where it is no new call.
+        self._tools_run.update(call.name for call in lap.calls)
+        judgement = self._calls.judge(lap.calls)
+        others = [call for call in lap.quoted_calls if call.name not in self._tools_run]
+        return PROGRESS if others and self._calls.judge(others) is PROGRESS else judgement
+
+    def _judge_rest(self, lap: Lap, is_exchange: bool, *, has_calls: bool) -> Kind:
+        repeats = self._seen.repeats
+        same_prompts = repeats((lap.prompt_alike, lap.aside))
+        is_reworded = self._is_reworded(lap) if lap.answers or not has_calls else False
+        self.doubt = ""
+        if is_exchange:
+            if same_prompts:
+                return "stale"
+        elif repeats((lap.output, lap.prompt, lap.aside)):
+            if lap.model_calls and lap.shows_state:
+                return "stale"
+            return self._doubt(HIDDEN_STATE if lap.model_calls else NO_MODEL)
+        elif repeats((lap.output_alike, lap.prompt_alike, lap.aside, COUNTER)):
+            # Counting alone, with no model and no words, is an ordinary `for` loop.
+            if lap.model_calls or lap.counts_in_words:
+                return self._doubt(COUNTER)
+        return self._doubt(REWORDED) if is_reworded and not lap.aside else "progress"
+
+    def _doubt(self, doubt: str) -> Kind:
+        self.doubt = doubt
+        return "suspect"
+
+    def _is_reworded(self, lap: Lap) -> bool:
+        """Tell whether the replies changed, but only by words that the loop has already used."""
+        if not lap.replies:
+            return False
+        said = _words_in(lap.replies)
+        is_familiar = self._words.count_new(said) <= _REWORDING * len(said)
+        unread = [text for text in lap.prompts if not self._texts.repeats(hash(text))]
+        self.had_input = self._words.count_new(_words_in(unread)) > 0
+        longest = max(map(len, lap.replies))
+        has_grown = longest >= self._longest_reply + _GROWTH
+        if has_grown:
+            self._longest_reply = longest
+        has_changed, self._last_replies = hash(lap.replies) != self._last_replies, hash(lap.replies)
+        return has_changed and is_familiar and not (self.had_input or has_grown)
+
+
+def _words_in(texts: tuple[str, ...] | list[str]) -> set[str]:
+    return set(stamps.words_in(stamps.without_counters("\n".join(texts)).lower()))

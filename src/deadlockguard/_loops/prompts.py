@@ -1,0 +1,90 @@
+"""Reads what a model is asked: the prompt's fingerprints, and the tool results at its end."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from deadlockguard._loops import results, stamps
+from deadlockguard._loops.laps import Tally
+from deadlockguard._loops.rule import Call
+from deadlockguard._model.messages import Message, ToolCall, ToolResult, read_messages
+
+#: A name that the model made up is the model's text, which no incident may hold.
+UNKNOWN_TOOL = "an unknown tool"
+
+
+@dataclass(slots=True)
+class Exchange:
+    """The tool calls of a model's last reply, with their results."""
+
+    calls: tuple[Call, ...]
+    #: These identify this exchange and the one before it, which ties a request to the last.
+    key: Hashable
+    previous_key: Hashable
+
+
+def last_exchange(messages: list[Any], tools: Collection[str]) -> Exchange | None:
+    """Return what a request brings back to the model, or None if it asks something of it."""
+    exchanges = _exchanges(messages)
+    asked, answered = next(exchanges, ([], []))
+    if not asked:
+        return None
+    by_id = {result.id: result for result in answered}
+    if len(by_id) == len(answered) and all(call.id in by_id for call in asked):
+        answered = [by_id[call.id] for call in asked]
+    calls = tuple(_call(*pair, tools) for pair in zip(asked, answered, strict=False))
+    return Exchange(calls, hash(tuple(asked)), hash(tuple(next(exchanges, ([], []))[0])))
+
+
+def read_prompt(messages: list[Any], exchange: Exchange | None) -> Tally:
+    """Tally one model call. The rule judges an exchange, so then tool messages are not read."""
+    tally = Tally()
+    read = read_messages([m for m in messages if not (exchange and _is_about_tools(m))], "user")
+    tally.prompts = tuple(m.text for m in read if m.text and not m.calls)
+    tally.prompt_alike = hash(frozenset(stamps.read_text(text)[0] for text in tally.prompts))
+    # A set of lines stays the same when a history, or a text that quotes one, only repeats itself.
+    lines: set[Hashable] = {line for text in tally.prompts for line in text.splitlines()}
+    if exchange is None:
+        lines.update(str(call) for message in read for call in message.calls)
+        lines.update(result.text for message in read for result in message.results)
+        tally.asks = True
+    else:
+        tally.quoted_calls = exchange.calls
+    tally.prompt = hash(frozenset(lines))
+    return tally
+
+
+def _is_about_tools(message: Any) -> bool:
+    """Recognise the commonest tool messages at a glance, since a history may hold thousands."""
+    fields = message if type(message) is dict else getattr(message, "__dict__", {})
+    return bool(fields.get("tool_calls") or fields.get("tool_call_id"))
+
+
+def _exchanges(messages: list[Any]) -> Iterator[tuple[list[ToolCall], list[ToolResult]]]:
+    """Yield the calls and results of each exchange, latest first, back to the last plain answer."""
+    asked: list[ToolCall] = []
+    answered: list[ToolResult] = []
+    for message in map(_read, reversed(messages)):
+        if asked and message.role != "assistant":
+            yield asked, answered
+            asked, answered = [], []
+        if message.role != "assistant":
+            answered[:0] = message.results
+        elif not answered:
+            return
+        else:  # OpenAI's Responses API gives each call of one reply an item of its own.
+            asked[:0] = message.calls
+    yield asked, answered
+
+
+def _read(message: Any) -> Message:
+    return read_messages([message], "user")[0]
+
+
+def _call(call: ToolCall, result: ToolResult, tools: Collection[str]) -> Call:
+    may_be_made_up = call.name not in tools and (bool(tools) or call.name in result.text)
+    if may_be_made_up and (result.failed or results.says_failure(result.text.lower())):
+        return Call(UNKNOWN_TOOL, {"name": call.name, "with": call.arguments}, result.text, True)
+    return Call(call.name, call.arguments, result.text, result.failed)
