@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import importlib.util
+import json
 import math
 import os
 import threading
@@ -103,16 +104,23 @@ def _fetch(name: str, candidates: tuple[str, ...]) -> str:
     raise FileNotFoundError(f"it has no {' or '.join(candidates)}")
 
 
+def _load_tokenizer(path: str) -> Any:
+    """Version 1.0 of `tokenizers` changed its methods, but it reads the same settings."""
+    from tokenizers import Tokenizer
+
+    cut = {"direction": "Right", "max_length": _TOKENS, "strategy": "LongestFirst", "stride": 0}
+    settings = json.loads(Path(path).read_bytes()) | {"padding": None, "truncation": cut}
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 class _LocalModel:
     """A sentence-transformers model, exported to ONNX, with mean pooling."""
 
     def __init__(self, weights: str, tokenizer: str) -> None:
         import onnxruntime
-        from tokenizers import Tokenizer
 
-        self._tokenizer = Tokenizer.from_file(tokenizer)
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(_TOKENS)
+        self._tokenizer = _load_tokenizer(tokenizer)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # This leaves the other cores to the agents.
         self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
