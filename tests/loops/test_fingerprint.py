@@ -12,7 +12,6 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.types import Command, Send
 
 from deadlockguard._loops.fingerprint import Fingerprint
-from deadlockguard._loops.laps import Streak
 
 
 def read(output, state=None, arguments=None, in_full=True):
@@ -126,7 +125,7 @@ def test_only_what_a_history_has_gained_is_read():
         return read({"messages": [*history, AIMessage("same")]}, {"messages": history}, None, False)
 
     assert step(3).exact == step(300).exact
-    assert not step(300).sampled
+    assert not step(300).unread
 
 
 def test_a_large_state_that_is_handed_on_is_not_read():
@@ -136,7 +135,7 @@ def test_a_large_state_that_is_handed_on_is_not_read():
 
     state = {"rows": [Untouchable(a=1)] * 10_000, "index": Untouchable.fromkeys(range(100))}
     state["rows"] = [0, *state["rows"], 0]
-    assert read({**state, "page": 1}, state, in_full=False).sampled
+    assert read({**state, "page": 1}, state, in_full=False).unread
 
 
 def test_a_number_that_a_reducer_adds_up_is_a_counter():
@@ -154,18 +153,3 @@ values = st.recursive(
 @given(values, values)
 def test_different_values_are_never_identical(one, other):
     assert (read({"x": one}).exact == read({"x": other}).exact) == (repr(one) == repr(other))
-
-
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=30))
-def test_a_streak_agrees_with_a_naive_count(keys):
-    streak = Streak()
-    for key in keys:
-        streak.add(key)
-    counts = [
-        times
-        for period in range(1, len(keys) + 1)
-        for times in range(1, len(keys) // period + 1)
-        if keys[-period * times :] == keys[-period:] * times
-    ]
-    assert streak.repeats == max(counts)

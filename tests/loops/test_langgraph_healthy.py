@@ -45,7 +45,7 @@ def test_paging_by_result():
     def next_page():
         return {"id": next(rows), "status": "ok"}
 
-    assert finish(agent(next_page)) == []
+    assert finish(agent(next_page)) == REPORTED
 
 
 def test_one_tool_over_many_ids():
@@ -240,7 +240,7 @@ def test_no_limit(settings):
 
 def test_a_loop_that_leaves_on_its_last_lap():
     model = scripted()
-    assert finish(ring(lambda s: model.calls == 5, a=lambda s: model.invoke("Go.") and {})) == []
+    assert finish(ring(lambda s: model.calls == 5, a=lambda s: model.invoke("Go.") and {}), correct=False) == REPORTED
 
 
 def test_a_run_of_exactly_max_steps():

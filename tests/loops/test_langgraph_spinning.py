@@ -35,29 +35,37 @@ def invoke(request):
 @tool
 def ping(host: str = "a"):
     """Ping."""
-    return {"up": False, "request_id": str(uuid.uuid4()), "at": datetime.now().isoformat()}
+    return {"error": "down", "request_id": str(uuid.uuid4()), "at": datetime.now().isoformat()}
+
+
+@tool
+def echo(host: str):
+    """Echo."""
+    return host
 
 
 def stopped(app, given=HI, invoke=lambda app, given: app.invoke(given), **settings):
     with dg.run() as run, pytest.raises(dg.LivelockError) as raised:
         invoke(dg.guard(app, **settings), given)
-    assert outcomes(run) == [("livelock", "raised")]
+    assert outcomes(run)[-1] == ("livelock", "raised")
+    assert outcomes(run)[:-1] in ([], [("livelock", "corrected")])
     return raised.value.incident
 
 
 def test_the_same_tool_call_and_result(invoke):
     model = scripted(lambda n: calling("ping"))
     incident = stopped(create_agent(model, [ping]), HI, invoke)
-    assert incident.headline == "Livelock: model → tools → model, 25 laps"
+    cause = "model called ping 25 times and got the same error"
+    assert incident.headline == f"Livelock: model → tools → model, 25 laps: {cause}"
     assert "max_repeats" in str(incident)
     assert model.calls == 25
 
 
 @pytest.mark.parametrize("period", [2, 3, 7])
 def test_alternating_calls(period):
-    model = scripted(lambda n: calling("ping", {"host": "abcdefg"[n % period]}))
-    stopped(create_agent(model, [ping]), max_repeats=5)
-    assert model.calls == 5 * period
+    model = scripted(lambda n: calling("echo", {"host": "abcdefg"[n % period]}))
+    stopped(create_agent(model, [echo]), max_repeats=5)
+    assert model.calls == period + 4
 
 
 def test_parallel_calls():
@@ -67,8 +75,8 @@ def test_parallel_calls():
 
 
 def test_a_loop_that_begins_after_progress():
-    model = scripted(lambda n: calling("ping", {"host": f"host{min(n, 40)}"}))
-    stopped(create_agent(model, [ping]), max_repeats=5)
+    model = scripted(lambda n: calling("echo", {"host": f"host{min(n, 40)}"}))
+    stopped(create_agent(model, [echo]), max_repeats=5)
     assert model.calls == 45
 
 
@@ -86,7 +94,7 @@ def test_handoffs_across_subgraphs(invoke):
         for name, to in ("ab", "ba")
     ]
     swarm = create_swarm(agents, default_active_agent="a").compile()
-    assert stopped(swarm, HI, invoke).headline == "Livelock: a → b → a, 25 laps"
+    assert stopped(swarm, HI, invoke).headline.startswith("Livelock: a → b → a, 25 laps: a and b")
     assert models["a"].calls in (25, 26)
 
 
@@ -147,8 +155,8 @@ def test_the_step_with_the_fallback_is_the_victim():
     own = dg.Policy(fallback=lambda: {"text": "final"})
     with dg.run() as run:
         assert dg.guard(app, per={"writer": own}, retries=2).invoke({})["text"] == "final"
-    assert outcomes(run) == [("livelock", "fallback")]
-    assert run.incidents[0].victim == "writer"
+    assert outcomes(run) == [("livelock", "corrected"), ("livelock", "fallback")]
+    assert run.incidents[1].victim == "writer"
 
 
 def test_a_fallback_that_does_not_end_the_loop_is_not_run_again():
@@ -156,7 +164,7 @@ def test_a_fallback_that_does_not_end_the_loop_is_not_run_again():
     app = ring(work=lambda state: {"text": model.invoke("Go.").content}, check=lambda state: {})
     with dg.run() as run, pytest.raises(dg.LivelockError, match="after its fallback"):
         dg.guard(app, fallback=dg.SKIP).invoke({})
-    assert outcomes(run) == [("livelock", "skipped"), ("livelock", "raised")]
+    assert outcomes(run)[1:] == [("livelock", "skipped"), ("livelock", "raised")]
     assert model.calls <= 28
 
 

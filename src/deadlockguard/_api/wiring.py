@@ -19,6 +19,7 @@ from deadlockguard._core.settings import Settings
 from deadlockguard._core.unwinding import Unwinding
 from deadlockguard._core.waiting import WaitReview
 from deadlockguard._history import store, telemetry, writer
+from deadlockguard._loops.sleepers import Sleepers
 from deadlockguard._waits import lock_queue
 from deadlockguard._waits.plain import claims
 from deadlockguard._waits.plain.looks import Lookout
@@ -47,6 +48,7 @@ def connect() -> None:
         deadlines.patrol,  # This enforces deadlines, and notices silence.
         runtime.part(BlockedLoops),  # This names the code that blocks an event loop.
         runtime.part(Lookout),  # This finds deadlocks on plain locks.
+        runtime.part(Sleepers),  # This sees whether the steps of a loop are asleep.
         runtime.part(Unwinding),  # This unwinds the threads of stopped calls.
         sharing.expire_leases,  # This stops the holders of shared locks that have been lost.
         runtime.part(Reports),  # This publishes incidents whose recovery is slow.

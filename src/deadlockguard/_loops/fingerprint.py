@@ -92,9 +92,9 @@ class Fingerprint:
         "_parts",
         "_verbatim",
         "alike",
+        "counts_in_words",
         "exact",
         "unread",
-        "counts_in_words",
     )
 
     def __init__(self, name: str, *, in_full: bool = False) -> None:

@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING, Any
 from deadlockguard._core.runtime import runtime
 from deadlockguard._loops import nesting, outputs, prompts
 from deadlockguard._loops.fingerprint import StepReader, unique
-from deadlockguard._loops.judging import WRAP_UP, Advice, Loop
+from deadlockguard._loops.judging import WRAP_UP as WRAP_UP
+from deadlockguard._loops.judging import Advice as Advice
+from deadlockguard._loops.judging import Loop
 from deadlockguard._loops.laps import Branch, StepRecord, Tally
 from deadlockguard._loops.rule import is_wait
 from deadlockguard._loops.shapes import fields_of
@@ -28,11 +30,6 @@ if TYPE_CHECKING:
     from deadlockguard._core.activity import Activity
     from deadlockguard._model.messages import Message
     from deadlockguard._model.usage import Charge
-
-__all__ = [
-    *("WRAP_UP", "Advice", "prepare", "started", "finished", "nested", "person_answered"),
-    *("model_started", "model_finished", "rejected", "cut_off"),
-]
 
 _MOST_CONVERSATIONS = 64  # One activity's code may hold this many at a time.
 
@@ -182,6 +179,11 @@ def model_finished(
         for branch in _branches_at(host.lap) if call.answers else ():
             if branch.loop is not None:
                 branch.loop.name_at_answer(_speaker_of(activity))
+
+
+def correction(activity: Activity) -> str | None:
+    """The adapters still call this. `model_started` returns the correction."""
+    return None
 
 
 def rejected(activity: Activity, guardrail: str, answer: Any) -> None:

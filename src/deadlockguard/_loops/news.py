@@ -62,6 +62,7 @@ class LapMemory:
     def _judge_rest(self, lap: Lap, is_exchange: bool, *, has_calls: bool) -> Kind:
         repeats = self._seen.repeats
         same_prompts = repeats((lap.prompt_alike, lap.aside))
+        is_alike = repeats((lap.output_alike, lap.prompt_alike, lap.aside, COUNTER))
         is_reworded = self._is_reworded(lap) if lap.answers or not has_calls else False
         self.doubt = ""
         if is_exchange:
@@ -71,10 +72,9 @@ class LapMemory:
             if lap.model_calls and lap.shows_state:
                 return "stale"
             return self._doubt(HIDDEN_STATE if lap.model_calls else NO_MODEL)
-        elif repeats((lap.output_alike, lap.prompt_alike, lap.aside, COUNTER)):
+        elif is_alike and (lap.model_calls or lap.counts_in_words):
             # Counting alone, with no model and no words, is an ordinary `for` loop.
-            if lap.model_calls or lap.counts_in_words:
-                return self._doubt(COUNTER)
+            return self._doubt(COUNTER)
         return self._doubt(REWORDED) if is_reworded and not lap.aside else "progress"
 
     def _doubt(self, doubt: str) -> Kind:

@@ -43,7 +43,8 @@ def read_prompt(messages: list[Any], exchange: Exchange | None) -> Tally:
     tally = Tally()
     read = read_messages([m for m in messages if not (exchange and _is_about_tools(m))], "user")
     tally.prompts = tuple(m.text for m in read if m.text and not m.calls)
-    tally.prompt_alike = hash(frozenset(stamps.read_text(text)[0] for text in tally.prompts))
+    alike = {stamps.read_text(text, keep_ids=True)[0] for text in tally.prompts}
+    tally.prompt_alike = hash(frozenset(alike))
     # A set of lines stays the same when a history, or a text that quotes one, only repeats itself.
     lines: set[Hashable] = {line for text in tally.prompts for line in text.splitlines()}
     if exchange is None:

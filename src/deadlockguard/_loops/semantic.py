@@ -126,7 +126,7 @@ class _Comparer:
             self.finding = None
 
     def _converged(self, said: dict[str, str]) -> str | None:
-        """Return the writer of the lap's longest text, if its last revisions have all been slight."""
+        """Return the writer of the longest text, if its last revisions have all been slight."""
         threshold = self._setting.convergence
         if threshold is None or not said:
             return None

@@ -1,4 +1,4 @@
-"""What changes from lap to lap without being progress: stamps and round counters.
+"""Finds what changes from lap to lap without being progress: stamps and round counters.
 
 A stamp is a generated id or a clock reading. Laps that differ only by stamps are identical. Laps
 that differ only by a round counter are suspect. Whatever is in doubt is data, because mistaking
@@ -18,7 +18,7 @@ Role = Literal["data", "stamp", "id", "time", "counter"]
 _TRACING = "request|req|trace|span|run|call|correlation|completion|response"
 _CLOCK = "timestamp|ts|time|now|created|updated|elapsed|duration|latency"
 _COUNTING = "round|attempt|try|retry|iteration|iter|turn|lap|loop|cycle"
-_COUNTED = "count|counter|tries|retries|call|step|revision"  # in the name of a field
+_COUNTED = "count|counter|tries|retries|call|step|revision"  # These count in a field's name.
 _UUID = r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
 _MOMENT = r"(?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _IS = r"""["']?\s?[:=#]?\s?["']?"""
@@ -34,10 +34,10 @@ _STAMP = re.compile(
 _COUNTER = re.compile(
     rf"\b(?:{_COUNTING}|tries|retries|count)s?(?: number| no\.)?{_IS}\d+"
     rf"|\b\d+(?:st|nd|rd|th) (?:{_COUNTING}|time)\b"
-    r"|^\W?step \d+",  # as a heading. Elsewhere it tends to name the work that was done
+    r"|^\W?step \d+",  # Only as a heading is this a counter, and not the work that was done.
     re.IGNORECASE,
 )
-# Much faster than the two above, and matches wherever either of them does.
+# This is much faster than the two above, and matches wherever either of them does.
 _may_match = re.compile(
     rf":\d\d:|\d{{10}}|id|ref|tries|count|time|step|{_TRACING}|{_COUNTING}"
 ).search
@@ -55,7 +55,7 @@ _has_digit = re.compile(r"[0-9]").search
 
 _SHORT = 256
 _REMEMBERED = 8192
-# Keyed by hash, so that no text is kept and an unchanged one costs nothing, whatever its size.
+# These caches are keyed by hash, so no text is kept, and an unchanged one costs nothing to read.
 _texts: dict[int, tuple[int, int]] = {}
 _outlines: set[int] = set()
 
@@ -97,15 +97,15 @@ def without_counters(text: str) -> str:
     return _COUNTER.sub("", text) if _has_digit(text) else text
 
 
-def read_text(text: str) -> tuple[int, int]:
-    """Hash `text` with its stamps aside: the words, and the round counters (0 for none)."""
-    key = hash(text)
+def read_text(text: str, *, keep_ids: bool = False) -> tuple[int, int]:
+    """Hash the words of a text without its stamps, and its round counters, which are 0 if none."""
+    key = hash(text) + keep_ids
     known = _texts.get(key)
     if known is None:
         if len(_texts) >= _REMEMBERED:
             _texts.clear()
             _outlines.clear()
-        known = _texts[key] = _split(text) if _may_be_stamped(text) else (key, 0)
+        known = _texts[key] = _split(text, keep_ids) if _may_be_stamped(text) else (hash(text), 0)
     return known
 
 
@@ -119,10 +119,10 @@ def _may_be_stamped(text: str) -> bool:
     return seen
 
 
-def _split(text: str) -> tuple[int, int]:
+def _split(text: str, keep_ids: bool) -> tuple[int, int]:
     if _is_moment(text) and not _reads_now(text):
-        return hash(text), 0  # nothing but a time, and not the present one: a cursor or a slot
-    text = without_stamps(text)
+        return hash(text), 0  # A time other than the present one is a cursor or a slot.
+    text = without_times(text) if keep_ids else without_stamps(text)
     words = without_counters(text)
     return hash(words), 0 if len(words) == len(text) else hash(text)
 
