@@ -240,7 +240,12 @@ def test_no_limit(settings):
 
 def test_a_loop_that_leaves_on_its_last_lap():
     model = scripted()
-    assert finish(ring(lambda s: model.calls == 5, a=lambda s: model.invoke("Go.") and {}), correct=False) == REPORTED
+    assert (
+        finish(
+            ring(lambda s: model.calls == 5, a=lambda s: model.invoke("Go.") and {}), correct=False
+        )
+        == REPORTED
+    )
 
 
 def test_a_run_of_exactly_max_steps():

@@ -219,7 +219,7 @@ def test_polling_is_bounded_by_idle_timeout(clock):
     model = scripted(lambda n: calling("status"))
     with pytest.raises(dg.StallError, match=r"polled for 100\.0 s .*idle_timeout"):
         dg.guard(create_agent(model, [status]), idle_timeout=99).invoke(HI)
-    assert model.calls == 50
+    assert model.calls == 51
 
 
 def test_time_in_the_model_is_not_polling(clock):

@@ -46,6 +46,18 @@ def test_recursion_that_makes_progress_is_reported_once_and_goes_on():
     assert [incident.action for incident in run.incidents] == ["reported"]
 
 
+def test_recursion_with_the_same_argument_may_be_draining_a_queue():
+    queue = [0] * 120
+
+    @dg.agent_endpoint
+    def drain(name):
+        return [queue.pop(), *drain(name)] if queue else []
+
+    with dg.run() as run:
+        assert len(drain("jobs")) == 120
+    assert [incident.action for incident in run.incidents] == ["reported"]
+
+
 def test_a_method_may_be_making_progress_in_its_object():
     class Reader:
         left = 20

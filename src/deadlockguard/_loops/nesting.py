@@ -2,12 +2,13 @@
 
 The same input alone proves nothing, because a function may work through a queue that its argument
 only names. So a call is stopped only if each level also asks a model what it has been asked
-before, or if the author gave the call a `max_repeats` of its own.
+before, if the author gave the call a `max_repeats` of its own, or if Python is about to end it.
 """
 
 from __future__ import annotations
 
 import itertools
+import sys
 from typing import TYPE_CHECKING, Any
 
 from deadlockguard._core import reporting
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _REACH = 200  # This many callers are searched for an earlier call of the same name.
 _LONGEST_CYCLE = 16
+_ROOM = 60  # Reporting an incident and calling a fallback may take this many frames.
 _RUNAWAY = 30  # A name that is nested in itself this many times is reported.
 # CrewAI gives up on nested crews, silently, at about 20. Plain functions recur far deeper.
 _RUNAWAY_BY_KIND = {"task": 15, "function": 100}
@@ -73,13 +75,15 @@ def _judge(activity: Activity, step: StepRecord, cycle: list[Activity], calls_mo
         return
     kind, top = activity.work.kind, totals_of(activity.run).top
     chain = [activity.name, *(a.name for a in cycle if a.name != activity.name), activity.name]
-    if step.repeats >= limit and (calls_model or (kind == "function" and own)):
+    is_function = kind == "function"
+    if step.repeats >= limit and (calls_model or (is_function and (own or _overflows(step)))):
         detail = f"nested in itself {step.repeats} times with the same input"
         fix = "give the call a base case. If it is meant to recur, raise max_repeats."
         incident = Incident("livelock", chain, detail=detail, fix=fix)
         if not activity.observes:
             judging.stop(activity, incident, past_fallback=False)
-        if step.repeats == limit:
+        if not top.has_observed_nesting:
+            top.has_observed_nesting = True
             reporting.observe(incident, activity)
         return
     will_be_stopped = kind != "task" and calls_model and step.repeats > 1
@@ -89,6 +93,18 @@ def _judge(activity: Activity, step: StepRecord, cycle: list[Activity], calls_mo
         detail = f"nested in itself {step.level} times"
         fix = "check that the nesting ends. To cap it, set max_steps."
         reporting.report(Incident("livelock", chain, detail=detail, fix=fix), activity)
+
+
+def _overflows(step: StepRecord) -> bool:
+    """Tell whether the stack is nearly full, or would be if no level ran on a thread of its own."""
+
+    def descend(frames: int) -> bool:
+        return frames > 0 and descend(frames - 1)
+
+    try:
+        return step.repeats >= sys.getrecursionlimit() or descend(_ROOM)
+    except RecursionError:
+        return True
 
 
 def _input_key(step: StepRecord) -> int:

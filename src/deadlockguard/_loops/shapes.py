@@ -55,14 +55,5 @@ def is_command(value: object) -> bool:
     return shape_of(kind) == "command"
 
 
-def text_of(message: Mapping[str, Any]) -> str:
-    """The words of a message, without its tool calls, pictures and reasoning."""
-    content = message.get("content")
-    if not isinstance(content, list):
-        return "" if content is None else str(content)
-    blocks = (block.get("text") if isinstance(block, dict) else block for block in content)
-    return "\n".join(block for block in blocks if isinstance(block, str))
-
-
 def _is_one_of(value: object, names: tuple[str, ...]) -> bool:
     return isinstance(value, str) and value in names

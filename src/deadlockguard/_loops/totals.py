@@ -20,7 +20,7 @@ class Totals:
     """The counts of one run. Those that span nested runs are kept in the outermost, `top`."""
 
     model_calls = new_prompts = 0
-    has_reported_nesting = False
+    has_reported_nesting = has_observed_nesting = False
     _prompts: RecentSet | None = None
     #: Every step past `max_steps` gets this same incident.
     _overrun: Incident | None = None
