@@ -20,6 +20,8 @@ from deadlockguard._core.unwinding import Unwinding
 from deadlockguard._core.waiting import WaitReview
 from deadlockguard._history import store, telemetry, writer
 from deadlockguard._loops.sleepers import Sleepers
+from deadlockguard._providers import http
+from deadlockguard._providers.alarms import Alarms
 from deadlockguard._waits import lock_queue
 from deadlockguard._waits.plain import claims
 from deadlockguard._waits.plain.looks import Lookout
@@ -45,6 +47,7 @@ def connect() -> None:
         sharing.join,  # This makes the process known to other workers, if a Redis is named.
         runtime.part(Control),  # This lets `top` and `stop` reach the process, if that is wanted.
         runtime.part(WaitReview),  # This ends the waits that have expired or are in vain.
+        runtime.part(Alarms),  # This enforces model_timeout.
         deadlines.patrol,  # This enforces deadlines, and notices silence.
         runtime.part(BlockedLoops),  # This names the code that blocks an event loop.
         runtime.part(Lookout),  # This finds deadlocks on plain locks.
@@ -73,6 +76,7 @@ def _run_opens() -> None:
     server_errors.show_headlines()
     writer.current().run_opens()
     runtime.part(telemetry.Metrics).connect()
+    http.watch()
     if "crewai" in sys.modules:
         # The run must see the crews that its code kicks off.
         _crewai_listener()()

@@ -80,7 +80,7 @@ class Ledger:
     def __init__(self) -> None:
         self.calls = self.tokens = 0
         self._unpriced: deque[Charge] = deque()
-        self._priced = Usage()
+        self._priced, self._known_cost = Usage(), 0.0
         self._pricing = threading.RLock()
 
     def add(self, charge: Charge) -> None:
@@ -95,5 +95,12 @@ class Ledger:
     def usage(self) -> Usage:
         with self._pricing:
             while self._unpriced:
-                self._priced += self._unpriced.popleft().usage(calls=0)
+                usage = self._unpriced.popleft().usage(calls=0)
+                self._priced += usage
+                self._known_cost += usage.cost or 0.0
             return replace(self._priced, calls=self.calls)
+
+    def known_cost(self) -> float:
+        """Return the cost of the calls that have a price."""
+        self.usage()
+        return self._known_cost

@@ -1,1 +1,1 @@
-"""Calls to models: seeing them, limiting them and counting what they cost."""
+"""Model calls: seeing them, limiting their silence, and counting what they spend."""

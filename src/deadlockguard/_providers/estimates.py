@@ -1,0 +1,32 @@
+"""Estimates tokens where a provider reports none, at four characters to a token."""
+
+from __future__ import annotations
+
+from deadlockguard._model.messages import Message, as_text, read_messages
+from deadlockguard._providers.prompts import Prompt
+
+_CHARACTERS_PER_TOKEN = 4
+_TOKENS_PER_MESSAGE = 4
+_BESIDE_THE_HISTORY = ("system", "instructions", "systemInstruction", "tools", "toolConfig")
+
+
+def input_tokens(prompt: Prompt) -> int:
+    # The messages are read, because a picture's bytes would otherwise count as text.
+    messages = read_messages(prompt.messages, "user")
+    body = prompt.body or {}
+    beside = sum(len(as_text(body[key])) for key in _BESIDE_THE_HISTORY if key in body)
+    return _tokens(sum(map(_characters, messages)) + beside) + _TOKENS_PER_MESSAGE * len(messages)
+
+
+def output_tokens(message: Message, streamed: int) -> int:
+    """`streamed` counts the characters that arrived, which include reasoning."""
+    return _tokens(max(_characters(message), streamed))
+
+
+def _characters(message: Message) -> int:
+    calls = sum(len(call.name) + len(call.arguments) for call in message.calls)
+    return len(message.text) + calls + sum(len(result.text) for result in message.results)
+
+
+def _tokens(characters: int) -> int:
+    return -(-characters // _CHARACTERS_PER_TOKEN)

@@ -1,0 +1,357 @@
+"""One HTTP request in progress: what it waits for, and what its bytes mean.
+
+Nothing here does any I/O but to wake a blocked reader. `sending.py` drives these objects, in one way
+for sync clients and in another for async ones.
+
+Guarantees:
+- A report holds the host, the model and statuses. It never holds a path, query, header or body.
+- Silence is counted only while the client waits for the server, so a slow reader is never blamed.
+- A reader is woken only under the mutex and while it is waiting. Its connection cannot be back in
+  the pool at that moment, so no other request is touched.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from deadlockguard._core import clock, reporting
+from deadlockguard._core.activity import Activity, check_fence
+from deadlockguard._core.runtime import mutex
+from deadlockguard._model.incident import Incident, Step
+from deadlockguard._providers.alarms import alarms
+from deadlockguard._providers.calls import ModelCall
+from deadlockguard._providers.events import Lines
+from deadlockguard._providers.history import history_of
+from deadlockguard._providers.replies import Completion, StreamedReply, WholeReply, reader_for
+from deadlockguard.errors import Abandoned
+
+_RETRIED_STATUSES = (408, 409, 429)
+# The providers' SDKs wait for at most 8 s between attempts, unless the server asks for longer.
+_LONGEST_BACK_OFF, _LONGEST_RETRY_AFTER = 10.0, 120.0
+_MOST_FAILURES_KEPT = 256
+_COUNTS = {1: "one", 2: "two", 3: "three"}
+_TIMED_OUT, _NO_CONNECTION = "timed out", "could not connect or was cut off"
+
+
+class Exchange:
+    """A request to any server. It is named in reports, and its data is progress."""
+
+    def __init__(self, activity: Activity, request: Any, earlier: Exchange | None) -> None:
+        self.activity, self._request = activity, request
+        #: These say how the earlier attempts ended. Only the last few are kept.
+        self._failures: list[str] = earlier._failures[-99:] if earlier else []
+        self._attempt: int = earlier._attempt + 1 if earlier else 1
+        self._has_response = self._has_content = self._has_filler = self._is_over = False
+        self._awaits_retry = False
+        self._events: Lines | None = None
+        self._decode: Callable[[bytes], bytes] | None = None
+        activity.begin_request(self)
+
+    # What a report says
+
+    def describe(self) -> str:
+        peer = self._peer()
+        if self._awaits_retry:
+            doing = f"waiting to try {peer} again after attempt {self._attempt}"
+        else:
+            what = "the first content" if self._has_response else "the first byte"
+            doing = f"waiting for {'more content' if self._has_content else what} from {peer}"
+            doing += ", which sends only keep-alives or empty deltas" if self._has_filler else ""
+            doing += f", attempt {self._attempt}" if self._attempt > 1 else ""
+        if not self._failures:
+            return doing
+        last = self._failures[-1]
+        others = [i for i, failure in enumerate(reversed(self._failures)) if failure != last]
+        count = others[0] if others else len(self._failures)
+        return f"{doing}; the last {_COUNTS.get(count, count)} {last}"
+
+    def fix(self) -> str:
+        if self._failures and self._failures[-1] == "got HTTP 429":
+            return "the server is rate limiting. Lower the concurrency."
+        return "check that server, and set `tool_timeout` or `timeout` so that the run goes on."
+
+    def close(self) -> None:
+        """The core unwinds the thread or task. Other work may share this stream, as MCP's does."""
+
+    def _peer(self) -> str:
+        url = self._request.url
+        protocol = "the MCP server at " if "mcp-protocol-version" in self._request.headers else ""
+        return f"{protocol}{url.host}{f':{url.port}' if url.port else ''}"
+
+    # What the driver calls
+
+    def opened(self, response: Any, decode: Callable[[bytes], bytes] | None) -> None:
+        self._has_response, self._decode = True, decode
+        status = response.status_code
+        if status in _RETRIED_STATUSES or status >= 500:
+            self._await_retry(f"got HTTP {status}", _retry_after(response))
+        elif "text/event-stream" in response.headers.get("content-type", ""):
+            self._events = Lines()
+
+    def received(self, chunk: bytes) -> None:
+        check_fence()
+        if self._is_over:
+            return
+        try:
+            data = self._decode(chunk) if self._decode else chunk
+        except Exception:  # The client will raise its own error for this.
+            return
+        events = self._events
+        if events is None:
+            is_content = bool(data.strip())
+        else:
+            is_content = not all(map(_is_ping, events.feed(data))) or events.is_within_data
+        self._has_filler = not is_content
+        if is_content:
+            self._has_content = True
+            self.activity.timer.touch(clock.now())
+
+    def completed(self) -> None:
+        """The whole body has come."""
+        self.ended()
+
+    def failed(self, error: BaseException | None) -> None:
+        """The response is closed or will never come. After `completed` this does nothing."""
+        if isinstance(error, Exception) and not self._has_content:
+            is_timeout = "Timeout" in type(error).__name__
+            self._await_retry(_TIMED_OUT if is_timeout else _NO_CONNECTION)
+        self.ended()
+
+    def ended(self) -> None:
+        if not self._is_over:
+            self._is_over = True
+            self.activity.end_request(self)
+
+    def _await_retry(self, failure: str, retry_after: float = 0.0) -> None:
+        """Stay in reports for as long as a client may sleep before its next attempt."""
+        if self._is_over:
+            return
+        self._is_over = self._awaits_retry = True
+        self._failures.append(failure)
+        key, failed = _key(self._request), history_of(self.activity).failed
+        with mutex:
+            if key in failed:
+                failed[key]._forget()
+            failed[key] = self
+            if len(failed) > _MOST_FAILURES_KEPT:
+                next(iter(failed.values()))._forget()
+            alarms().set(self, clock.now() + retry_after + _LONGEST_BACK_OFF, self._forget)
+
+    def _forget(self) -> None:
+        history_of(self.activity).failed.pop(_key(self._request), None)
+        self.activity.end_request(self)
+        alarms().cancel(self)
+
+
+def earlier_attempt(activity: Activity, request: Any) -> Exchange | None:
+    """Return the failed request that this one repeats, if there is one."""
+    if not (failed := history_of(activity).failed):
+        return None
+    with mutex:
+        earlier = failed.get(_key(request))
+        if earlier is not None:
+            earlier._forget()
+    return earlier
+
+
+def _key(request: Any) -> object:
+    try:
+        return request.method, request.url, hash(request.content)
+    except RuntimeError:  # The body is a stream.
+        return request.method, request.url
+
+
+def _retry_after(response: Any) -> float:
+    seconds = response.headers.get("retry-after", "")
+    return min(float(seconds), _LONGEST_RETRY_AFTER) if seconds.isdecimal() else 0.0
+
+
+def _is_ping(event: object) -> bool:
+    return isinstance(event, dict) and "ping" in (event.get("method"), event.get("type"))
+
+
+class ModelExchange(Exchange):
+    """One attempt at a model call. It can time out, and it is closed on a stop."""
+
+    def __init__(
+        self,
+        call: ModelCall,
+        activity: Activity,
+        request: Any,
+        earlier: Exchange | None,
+        *,
+        is_passed_on: bool,
+    ) -> None:
+        super().__init__(activity, request, earlier)
+        self.call = call
+        call.is_sending = True
+        self._limit = call.silence_limit()
+        #: This is the limit that the driver must enforce.
+        self.limit = None if activity.observes else self._limit
+        #: Whether the caller reads the response as a stream.
+        self.is_passed_on = is_passed_on
+        #: The driver sets this, and it closes the response from any thread without blocking.
+        self.release: Callable[[], object] | None = None
+        self._reader: WholeReply | StreamedReply | None = None
+        self._is_answer = self._is_stopped = False
+        self._characters = 0
+        self._silence = self._longest_silence = 0.0
+        self._waiting_since: float | None = None
+        self._wake: Callable[[], object] | None = None
+        self._timeout: Incident | None = None
+
+    @property
+    def must_read_ahead(self) -> bool:
+        return self.limit is not None and not (self._has_content or self._is_over)
+
+    @property
+    def is_whole_answer(self) -> bool:
+        return self._is_answer and not self.is_passed_on
+
+    def describe(self) -> str:
+        streamed = "; part of the reply was already streamed, which a retry repeats"
+        return super().describe() + (streamed if self.call.has_streamed else "")
+
+    def _peer(self) -> str:
+        return f"{super()._peer()} ({self.call.prompt.model})"
+
+    def fix(self) -> str:
+        last = self._failures[-1] if self._failures else ""
+        if last == "got HTTP 429":
+            return "the provider is rate limiting. Lower the concurrency, or add a backup model."
+        if last.startswith("got HTTP"):
+            return "the provider is failing. Add a backup model, or a `fallback`."
+        if last == _NO_CONNECTION:
+            return "the provider cannot be reached. Check its address, the network and any proxy."
+        if self._limit is None:
+            return "set `model_timeout`, so that a silent request fails and is sent again."
+        if self._has_content or self.is_passed_on:
+            return "the provider has gone silent. Set `retries`, or add a backup model."
+        return (
+            "add a backup model. If the model only needs longer, stream its reply or raise "
+            "`model_timeout`."
+        )
+
+    def close(self) -> None:
+        with mutex:
+            self._is_stopped = True
+            if self._waiting_since is not None:
+                self._wake_reader()
+            elif self.release is not None and not self._is_over:
+                self.release()
+
+    # Each wait for the server stands between these two calls
+
+    def begin_wait(self, wake: Callable[[], object] | None) -> None:
+        with mutex:
+            if self._is_stopped:
+                raise Abandoned
+            now = self._waiting_since = clock.now()
+            self._wake = wake
+            if self._limit is not None and self._timeout is None and not self._is_over:
+                alarms().set(self, now + self._limit - self._silence, self.time_out)
+
+    def end_wait(self) -> None:
+        with mutex:
+            if self._waiting_since is not None:
+                self._silence += clock.now() - self._waiting_since
+            self._waiting_since = self._wake = None
+            if self._limit is not None and not self._is_over:  # Otherwise it is the back-off's.
+                alarms().cancel(self)
+
+    def check(self) -> Incident | None:
+        """Return the incident for which the request must fail, if it has timed out."""
+        if self._is_stopped:
+            raise Abandoned
+        return None if self.limit is None else self._timeout
+
+    def time_out(self) -> None:
+        with mutex:
+            if self._timeout is not None or self._limit is None or self.activity.fenced:
+                return
+            incident = self._timeout = self.call.timeout(self._limit, self.describe(), self.fix())
+            if self.limit is None:
+                reporting.observe(incident, self.activity)
+                return
+            incident.steps.append(Step("stopped"))
+            reporting.record(incident, self.activity)
+            history_of(self.activity).timeouts.append(incident)
+            self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        if self._wake is not None:
+            with suppress(OSError, RuntimeError):  # The socket or the event loop has closed.
+                self._wake()
+
+    # The response
+
+    def opened(self, response: Any, decode: Callable[[bytes], bytes] | None) -> None:
+        super().opened(response, decode)
+        self._is_answer = response.is_success
+        if self._is_answer:
+            self._reader = reader_for(response.headers.get("content-type", ""))
+        else:
+            self.ended()
+
+    def received(self, chunk: bytes) -> None:
+        check_fence()
+        if self._is_over:
+            return
+        text = self._read(chunk)
+        if text is None:
+            self._has_filler = self._has_filler or self._silence > 0.01
+        else:
+            self._has_content, self._has_filler = True, False
+            self._characters += len(text)
+            self.call.has_streamed |= self.is_passed_on
+            if self.call.is_progress(text):
+                self._longest_silence = max(self._longest_silence, self._silence)
+                self._silence = 0.0
+        if self._reader is not None and self._reader.is_over:
+            self.completed()
+        elif self._limit is not None and self._silence >= self._limit:
+            self.time_out()
+
+    def _read(self, chunk: bytes) -> str | None:
+        if self._reader is not None:
+            try:
+                return self._reader.feed(self._decode(chunk) if self._decode else chunk)
+            except Exception:  # A reply that we cannot read must not fail the call.
+                self._reader = None
+        return "" if chunk.strip() else None
+
+    def _reply(self) -> Completion:
+        with suppress(Exception):  # As in `_read`.
+            if self._reader is not None:
+                return self._reader.completion()
+        return Completion.unreadable()
+
+    def completed(self) -> None:
+        """The whole reply has come. A stream's call ends here, since it cannot be sent again."""
+        if self._is_over:
+            return
+        self._is_over, call = True, self.call
+        self.activity.end_request(self)
+        call.answered(self._reply(), self._characters)
+        call.is_sending = False
+        call.learn(max(self._longest_silence, self._silence))
+        if self.is_passed_on and not call.is_announced:
+            call.finish()
+
+    def ended(self) -> None:
+        if not self._is_over and self._has_content:
+            reply = self._reply()
+            if reply.finish:  # The client has read all that it needs.
+                return self.completed()
+            self.call.charge(reply, self._characters)
+        if not self._is_over:
+            self.call.is_sending = False
+            if not self.call.is_announced:
+                self.call.fail()
+        return super().ended()
+
+    def _await_retry(self, failure: str, retry_after: float = 0.0) -> None:
+        self.call.is_sending = False
+        super()._await_retry(failure, retry_after)

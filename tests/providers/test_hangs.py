@@ -1,0 +1,343 @@
+"""A hung request is named, timed out and stopped. The clock is fake wherever it can be."""
+
+import asyncio
+import itertools
+import logging
+import threading
+
+import pytest
+
+import deadlockguard as dg
+from deadlockguard._core.activity import current
+from deadlockguard._core.runtime import runtime
+from deadlockguard._providers.calls import ModelCall
+from deadlockguard.demo.provider import HANG, RATE_LIMITED, Reply
+from tests.providers.clients import (
+    ASK,
+    chat,
+    every_api,
+    guarded,
+    openai_client,
+    outcomes,
+    sync_and_async,
+    whole_and_streamed,
+)
+from tests.support import spawn, until
+
+openai = pytest.importorskip("openai")
+httpx = pytest.importorskip("httpx")
+
+TEXT = "one two three four five six"
+
+
+def waits_for(words):
+    """Whether some request in progress is described with these words."""
+    requests = [request for a in list(runtime.live) for request in list(a.requests or ())]
+    return any(words in request.describe() and _is_waiting(request) for request in requests)
+
+
+def _is_waiting(request):
+    return getattr(request, "_waiting_since", 0) is not None or request._is_over
+
+
+def pass_time_when(clock, words, seconds=61):
+    until(lambda: waits_for(words))
+    clock.advance(seconds)
+
+
+@every_api
+@sync_and_async
+@whole_and_streamed
+def test_a_request_that_sends_only_keep_alives_is_retried_by_its_sdk(
+    provider, clock, api, is_async, stream
+):
+    provider.script = [Reply(TEXT, stall_after=0, filler="keepalive"), "Four."]
+    with dg.run() as run:
+        call = spawn(guarded(api(provider, is_async, stream), model_timeout=60))
+        until(lambda: waits_for("the first content"))
+        clock.run_until(lambda: run.incidents, step=61)
+        assert call.result() == "Four."
+    assert outcomes(run) == [("timeout", "retried")]
+    assert (run.usage.calls, len(provider.requests)) == (1, 2)
+    until(lambda: provider.open_requests == 0)
+
+
+@every_api
+@sync_and_async
+def test_a_request_that_gets_nothing_ends_in_a_stall_error(provider, api, is_async):
+    provider.script = HANG
+    ask = guarded(api(provider, is_async, max_retries=0), model_timeout=0.2)
+    with dg.run() as run, pytest.raises(dg.StallError) as caught:
+        ask()
+    assert outcomes(run) == [("timeout", "raised")]
+    report = str(caught.value)
+    assert "agent, past its model_timeout of 0.2 s" in report
+    assert f"waiting for the first byte from {provider.root[7:]} (m)" in report
+    assert "clients.py" in report
+    assert not any(word in report for word in ("secret-key", "2+2", "/v1"))
+    until(lambda: provider.open_requests == 0)
+
+
+@sync_and_async
+def test_the_fallback_answers_when_the_sdk_gives_up(provider, is_async):
+    provider.script = HANG
+    ask = chat(provider, is_async, max_retries=0)
+    with dg.run() as run:
+        assert guarded(ask, model_timeout=0.1, fallback=lambda: "cached")() == "cached"
+    assert outcomes(run) == [("timeout", "fallback")]
+
+
+def test_the_users_code_gets_the_sdks_own_error(provider):
+    def ask():
+        try:
+            return chat(provider, max_retries=0)()
+        except openai.APITimeoutError as error:
+            raise KeyError("mine") from error
+
+    provider.script = HANG
+    with pytest.raises(KeyError):
+        guarded(ask, model_timeout=0.1, fallback=lambda: "cached")()
+
+
+@sync_and_async
+def test_a_shorter_timeout_of_the_client_is_its_own_business(provider, is_async):
+    provider.script = HANG
+    ask = chat(provider, is_async, max_retries=0, timeout=0.1)
+    with dg.run() as run, pytest.raises(openai.APITimeoutError):
+        guarded(ask, model_timeout=60)()
+    assert run.incidents == []
+
+
+@every_api
+@sync_and_async
+@pytest.mark.parametrize("filler", [None, "keepalive", "empty"])
+def test_a_stream_that_stalls_is_retried_aloud(provider, clock, api, is_async, filler):
+    provider.script = [Reply(TEXT, stall_after=3, filler=filler), TEXT]
+    with dg.run() as run:
+        call = spawn(guarded(api(provider, is_async, stream=True), model_timeout=60, retries=1))
+        until(lambda: waits_for("more content"))
+        clock.run_until(lambda: run.incidents, step=61)
+        clock.run_until(lambda: len(provider.requests) == 2, step=0.1)
+        assert call.result() == TEXT
+    assert outcomes(run) == [("timeout", "retried")]
+    assert "already streamed" in str(run.incidents[0])
+
+
+@every_api
+@sync_and_async
+def test_a_slow_but_live_stream_is_never_stopped(provider, clock, api, is_async):
+    def next_word():
+        until(lambda: activities[0].timer.progress == clock.time and waits_for("more content"))
+        clock.advance(40)
+
+    activities, ask = [], api(provider, is_async, stream=True)
+
+    def sync():
+        activities.append(current())
+        return ask()
+
+    async def coroutine():
+        return await sync()
+
+    provider.script = Reply(TEXT, pace=next_word)
+    with dg.run() as run:
+        call = guarded(coroutine if is_async else sync, model_timeout=60, idle_timeout=60)
+        assert call() == TEXT
+    assert run.incidents == []
+
+
+def test_a_slow_reader_is_not_silence(provider, clock):
+    def read():
+        create = openai_client(provider).chat.completions.create
+        for _ in create(model="m", messages=ASK, stream=True):
+            clock.advance(100)
+
+    provider.script = TEXT
+    with dg.run() as run:
+        guarded(read, model_timeout=60)()
+    assert run.incidents == []
+
+
+@sync_and_async
+@pytest.mark.parametrize("filler", ["keepalive", "empty"])
+def test_filler_is_no_progress_and_a_stop_closes_the_stream(provider, clock, is_async, filler):
+    provider.script = Reply(TEXT, stall_after=1, filler=filler)
+    call = spawn(guarded(chat(provider, is_async, stream=True), idle_timeout=60))
+    until(lambda: waits_for("keep-alives or empty deltas") and waits_for("more content"))
+    clock.run_until(call.done, step=10)
+    with pytest.raises(dg.StallError, match="only keep-alives or empty deltas"):
+        call.result()
+    clock.run_until(lambda: provider.open_connections == 0)
+
+
+@sync_and_async
+def test_a_stop_closes_a_stream_that_nobody_is_reading(provider, clock, never, is_async):
+    create = openai_client(provider, is_async).chat.completions.create
+    kept, lock = [], threading.Lock()
+
+    def sync():
+        kept.append(create(model="m", messages=ASK, stream=True))
+        lock.acquire(timeout=30)  # This wait cannot be unwound.
+
+    async def coroutine():
+        kept.append(await create(model="m", messages=ASK, stream=True))
+        await asyncio.Event().wait()
+
+    async def in_a_lasting_loop():
+        await dg.agent_endpoint(timeout=60, fallback=dg.SKIP)(coroutine)()
+        await asyncio.to_thread(never.wait)
+
+    provider.script = Reply(TEXT, stall_after=1)
+    with lock:
+        spawn(lambda: asyncio.run(in_a_lasting_loop()) if is_async else guarded(sync, timeout=60)())
+        until(lambda: kept)
+        clock.advance(61)
+        clock.run_until(lambda: provider.open_connections == 0)
+
+
+@sync_and_async
+def test_rate_limits_are_named_and_a_stopped_call_sends_no_more(provider, clock, is_async):
+    ended = threading.Event()
+    provider.script = [RATE_LIMITED, RATE_LIMITED, HANG, RATE_LIMITED]
+    ask = chat(provider, is_async, max_retries=50)
+
+    def sync():
+        try:
+            ask()
+        finally:
+            ended.set()
+
+    call = spawn(guarded(ask if is_async else sync, timeout=60))
+    until(lambda: len(provider.requests) == 3)
+    clock.advance(61)
+    with pytest.raises(dg.StallError) as caught:
+        call.result()
+    host = provider.root[7:]
+    expected = f"waiting for the first byte from {host} (m), attempt 3; the last two got HTTP 429"
+    assert expected in str(caught.value)
+    assert "rate limiting" in caught.value.incident.fix
+    clock.run_until(lambda: provider.open_requests == 0 and (is_async or ended.is_set()))
+    assert len(provider.requests) == 3
+
+
+def test_a_back_off_is_named_until_it_must_be_over(provider, clock, never):
+    def ask():
+        with pytest.raises(openai.RateLimitError):
+            chat(provider, max_retries=1)()
+        never.wait()
+
+    provider.script = RATE_LIMITED
+    spawn(guarded(ask))
+    pass_time_when(clock, "again after attempt 2; the last two got HTTP 429", 12)
+    assert not waits_for("429")
+
+
+def test_a_stopped_call_that_carries_on_is_refused_any_request(provider, clock):
+    lock, refused = threading.Lock(), []
+
+    def tool():
+        with lock:
+            try:
+                httpx.post(f"{provider.root}/charge")
+            except BaseException as error:
+                refused.append(type(error).__name__)
+
+    with lock:
+        call = spawn(guarded(tool, timeout=60))
+        until(dg.snapshot)
+        clock.run_until(call.done, step=61)
+    assert until(lambda: refused) == ["Abandoned"]
+    assert provider.requests == []
+
+
+def test_another_server_is_named_by_its_host_alone(provider, clock):
+    provider.script = HANG
+    url = f"{provider.root}/private/path?token=hidden"
+    call = spawn(guarded(lambda: httpx.get(url, timeout=None), timeout=60, model_timeout=1))
+    until(lambda: provider.requests)
+    clock.advance(61)
+    report = str(call.exception())
+    assert f"waiting for the first byte from {provider.root[7:]}" in report
+    assert not any(word in report for word in ("model_timeout", "private", "hidden"))
+
+
+@pytest.mark.parametrize(
+    ("event", "is_progress"),
+    [
+        (b'event: values\ndata: {"n": 1}\n\n', True),
+        (b": heartbeat\n\n", False),
+        (b"event: ping\ndata: {}\n\n", False),
+        (b'data: {"jsonrpc": "2.0", "id": 1, "method": "ping"}\n\n', False),
+    ],
+)
+def test_the_data_of_any_event_stream_is_progress(provider, clock, event, is_progress):
+    def read():
+        with httpx.stream("GET", f"{provider.root}/events") as response:
+            for _ in itertools.islice(response.iter_bytes(), 3):
+                clock.advance(40)
+                turns.release()
+        return "done"
+
+    def events():
+        while turns.acquire(timeout=20):
+            yield event
+
+    turns = threading.Semaphore(1)
+    provider.script = Reply(chunks=events())
+    outcome = guarded(read, idle_timeout=60, fallback=lambda: "stopped")()
+    assert outcome == ("done" if is_progress else "stopped")
+
+
+def test_a_notice_names_the_provider(provider, clock, caplog):
+    provider.script = HANG
+    spawn(guarded(chat(provider, max_retries=0, model="slow-model")))
+    until(lambda: provider.requests)
+    with caplog.at_level(logging.WARNING, "deadlockguard"):
+        clock.run_until(lambda: f"{provider.root[7:]} (slow-model)" in caplog.text, step=31)
+
+
+def test_a_model_without_http_is_stopped_at_its_model_timeout(clock, never):
+    def ask():
+        with ModelCall.announce("local", ASK) as call:
+            for _ in range(3):
+                clock.advance(40)
+                call.content("word ")
+            call.content("")
+            clock.advance(61)
+            never.wait()
+
+    with pytest.raises(dg.StallError, match="more content from the model local"):
+        guarded(ask, model_timeout=60, timeout=1000)()
+
+
+@sync_and_async
+def test_observe_mode_records_a_timeout_and_lets_the_request_be(provider, clock, is_async):
+    answer = threading.Event()
+    provider.script = lambda request: answer.wait() and "Four."
+    with dg.run() as run:
+        call = spawn(guarded(chat(provider, is_async), model_timeout=60, mode="observe"))
+        pass_time_when(clock, "the first byte")
+        answer.set()
+        assert call.result() == "Four."
+    assert (outcomes(run), len(provider.requests)) == ([("timeout", "observed")], 1)
+
+
+def test_auto_learns_from_the_silences_of_healthy_calls(provider, clock):
+    ask = guarded(chat(provider, stream=True, max_retries=0, model="auto"), model_timeout="auto")
+    for _ in range(30):
+        ask()
+    provider.script = Reply(TEXT, stall_after=1)
+    call = spawn(ask)
+    pass_time_when(clock, "more content", 6)
+    assert "past its learned model_timeout of 5 s" in str(call.exception())
+
+
+@every_api
+@sync_and_async
+def test_a_reply_that_goes_round_is_stopped(provider, api, is_async):
+    provider.script = Reply("I will check again. ", stall_after=4, filler="repeat", pace=lambda: 0)
+    with dg.run() as run, pytest.raises(dg.LivelockError, match="repeated the same text"):
+        guarded(api(provider, is_async, stream=True))()
+    assert "check again" not in str(run.incidents[0])
+    assert run.usage.output_tokens > 400
+    until(lambda: provider.open_requests == 0)
