@@ -163,7 +163,8 @@ def test_a_slow_reader_is_not_silence(provider, clock):
 def test_filler_is_no_progress_and_a_stop_closes_the_stream(provider, clock, is_async, filler):
     provider.script = Reply(TEXT, stall_after=1, filler=filler)
     call = spawn(guarded(chat(provider, is_async, stream=True), idle_timeout=60))
-    until(lambda: waits_for("keep-alives or empty deltas") and waits_for("more content"))
+    until(lambda: waits_for("more content"))
+    clock.run_until(lambda: waits_for("keep-alives or empty deltas"))
     clock.run_until(call.done, step=10)
     with pytest.raises(dg.StallError, match="only keep-alives or empty deltas"):
         call.result()
@@ -233,19 +234,17 @@ def test_a_back_off_is_named_until_it_must_be_over(provider, clock, never):
 
 
 def test_a_stopped_call_that_carries_on_is_refused_any_request(provider, clock):
-    lock, refused = threading.Lock(), []
+    client, refused = httpx.Client(), []
 
     def tool():
-        with lock:
-            try:
-                httpx.post(f"{provider.root}/charge")
-            except BaseException as error:
-                refused.append(type(error).__name__)
+        clock.advance(61)
+        try:
+            client.post(f"{provider.root}/charge")
+        except BaseException as error:
+            refused.append(type(error).__name__)
 
-    with lock:
-        call = spawn(guarded(tool, timeout=60))
-        until(dg.snapshot)
-        clock.run_until(call.done, step=61)
+    with pytest.raises(dg.StallError):
+        guarded(tool, timeout=60)()
     assert until(lambda: refused) == ["Abandoned"]
     assert provider.requests == []
 

@@ -31,6 +31,8 @@ _RETRIED_STATUSES = (408, 409, 429)
 # The providers' SDKs wait for at most 8 s between attempts, unless the server asks for longer.
 _LONGEST_BACK_OFF, _LONGEST_RETRY_AFTER = 10.0, 120.0
 _MOST_FAILURES_KEPT = 256
+# Within this many seconds, an event with no content is only part of a healthy stream.
+_OPENING = 0.1
 _COUNTS = {1: "one", 2: "two", 3: "three"}
 _TIMED_OUT, _NO_CONNECTION = "timed out", "could not connect or was cut off"
 
@@ -301,7 +303,7 @@ class ModelExchange(Exchange):
             return
         text = self._read(chunk)
         if text is None:
-            self._has_filler = self._has_filler or self._silence > 0.01
+            self._has_filler = self._silence > _OPENING
         else:
             self._has_content, self._has_filler = True, False
             self._characters += len(text)

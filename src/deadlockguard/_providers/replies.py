@@ -30,6 +30,7 @@ _REASONING = ("reasoning", "reasoning_content", "reasoning_details", "thinking",
 _NO_CONTENT = (
     *("ping", "keepalive", "heartbeat", "content_block_stop"),
     *("response.created", "response.queued", "response.in_progress"),
+    *("response.output_item.added", "response.content_part.added"),
 )
 _LAST_RESPONSE_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 

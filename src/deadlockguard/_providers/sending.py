@@ -15,6 +15,7 @@ import ssl
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import suppress
 from contextvars import Context, ContextVar
 from typing import Any
 
@@ -24,7 +25,7 @@ from deadlockguard._cpython.thread_or_task import running_loop
 from deadlockguard._providers.calls import ModelCall
 from deadlockguard._providers.exchanges import Exchange, ModelExchange, earlier_attempt
 from deadlockguard._providers.prompts import Prompt, amended, api_of, read_prompt
-from deadlockguard.errors import StallError
+from deadlockguard.errors import Abandoned, StallError
 
 _PHASES = ("connect", "read", "write", "pool")
 
@@ -107,6 +108,7 @@ class _Transfer:
         self._library, self._exchange, self._request = library, exchange, request
         self._model = exchange if isinstance(exchange, ModelExchange) else None
         self._stream: Any = None
+        self._extensions: dict[str, Any] = {}
         self._read_ahead: deque[bytes] = deque()
 
     def _advised(self, call: ModelCall) -> Any:
@@ -130,6 +132,7 @@ class _Transfer:
         exchange = self._exchange
         if not response.is_closed:
             exchange.opened(response, self._decoder(response))
+            self._extensions = response.extensions
             self._stream, response.stream = response.stream, _stream_class(base)(self)
             return True
         exchange.opened(response, None)
@@ -206,7 +209,7 @@ class _SyncTransfer(_Transfer):
                 request.extensions = extensions
 
     def _read_start(self, model: ModelExchange, response: Any) -> None:
-        self._wake = functools.partial(_shut_down, response.extensions)
+        self._wake = functools.partial(_shut_down, self._extensions)
         if not model.is_passed_on:
             self._check()
             response.read()
@@ -311,7 +314,13 @@ class _AsyncTransfer(_Transfer):
 
     async def _next_chunk(self) -> bytes | None:
         chunk: bytes | None = await self._wait(lambda: anext(self._chunks, None))
-        self._take(chunk)
+        try:
+            self._take(chunk)
+        except Abandoned:
+            # The stop also cancels this task, which may cut the closing of the stream short.
+            with suppress(OSError):
+                _shut_down(self._extensions)
+            raise
         return chunk
 
     async def chunks(self) -> AsyncIterator[bytes]:
@@ -359,7 +368,7 @@ def _stream_class(base: type) -> type:
 
 
 def _shut_down(extensions: dict[str, Any]) -> None:
-    """Wake a thread that reads this response. An HTTP/2 connection is shared, and is left alone."""
+    """End the connection of an open response. An HTTP/2 connection is shared, so it is left be."""
     stream = extensions.get("network_stream")
     if stream is None or not extensions.get("http_version", b"").startswith(b"HTTP/1"):
         return
