@@ -20,7 +20,6 @@ from tests.providers.clients import (
     sync_and_async,
     whole_and_streamed,
 )
-
 from tests.support import spawn
 
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
@@ -148,9 +147,9 @@ def test_a_model_without_http_is_refused_too():
 
 
 def test_observe_mode_reports_once_and_refuses_nothing(provider):
-    ask = chat(provider)
+    ask, settings = chat(provider), {"max_model_calls": 1, "wrap_up": True, "mode": "observe"}
     with dg.run() as run:
-        guarded(lambda: [ask() for _ in range(4)], max_model_calls=1, wrap_up=True, mode="observe")()
+        guarded(lambda: [ask() for _ in range(4)], **settings)()
     assert (run.usage.calls, outcomes(run)) == (4, [("budget", "observed")])
     assert len({request.content for request in provider.requests}) == 1
 

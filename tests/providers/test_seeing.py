@@ -172,9 +172,10 @@ def test_a_library_that_is_first_imported_inside_the_call_is_wrapped(tmp_path):
             assert "httpx" not in sys.modules and "httpx2" not in sys.modules
             import httpx
             httpx.post(provider.url + "/chat/completions", json={"model": "m", "messages": []})
-        print(run.usage.calls, type(httpx.__loader__).__name__, type(httpx.__spec__.loader).__name__)
+        assert httpx.__loader__ is httpx.__spec__.loader
+        print(run.usage.calls, type(httpx.__loader__).__name__)
     """
-    assert run_script(tmp_path, script).split() == ["1", "SourceFileLoader", "SourceFileLoader"]
+    assert run_script(tmp_path, script).split() == ["1", "SourceFileLoader"]
 
 
 @pytest.mark.parametrize("order", ["guard(); instrument()", "instrument(); guard()"])

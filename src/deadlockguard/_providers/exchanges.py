@@ -1,7 +1,7 @@
 """One HTTP request in progress: what it waits for, and what its bytes mean.
 
-Nothing here does any I/O but to wake a blocked reader. `sending.py` drives these objects, in one way
-for sync clients and in another for async ones.
+Nothing here does any I/O. `sending.py` drives these objects, in one way for sync clients and in
+another for async ones.
 
 Guarantees:
 - A report holds the host, the model and statuses. It never holds a path, query, header or body.

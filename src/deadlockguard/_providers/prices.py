@@ -39,9 +39,9 @@ def cost_of(
         cache_read_tokens=cached or None,
         cache_write_tokens=cache_writes or None,
     )
-    for model, where in (place for model in models for place in _places(model, url)):
+    for name, where in (place for model in models for place in _places(model, url)):
         with suppress(LookupError):
-            return float(genai_prices.calc_price(usage, model, **where).total_price)
+            return float(genai_prices.calc_price(usage, name, **where).total_price)
     return None
 
 
