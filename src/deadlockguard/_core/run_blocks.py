@@ -16,6 +16,7 @@ from deadlockguard._core.settings import callback
 from deadlockguard._core.work import Work
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import BudgetFields, Policy, reject_unknown
+from deadlockguard.errors import Abandoned
 
 
 class Block:
@@ -40,23 +41,32 @@ class Block:
         if self._root.caller == threading.main_thread().ident:
             runtime.main_blocks.append((self._root, frozenset(threading.enumerate())))
 
-    def _close(self) -> None:
+    def _close(self, error: BaseException | None) -> None:
+        """End the block. If a spent budget or a loop stopped it, raise the error for that."""
         active.reset(self._token)
         for block in [block for block in runtime.main_blocks if block[0] is self._root]:
             runtime.main_blocks.remove(block)
-        self._root.finish()
-        self._root.close()
+        try:
+            self._root.__exit__(None, error, None)
+        except Abandoned:
+            pass  # Its caller was stopped, and unwinds at its next step.
+        finally:
+            self._root.close()
 
-    def __exit__(self, *exception: object) -> None:
-        self._close()
-        reporting.see_delivered(self._root)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._close(error)
+        finally:
+            reporting.see_delivered(self._root)
 
     async def __aenter__(self) -> Run:
         return self.__enter__()
 
-    async def __aexit__(self, *exception: object) -> None:
-        self._close()
-        await reporting.asee_delivered(self._root)
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._close(error)
+        finally:
+            await reporting.asee_delivered(self._root)
 
 
 def run(

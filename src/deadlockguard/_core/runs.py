@@ -71,6 +71,7 @@ class Run:
     #: By name, this is the caller of the last activity to end. A task is held weakly.
     ended: _OnFirstUse[dict[str, int | weakref.ReferenceType[Any]]] = _OnFirstUse(dict)
     ledger: _OnFirstUse[Ledger] = _OnFirstUse(Ledger)
+    _yet_to_return: _OnFirstUse[set[str]] = _OnFirstUse(set)
     _parts: _OnFirstUse[dict[type, Any]] = _OnFirstUse(dict)
     #: This is the name that the author gave to the graph, crew or Flow around its activities.
     title: str | None = None
@@ -146,13 +147,22 @@ class Run:
                 runtime.watchdog.wake_by(soon)
             run = run.parent
 
-    def mark_fallback(self, name: str, incident: Incident) -> None:
+    def mark_fallback(self, name: str, incident: Incident, *, is_running: bool = False) -> None:
+        """Note that a fallback gave the latest result of `name`.
+
+        With `is_running`, it is the result that the activity of that name is about to return.
+        """
+        if is_running:
+            self._yet_to_return.add(name)
         for run in self.lineage():
             run.fallbacks = run.fallbacks or {}
             run.fallbacks[name] = incident
 
     def forget_fallback(self, name: str) -> None:
         """Note that a real result of `name` has taken the place of any fallback's."""
+        if self.fallbacks and name in self._yet_to_return:
+            self._yet_to_return.discard(name)
+            return
         for run in self.lineage():
             if run.fallbacks:
                 run.fallbacks.pop(name, None)
