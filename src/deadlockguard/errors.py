@@ -17,7 +17,7 @@ class GuardError(Exception):
 class IncidentError(GuardError):
     """An incident that stopped an activity. Fallbacks answer these and nothing else."""
 
-    #: Set where the run must end, so that no fallback or retry answers it.
+    #: This is set where the run must end, so that no fallback or retry answers it.
     final = False
 
     def __init__(self, incident: Incident) -> None:

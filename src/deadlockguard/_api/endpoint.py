@@ -76,7 +76,7 @@ def _decorate(function: Any, name: str | None, own: Policy) -> Any:
     earlier = endpoint_of(function)
     work = _FunctionWork(name or (earlier.name if earlier else _name(function)), own=own)
     if earlier is not None and getattr(function, "__code__", None) in _WRAPPERS:
-        work = _FunctionWork(work.name, own=own.over(earlier.own))  # guarding twice wraps once
+        work = _FunctionWork(work.name, own=own.over(earlier.own))  # Guarding twice wraps once.
         if inspect.isfunction(function):
             function = function.__wrapped__  # type: ignore[attr-defined]
     code = getattr(inspect.unwrap(function), "__code__", None)
@@ -92,7 +92,7 @@ def _crewai() -> Any:
 
 
 def _is_maker(function: Function, args: tuple[Any, ...]) -> bool:
-    """Whether a method only builds an agent or a task, whose work is what the policy is for."""
+    """Tell whether a method only builds an agent or a task, whose work the policy is for."""
     metaclass = type(type(args[0])) if args else type
     if metaclass is type or framework_of(metaclass) != "crewai":
         return False
@@ -117,7 +117,7 @@ def _wrapper_for(function: Any) -> Callable[[Work, Function], Function]:
 
 
 def _is_covered(work: Work) -> bool:
-    """Whether an adapter has made this very call an activity, under the decorator's policy."""
+    """Tell whether an adapter has made this very call an activity, under the decorator's policy."""
     activity = active.get()
     return activity is not None and activity.covers(work)
 

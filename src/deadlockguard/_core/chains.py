@@ -19,7 +19,7 @@ _Link = Party | Wait | Gate
 
 
 def describe(deadlock: Mapping[Vertex, Sequence[Vertex]], through: Wait) -> Incident:
-    """An incident, without a victim yet, whose chain is the shortest cycle through one wait."""
+    """Make an incident, with no victim yet, whose chain is the shortest cycle through one wait."""
     now = clock.now()
     waits = [vertex for vertex in deadlock if isinstance(vertex, Wait)]
     cycle = cycle_through(through, deadlock)
@@ -86,10 +86,10 @@ def _from_senior(cycle: list[Vertex]) -> list[Vertex]:
 
 
 def _links(cycle: list[Vertex], now: float) -> list[_Link]:
-    """The parties and the things between them, with the callers that the graph passes over."""
+    """Return the parties and the things between them, with the callers that the graph skips."""
     links: list[_Link] = []
-    above: Activity | None = None  # an owner that is not written down yet
-    joining: Activity | None = None  # one line serves for it and for the task that it awaits
+    above: Activity | None = None  # This owner is not written down yet.
+    joining: Activity | None = None  # One line serves for it and for the task that it awaits.
     for vertex in cycle:
         if isinstance(vertex, tuple):
             if above is not None:
@@ -98,7 +98,7 @@ def _links(cycle: list[Vertex], now: float) -> list[_Link]:
             continue
         below = vertex.activity if isinstance(vertex, Wait) else None
         while below is not None and below.work.kind == "block" and below.parent is not None:
-            below = below.parent  # whose name the wait has
+            below = below.parent  # The wait has that one's name.
         if above is not None and above is not below:
             links += _callers(above, below)
         if isinstance(vertex, Wait):
@@ -114,7 +114,7 @@ def _links(cycle: list[Vertex], now: float) -> list[_Link]:
 
 
 def _callers(outer: Activity, inner: Activity | None) -> list[_Link]:
-    """From `outer` down to the caller of `inner`."""
+    """Return the parties from `outer` down to the caller of `inner`."""
     line = list(inner.lineage()) if inner else []
     between = line[line.index(outer) : 0 : -1] if outer in line else [outer]
     return [a.party() for a in between if a.work.kind not in _UNNAMED]
@@ -123,7 +123,7 @@ def _callers(outer: Activity, inner: Activity | None) -> list[_Link]:
 def _others(
     deadlock: Mapping[Vertex, Sequence[Vertex]], shown: set[Vertex], now: float
 ) -> list[Party]:
-    """The members that the chain leaves out, such as a semaphore's other holders."""
+    """Return the members that the chain leaves out, such as a semaphore's other holders."""
     others = {v: party(v, now) for v in deadlock if isinstance(v, Wait) and v not in shown}
     for vertex, holders in deadlock.items():
         if isinstance(vertex, Wait) and vertex.is_lock:

@@ -13,7 +13,7 @@ from deadlockguard._model.graphs import reach, reverse, strike_out
 
 V = TypeVar("V", bound=Hashable)
 
-#: `(any_of, blockers)`: a vertex goes on when any one of its blockers does, or only when all do.
+#: This is `(any_of, blockers)`. A vertex goes on when any one of its blockers does, or when all do.
 #: One that has no blockers is free.
 Need = tuple[bool, Sequence[V]]
 FREE: Need = (False, ())  # type: ignore[type-arg]
@@ -23,20 +23,20 @@ AGEING = 5.0
 
 
 def find_deadlock(start: V, needs: Callable[[V], Need[V]]) -> dict[V, Sequence[V]]:
-    """The deadlock that `start` is in or behind, as each member's blockers. Empty if none.
+    """Return the deadlock that `start` is in or behind, as each member's blockers. Empty if none.
 
     A cycle is not enough: a semaphore's waiter goes on if any one holder does. What merely waits
     behind the deadlock is left out, since failing it would free nobody.
     """
     path: dict[V, Sequence[V]] = {}
     vertex = start
-    while vertex not in path:  # most waits have one blocker each, and need no search
+    while vertex not in path:  # Most waits have one blocker each, and need no search.
         any_of, blockers = needs(vertex)
         if not blockers:
             return {}
         if len(blockers) > 1:
             if any_of and _is_plainly_free(blockers[0], needs):
-                return {}  # so a wait for a semaphore need not read all its holders
+                return {}  # A wait for a semaphore need not read all its holders.
             stuck = _stuck(vertex, needs)
             return _knot(vertex, stuck) if vertex in stuck else {}
         path[vertex] = blockers
@@ -47,7 +47,7 @@ def find_deadlock(start: V, needs: Callable[[V], Need[V]]) -> dict[V, Sequence[V
 
 
 def _is_plainly_free(vertex: V, needs: Callable[[V], Need[V]]) -> bool:
-    """Whether a few steps lead to something that is running. If not, it may still be free."""
+    """Tell whether a few steps lead to something that is running. If not, it may still be free."""
     for _ in range(8):
         any_of, blockers = needs(vertex)
         if not blockers or (len(blockers) > 1 and not any_of):
@@ -97,14 +97,14 @@ class Standing(NamedTuple):
     """A candidate's claim to be spared. The least is the victim."""
 
     priority: int
-    #: 0 with a fallback or retries of its own, 1 with a caller that has them, 2 with neither.
+    #: This is 0 if it has a fallback or retries, 1 if a caller has them, and otherwise 2.
     helpless: int
-    #: Its start time, negated.
+    #: This is its start time, negated.
     age: float
 
 
 def choose_victim(candidates: Mapping[V, Standing]) -> tuple[V, str]:
-    """The lowest priority, then one that can recover, then the most recently started. And why."""
+    """Pick the lowest priority, then one that can recover, then the newest, and say why."""
     victim, *others = sorted(candidates, key=candidates.__getitem__)
     if not others:
         return victim, "the only one that can give way"
@@ -119,7 +119,7 @@ def choose_victim(candidates: Mapping[V, Standing]) -> tuple[V, str]:
 def inherited_priority(
     waiter: V, priority: Callable[[V], int], behind: Callable[[V], Iterable[V]]
 ) -> int:
-    """The highest priority of `waiter` and of all that wait, at any remove, for what it holds.
+    """Return the highest priority of `waiter` and of all that wait, at any remove, behind it.
 
     It is worked out when needed and never stored, so there is no boost to take back.
     """
@@ -127,5 +127,5 @@ def inherited_priority(
 
 
 def rank(priority: int, waited: float) -> float:
-    """A waiter's place in a queue: the highest is served first."""
+    """Return a waiter's place in a queue: the highest is served first."""
     return priority + waited / AGEING

@@ -47,9 +47,9 @@ class RoundRobin:
             run.stand_ins[name] = turn + 1, inherited
             bound = Policy(timeout=self.timeout)
             run.inherited = bound if inherited is None else inherited.over(bound)
-        if stuck.work.orchestrator:  # its list of tasks comes to an end by itself
+        if stuck.work.orchestrator:  # Its list of tasks comes to an end by itself.
             turn %= len(self.workers)
-        if turn > len(self.workers):  # it was told to end, and has come back
+        if turn > len(self.workers):  # It was told to end, and has come back.
             raise StallError(incident)
         worker = self.workers[turn] if turn < len(self.workers) else None
         return self.route(worker) if self.route else stuck.work.routed(worker, args, incident)

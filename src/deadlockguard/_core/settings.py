@@ -56,7 +56,7 @@ class Settings:
         runtime.hooks.guarding(self)
         self._fields = fields.copy()
         if "allow" in fields:
-            self._fields["allow"] = self.allow  # it may have been an iterator
+            self._fields["allow"] = self.allow  # It may have been an iterator.
 
     @property
     def mode(self) -> Mode:
@@ -64,14 +64,14 @@ class Settings:
         return runtime.mode(self.policy.mode if self.policy.sets("mode") else None)
 
     def over(self, earlier: Settings) -> Settings:
-        """The settings of something guarded twice: the later keywords win, field by field."""
+        """Return the settings of something guarded twice. Field by field, the later ones win."""
         fields = earlier._fields | self._fields
         later = {key: own.over(earlier.per.get(key, DEFAULT)) for key, own in self.per.items()}
         fields["per"] = earlier.per | later
         return Settings(**fields)
 
     def own(self, *keys: object, decorator: Policy = DEFAULT) -> Policy:
-        """The policy given to one activity, by its decorator and then its `per` keys in turn."""
+        """Return the policy given to one activity, by its decorator and then each `per` key."""
         policy = decorator
         for key in keys:
             if key in self.per:
@@ -88,7 +88,7 @@ class Settings:
                 raise ValueError(f"per has the unknown key {shown!r}. Valid keys: {names}.")
 
     def __deepcopy__(self, memo: object) -> Settings:
-        return self  # copies of a crew share its callbacks and its level of degradation
+        return self  # Copies of a crew share its callbacks and its level of degradation.
 
 
 def callback(value: Any) -> Callable[[Incident], object] | None:

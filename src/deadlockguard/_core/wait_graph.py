@@ -48,18 +48,18 @@ class Gate:
 class Wait:
     """A thread or task that is blocked. Every method is called under the mutex."""
 
-    #: Whether its blockers hold the thing named by `label`.
+    #: This says whether its blockers hold the thing named by `label`.
     is_lock = False
     #: If so, only another wait's start can put it in a deadlock, and it needs no further check.
     has_one_blocker = False
-    #: Whether it can be made to raise, so that its owner unwinds.
+    #: This says whether it can be made to raise, so that its owner unwinds.
     unwinds = True
-    #: The name of the activity that is to provide what it waits for.
+    #: This is the name of the activity that is to provide what it waits for.
     by: str | None = None
-    #: Whether it has a default to return instead.
+    #: This says whether it has a default to return instead.
     has_default = False
     fix = ""
-    #: "host:pid", if it is a wait across workers.
+    #: This is "host:pid", if it is a wait across workers.
     worker: str | None = None
 
     #: In observe mode, this is set once the deadlock that it is in has been reported.
@@ -85,11 +85,11 @@ class Wait:
         self.due = self.expires
 
     def needs(self, view: View) -> Need[Vertex]:
-        """What must go on for this wait to end. FREE unless that is certain."""
+        """Return what must go on for this wait to end. FREE unless that is certain."""
         return FREE
 
     def holders_elsewhere(self) -> list[Party]:
-        """Those outside this process's graph that are known to hold what it waits for."""
+        """Return those outside this process's graph that are known to hold what it waits for."""
         return []
 
     def enlist(self) -> None:
@@ -156,7 +156,7 @@ def _recovers(activity: Activity) -> bool:
 
 
 def who(runs_on: ThreadOrTask, activity: Activity | None) -> str:
-    """The name that reports use for an owner."""
+    """Return the name that reports use for an owner."""
     if activity is not None and activity.work.kind == "block":
         activity = next((a for a in activity.lineage() if a.work.kind != "block"), None)
     return name_of(runs_on) if activity is None else activity.name
@@ -188,7 +188,7 @@ class View:
             and wait.activity is activity
             and not (wait.is_async or activity.children)
         ):
-            return False, (wait,)  # the usual case, in short
+            return False, (wait,)  # This is the usual case, in short.
         blockers = self.blockers(runs_on, activity)
         if not isinstance(runs_on, int) and not runs_on.done():
             # A task also waits for any other that is blocking their event loop.

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-#: The fields that a graph passes on to the graphs and crews that run inside it.
+#: A graph passes these fields on to the graphs and crews that run inside it.
 PASSED_ON = (
     "timeout",
     "idle_timeout",
@@ -50,7 +50,7 @@ class Work:
     `endpoint`: the decorator whose policy is part of `own`, and which must not guard it again.
     """
 
-    #: The settings of the run that this work opens, if it opens one.
+    #: These are the settings of the run that this work opens, if it opens one.
     opens: Settings | None = None
     #: This is the name that the author gave to the graph, crew or Flow whose run this is.
     title: str | None = None
@@ -59,9 +59,9 @@ class Work:
     #: If true, a stop of its caller does not stop it. A checkpoint must still be written.
     outlives_caller = False
     is_method = False
-    #: False where the framework calls it in a copy of the context that nothing reads afterwards.
+    #: This is false where the framework calls it in a copy of the context that nothing reads later.
     shares_context = True
-    #: Who leads this work, if its turns are a fixed list of tasks, each with a name of its own.
+    #: This is who leads this work, if its turns are a fixed list of tasks, each with its own name.
     orchestrator: str | None = None
 
     def __init__(
@@ -97,7 +97,7 @@ class Work:
         )
 
     def under(self, wider: Policy) -> Self:
-        """This work inside a graph whose limits fill the gaps in its policy."""
+        """Return this work inside a graph whose limits fill the gaps in its policy."""
         work = copy.copy(self)
         work._set_policy(self.policy.over(wider))
         return work
@@ -106,15 +106,15 @@ class Work:
         """An attempt is about to call its function. An error raised here ends that attempt."""
 
     def fallback_input(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """What the fallback is offered. It gets as much of this as it has parameters for."""
+        """Return what the fallback is offered. It gets as much of this as it has parameters for."""
         return args, kwargs
 
     def skipped(self, args: Args, incident: Incident) -> Any:
-        """The empty result that `SKIP` stands for."""
+        """Return the empty result that `SKIP` stands for."""
         return wording.for_model(self.name, incident) if called_as_tool() else None
 
     def routed(self, worker: str | None, args: Args, incident: Incident) -> Any:
-        """The result that sends the run to `worker`, or ends it if there is none left to try."""
+        """Return the result that sends the run to `worker`, or ends it if none is left to try."""
         return worker
 
     def shaped(self, result: Any, args: Args, incident: Incident) -> Any:
@@ -123,7 +123,7 @@ class Work:
 
 
 def run_work(name: str, settings: Settings, *, in_place: bool = False) -> Work:
-    """The work of a whole invoke or kickoff. Its deadline is `run_timeout`."""
+    """Return the work of a whole invoke or kickoff. Its deadline is `run_timeout`."""
     stays = in_place or any(p.in_place for p in (settings.policy, *settings.per.values()))
     own = Policy(timeout=settings.run_timeout, in_place=stays)
     work = Work(name, "run", own.over(settings.policy.only(*_OF_THE_RUN)), joins=True)

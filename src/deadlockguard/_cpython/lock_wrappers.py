@@ -22,20 +22,20 @@ def lock_of(condition: Any) -> Any:
 
 
 def entered_on(stack: Any) -> list[Any]:
-    """The context managers that an `ExitStack` has yet to leave."""
+    """Return the context managers that an `ExitStack` has yet to leave."""
     exits = [leave for _, leave in list(stack._exit_callbacks)]
     return [leave.__self__ for leave in exits if type(leave) in (MethodType, BuiltinMethodType)]
 
 
 def generator_of(manager: Any) -> FrameType | None:
-    """The frame of a `@contextmanager`."""
+    """Return the frame of a `@contextmanager`."""
     if type(manager) not in _GENERATOR_MANAGERS:
         return None
     return getattr(manager.gen, "gi_frame", None) or getattr(manager.gen, "ag_frame", None)
 
 
 def entering_in(frame: FrameType) -> Any:
-    """The lock that a frame of `Condition` or `ExitStack` is taking for its caller."""
+    """Return the lock that a frame of `Condition` or `ExitStack` is taking for its caller."""
     if frame.f_code is _ENTER_CONDITION:
         return lock_of(locals_of(frame)["self"])
     return locals_of(frame).get("cm") if frame.f_code is _ENTER_ON_STACK else None

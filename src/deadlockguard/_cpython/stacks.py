@@ -31,7 +31,7 @@ def innermost_frames() -> dict[int, FrameType]:
 
 
 def thread_frames(frame: FrameType | None) -> list[FrameType]:
-    """From the thread's start to `frame`."""
+    """Return the frames from the thread's start to `frame`."""
     frames = []
     with collector.paused():  # Otherwise the frame's own thread could run on, and free it.
         while frame is not None:
@@ -41,7 +41,7 @@ def thread_frames(frame: FrameType | None) -> list[FrameType]:
 
 
 def coroutines_from(link: Any) -> Iterator[Any]:
-    """A suspended coroutine and those that it awaits, outermost first."""
+    """Yield a suspended coroutine and those that it awaits, outermost first."""
     while link is not None:
         yield link
         if type(link).__name__ in _OPAQUE:
@@ -51,14 +51,14 @@ def coroutines_from(link: Any) -> Iterator[Any]:
 
 
 def task_frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
-    """The frames in which a task is suspended, outermost first."""
+    """Return the frames in which a task is suspended, outermost first."""
     for link in coroutines_from(task.get_coro()):
         if frame := getattr(link, "cr_frame", None) or getattr(link, "ag_frame", None):
             yield frame
 
 
 def frames_of(runs_on: ThreadOrTask, thread: int = 0) -> list[FrameType]:
-    """Outermost first. A task that is running has its frames on `thread`."""
+    """Return the frames, outermost first. A task that is running has its frames on `thread`."""
     if isinstance(runs_on, int):
         return thread_frames(innermost_frames().get(runs_on))
     if asyncio.current_task(runs_on.get_loop()) is runs_on:
@@ -68,7 +68,7 @@ def frames_of(runs_on: ThreadOrTask, thread: int = 0) -> list[FrameType]:
 
 @lru_cache(maxsize=4096)
 def origin(filename: str) -> str:
-    """Whose code a file is: ours, the standard library's, another library's or the user's."""
+    """Tell whose code a file is: ours, the standard library's, another library's or the user's."""
     if filename.startswith(_OURS) and not filename.startswith(_DEMO):
         return "ours"
     if "site-packages" in filename or "dist-packages" in filename:
@@ -78,7 +78,7 @@ def origin(filename: str) -> str:
 
 
 def is_theirs(code: CodeType) -> bool:
-    """Whether the user or a library wrote it, and not we or the standard library."""
+    """Tell whether the user or a library wrote it, and not we or the standard library."""
     return origin(code.co_filename) in ("user", "library")
 
 
@@ -88,7 +88,7 @@ def site(frame: FrameType, line: int | None = None) -> str:
 
 
 def calling_site() -> str | None:
-    """The line that called into the guard."""
+    """Return the line that called into the guard."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and not is_theirs(frame.f_code):
         frame = frame.f_back
@@ -96,7 +96,7 @@ def calling_site() -> str | None:
 
 
 def best_site(frames: list[FrameType]) -> str | None:
-    """The innermost line that the user wrote, or failing that, that a library did."""
+    """Return the innermost line that the user wrote, or failing that, that a library did."""
     for wanted in ("user", "library"):
         for frame in reversed(frames):
             if origin(frame.f_code.co_filename) == wanted:
@@ -141,7 +141,7 @@ def _folded(frames: list[FrameType]) -> list[str]:
 
 
 def debugger_is_stopped() -> bool:
-    """Whether any thread is at the prompt of pdb or of an editor's debugger."""
+    """Tell whether any thread is at the prompt of pdb or of an editor's debugger."""
     return any(name in sys.modules for name in _DEBUGGER_PROMPTS.values()) and any(
         frame.f_code.co_name in _DEBUGGER_PROMPTS
         and _DEBUGGER_PROMPTS[frame.f_code.co_name] in frame.f_code.co_filename

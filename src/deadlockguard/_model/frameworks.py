@@ -17,7 +17,7 @@ def framework_of(obj: object) -> Literal["langgraph", "crewai"] | None:
 
 
 def called_as_tool() -> bool:
-    """Whether it was a LangChain or CrewAI tool that called into the guard."""
+    """Tell whether it was a LangChain or CrewAI tool that called into the guard."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_globals.get("__name__", "").startswith("deadlockguard."):
         frame = frame.f_back

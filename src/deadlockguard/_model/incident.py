@@ -13,8 +13,8 @@ Kind = Literal[
     "deadlock", "timeout", "stall", "livelock", "budget", "dropped_work", "priority_inversion"
 ]
 Action = Literal[
-    "reported",  # nothing was stopped
-    "stopped",  # the victim has been told, and what follows is not known yet
+    "reported",  # Nothing was stopped.
+    "stopped",  # The victim has been told, and what follows is not known yet.
     "raised",
     "retried",
     "fallback",
@@ -24,7 +24,7 @@ Action = Literal[
     "corrected",
     "serialized",
     "handed_over",
-    "observed",  # it would have been acted on, but the mode is "observe"
+    "observed",  # It would have been acted on, but the mode is "observe".
 ]
 
 
@@ -37,11 +37,11 @@ class Party:
     waits_for: str | None = None
     waited: float | None = None
     site: str | None = None
-    #: What else was seen, as a clause: "is blocked in a socket read".
+    #: This is what else was seen, as a clause: "is blocked in a socket read".
     note: str | None = None
-    #: "host:pid", where the incident spans processes.
+    #: This is "host:pid", where the incident spans processes.
     worker: str | None = None
-    #: Code locations, outermost first.
+    #: These are code locations, outermost first.
     stack: list[str] = field(default_factory=list)
 
 
@@ -60,23 +60,23 @@ class Incident:
     kind: Kind
     chain: list[str]
     victim: str | None = None
-    #: What the chain alone does not say: "25 laps".
+    #: This is what the chain alone does not say: "25 laps".
     detail: str = ""
     parties: list[Party] = field(default_factory=list)
-    #: The names in the chain that are locks, semaphores, values or slots.
+    #: These are the names in the chain that are locks, semaphores, values or slots.
     resources: list[str] = field(default_factory=list)
-    #: Why this victim was chosen.
+    #: This says why this victim was chosen.
     reason: str = ""
     fix: str = ""
     steps: list[Step] = field(default_factory=list)
-    #: Seconds from the start of the trouble to its detection.
+    #: These are the seconds from the start of the trouble to its detection.
     time_to_detect: float = 0.0
-    #: When it was detected, in seconds since the epoch.
+    #: This is when it was detected, in seconds since the epoch.
     at: float = field(default_factory=time.time)
-    #: The name of the run.
+    #: This is the name of the run.
     run: str | None = None
     id: str = field(default_factory=lambda: os.urandom(8).hex())
-    #: The user's own labels, and where known `thread_id`, `run_id`, `graph`, `host` and `pid`.
+    #: The user's labels are here, and if known `thread_id`, `run_id`, `graph`, `host` and `pid`.
     labels: dict[str, Any] = field(default_factory=dict)
     #: In observe mode, what would have been done.
     would_have: Action | None = None

@@ -24,7 +24,7 @@ class Marker(enum.Enum):
 
 Mode = Literal["enforce", "observe", "off"]
 
-#: The fallback that yields an empty result.
+#: This fallback yields an empty result.
 SKIP: Final = Marker.SKIP
 UNSET: Final = Marker.UNSET
 
@@ -99,11 +99,11 @@ class Policy:
         vars(self).update({name: _CHECKS[name](name, value) for name, value in fields.items()})
 
     def sets(self, field: str) -> bool:
-        """Whether `field` was given, even as None."""
+        """Tell whether `field` was given, even as None."""
         return field in vars(self)
 
     def over(self, wider: Policy) -> Policy:
-        """This policy, with its gaps filled from `wider`."""
+        """Return this policy, with its gaps filled from `wider`."""
         return _of(vars(wider) | vars(self))
 
     def only(self, *fields: str) -> Policy:

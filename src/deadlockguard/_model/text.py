@@ -9,7 +9,7 @@ def printable(text: str) -> str:
 
 
 def kind_of(thing: object) -> str:
-    """What an error calls an object that is of no use to us: "a dict", "the class Crew"."""
+    """Return what an error calls an object that is of no use to us: "a dict", "the class Crew"."""
     if isinstance(thing, type):
         return f"the class {thing.__name__}"
     name = type(thing).__name__

@@ -46,7 +46,7 @@ def headline(incident: Incident) -> str:
 
 
 def for_model(name: str, incident: Incident) -> str:
-    """What a model is told in place of the result of a tool or coworker."""
+    """Return what a model is told in place of the result of a tool or coworker."""
     return (
         f"{name} was stopped by a {incident.kind} and gave no result. "
         "Do not repeat the request: go on without it, and say in your answer what is missing."

@@ -26,7 +26,7 @@ class _Console:
 
 
 def read_line(prompt: str = "") -> str:
-    """Like `input`, but it unwinds, having read nothing, when its activity is stopped."""
+    """Do as `input` does, but unwind, having read nothing, when its activity is stopped."""
     if not _needs_polling():
         return input(prompt) if prompt else input()
     turn = runtime.part(_Console).turn
@@ -68,8 +68,8 @@ def _poll() -> str:
 
 
 def _available(is_ready: bool) -> str:
-    """As much of a line as can be had at once."""
-    if sys.stdin.isatty():  # it hands over whole lines, and shares its flags with stdout
+    """Return as much of a line as can be had at once."""
+    if sys.stdin.isatty():  # It hands over whole lines, and shares its flags with stdout.
         return sys.stdin.readline() if is_ready else ""
     # An earlier read of a pipe may have buffered this line, where `select` does not see it.
     descriptor = sys.stdin.fileno()

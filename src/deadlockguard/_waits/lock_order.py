@@ -13,7 +13,7 @@ from deadlockguard._model.text import printable
 if TYPE_CHECKING:
     from deadlockguard._waits.locks import Semaphore
 
-#: Bounds both the locks remembered under one lock and the search through them.
+#: This bounds both the locks remembered under one lock and the search through them.
 _MOST = 256
 
 
@@ -44,7 +44,7 @@ def note(outer: Semaphore, inner: Semaphore) -> None:
 
 
 def _site_of_order(first: Semaphore, last: Semaphore) -> str | None:
-    """Where `last` was taken after `first`, directly or by way of other locks."""
+    """Return where `last` was taken after `first`, directly or by way of other locks."""
     queue = [first]
     for lock in queue:
         for later, site in _taken_under.get(lock, {}).items():

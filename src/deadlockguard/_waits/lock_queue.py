@@ -67,23 +67,23 @@ class Queue:
 
 
 def priority_of(wait: Wait) -> int:
-    """A waiter's priority, with what it inherits."""
+    """Return a waiter's priority, with what it inherits."""
     return inherited_priority(wait, lambda w: w.priority, lambda w: behind(w.runs_on, w.activity))
 
 
 def behind(runs_on: ThreadOrTask, activity: Activity | None) -> Iterable[Wait]:
-    """The strongest waiters for each lock that this owner keeps."""
+    """Return the strongest waiters for each lock that this owner keeps."""
     return (wait for lock in _kept(runs_on, activity) for wait in lock.queue.contenders())
 
 
 def holdings(activity: Activity) -> list[Semaphore]:
-    """The locks that an activity took on its own thread or task and still holds."""
+    """Return the locks that an activity took on its own thread or task and still holds."""
     mine = activity.runs_on, activity
     return [lock for lock in held.get(activity.runs_on, [])[:] if mine in lock.holders]
 
 
 def _kept(runs_on: ThreadOrTask, activity: Activity | None) -> list[Semaphore]:
-    """What stays locked until this owner goes on: its own locks and its callers'."""
+    """Return what stays locked until this owner goes on: its own locks and its callers'."""
     locks = held.get(runs_on, [])[:]
     for caller in activity.lineage() if activity else ():
         if caller.runs_on != runs_on and caller.runs_on in held:

@@ -30,7 +30,7 @@ from deadlockguard._waits.plain import (
 )
 from deadlockguard.errors import StallError
 
-#: Seconds for which a waiter may be kept by a lower priority before that is an incident.
+#: A waiter may be kept by a lower priority for this many seconds before that is an incident.
 INVERSION = 5.0
 
 #: This owns the permits that any thread may give back, which therefore prove no deadlock.
@@ -90,7 +90,7 @@ class Semaphore:
     def locked(self) -> bool:
         return not self._free
 
-    if TYPE_CHECKING:  # only a shared one has these, which a type checker cannot tell
+    if TYPE_CHECKING:  # Only a shared one has these, which a type checker cannot tell.
 
         @property
         def token(self) -> int: ...
@@ -136,7 +136,7 @@ class Semaphore:
         self._disown(holder)
         if not self.queue.size:
             self._free.append(None)
-            if self.queue.size:  # one joined just now, and may have missed the permit
+            if self.queue.size:  # One joined just now, and may have missed the permit.
                 self._serve()
             return
         with mutex:
@@ -181,7 +181,7 @@ class Semaphore:
         wait.resolve(True)
 
     def __deepcopy__(self, memo: object) -> Self:
-        return self  # a copy would let a second holder in
+        return self  # A copy would let a second holder in.
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}, {len(self.holders)} of {self.permits} held>"

@@ -20,7 +20,7 @@ from deadlockguard._model.policy import DEFAULT, UNSET, Policy
 from deadlockguard._waits import producers, values
 from deadlockguard.errors import IncidentError, StallError
 
-#: Asks the person and blocks. Its argument tells it whether the answer is still wanted.
+#: A question asks the person and blocks. Its argument tells it whether the answer is still wanted.
 Question = Callable[[Callable[[], bool]], Any]
 
 
@@ -35,7 +35,7 @@ def ask(question: Question) -> Any:
 
 
 async def aask(question: Question) -> Any:
-    """`ask`, from async code. The question is still sync, and runs on a worker."""
+    """Do as `ask` does, in async code. The question is still sync, and runs on a worker."""
     with clocks_stopped():
         return await ablock(_PersonWait(policy_here(), question))
 
@@ -53,7 +53,7 @@ def _observed(policy: Policy) -> Iterator[None]:
 
 
 def policy_here() -> Policy:
-    """The fields on people, from the current activity and those that called it."""
+    """Return the fields on people, from the current activity and those that called it."""
     policy, activity = DEFAULT, current()
     for caller in activity.lineage() if activity else ():
         policy = policy.over(caller.work.policy.only("human_timeout", "person"))
@@ -128,7 +128,7 @@ class _PersonWait(values.RunWait):
     def _put_question(self) -> None:
         answer, error = None, None
         try:
-            with mutex:  # by when the wait has been checked, and may have been refused
+            with mutex:  # By now the wait has been checked, and may have been refused.
                 wanted = not self.done
             answer = self.question(lambda: not self.done) if wanted else None
         except BaseException as raised:

@@ -19,7 +19,7 @@ _START = threading.Thread.start.__code__
 
 
 def scope_of(name: str, own: Run) -> Run:
-    """The nearest run in which `name` runs, has run or is planned."""
+    """Return the nearest run in which `name` runs, has run or is planned."""
     for run in own.lineage():
         if _is_planned(name, run) or name in run.members or _calls(name, run):
             return run
@@ -31,14 +31,14 @@ def _is_planned(name: str, run: Run) -> bool:
 
 
 def _calls(name: str, run: Run) -> list[Activity]:
-    """The activities called `name` that are in progress in a run, or between attempts."""
+    """Return the activities called `name` that are in progress in a run, or between attempts."""
     root = run.root
     is_root = root.parent is None and root.name == name and root.work.kind not in ("run", "block")
     return [*run.members.get(name, ()), *([root] if is_root else [])]
 
 
 def ways(name: str, wait: Wait, view: View) -> list[Vertex] | None:
-    """The vertices of which any one, by going on, may let `name` do its part.
+    """Return the vertices of which any one, by going on, may let `name` do its part.
 
     None if nothing is known to be in its way. Empty if no call of it is in progress or planned.
     """
@@ -48,7 +48,7 @@ def ways(name: str, wait: Wait, view: View) -> list[Vertex] | None:
     # The plan is read first: work that leaves it has become a member by the time that is read.
     found = scope.plan.before(name) if scope.plan and planned else []
     calls = _calls(name, scope)
-    if found is None or not all(map(is_running, calls)):  # one is between attempts
+    if found is None or not all(map(is_running, calls)):  # One is between attempts.
         return None
     if not planned and not calls and name not in scope.ended:
         return None
@@ -82,7 +82,7 @@ def _last_caller(name: str, scope: Run) -> ThreadOrTask:
 
 
 def _is_busy_above(wait: Wait, scope: Run) -> bool:
-    """Whether the code that started the waiter may yet start something else."""
+    """Tell whether the code that started the waiter may yet start something else."""
     assert wait.activity is not None
     above = [a for a in wait.activity.lineage() if not a.over and within(a, scope.root)]
     return any(_may_call(a.runs_on or a.caller, wait) for a in above if a.work.kind != "run")
@@ -117,5 +117,5 @@ def _is_one_call(runs_on: ThreadOrTask) -> bool:
 
 
 def _works_for(activity: Activity, name: str) -> bool:
-    """Whether a task or thread was started by a call of `name`, which may itself have ended."""
+    """Tell whether a task or thread was started by a call of `name`, which may have ended."""
     return not activity.fenced and any(a.name == name for a in activity.lineage())

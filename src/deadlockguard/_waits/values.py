@@ -48,12 +48,12 @@ def wait_for(
 async def await_for(
     name: str, *, by: str | None = None, timeout: Duration | None = None, default: Any = UNSET
 ) -> Any:
-    """`wait_for`, for async code."""
+    """Do as `wait_for` does, in async code."""
     return await ablock(_ValueWait(name, by, timeout, default, _activity("await_for").run))
 
 
 def find(name: str, by: str | None, own: Run) -> Any:
-    """The value that a waiter in the run `own` can see, or UNSET.
+    """Return the value that a waiter in the run `own` can see, or UNSET.
 
     What a nested run provided is seen by the run around it, but not by its siblings unless they
     name its producer. Parallel copies of one subgraph therefore keep their values apart.

@@ -35,9 +35,9 @@ class Lookout:
     def in_child(self) -> None:
         self.next_look = self.last_cost = self._longest_rest = 0.0
         self.uninvolved: Uninvolved = {}
-        #: The deadlocks of the last look, and the activities that were stuck behind them.
+        #: These are the deadlocks of the last look, and the activities that were stuck behind them.
         self.suspected: set[Hashable] = set()
-        #: Those of them that need no more doing: they are reported, or were misread.
+        #: These ones need no more doing: they are reported, or were misread.
         self.reported: set[Hashable] = set()
         self.misread: set[Hashable] = set()
 
@@ -61,7 +61,7 @@ class Lookout:
         return self.next_look
 
     def _look(self, scene: Scene) -> bool:
-        """Returns whether it saw something that wants a second look."""
+        """Return whether it saw something that wants a second look."""
         found = _deadlocks_in(scene)
         seen: set[Hashable] = set()
         for key, (deadlock, stuck) in found.items():
@@ -93,7 +93,7 @@ class Lookout:
 
 
 def _deadlocks_in(scene: Scene) -> dict[Hashable, tuple[Deadlock, list[Activity]]]:
-    """Each deadlock that needs a stack to be seen, with the activities that it keeps blocked."""
+    """Return each deadlock that needs a stack to be seen, with the activities that it blocks."""
     if not scene.wants and not runtime.waits:
         return {}
     inferred = (scene.inferred(runs_on) for runs_on in scene.all if runs_on not in runtime.waits)

@@ -23,7 +23,7 @@ from deadlockguard._waits.plain import attempts
 from deadlockguard._waits.plain.claims import RLOCK, Claim, held_in, rlock_owner, wanted_in
 from deadlockguard.errors import IncidentError
 
-#: The tasks that can be part of no deadlock for as long as they await the same future.
+#: These tasks can be part of no deadlock for as long as they await the same future.
 Uninvolved = dict[asyncio.Task[Any], asyncio.Future[Any]]
 
 
@@ -43,7 +43,7 @@ class InferredWait(Wait):
         self.is_lock = claim is not None
         self.is_async = not isinstance(runs_on, int) and runs_on not in scene.running
         self.unwinds = self.is_lock and self.is_async and bool(activity and is_running(activity))
-        #: Equal in two looks only if the waiter has not moved between them.
+        #: This is equal in two looks only if the waiter has not moved between them.
         self.place = runs_on, id(claim and claim.lock), *((id(f), f.f_lasti) for f in frames)
 
     def needs(self, view: View) -> Need[Vertex]:
@@ -57,7 +57,7 @@ class InferredWait(Wait):
             and not isinstance(self.runs_on, int)
             and self.runs_on != self.activity.runs_on
         ):
-            with suppress(RuntimeError):  # the loop has closed
+            with suppress(RuntimeError):  # The loop has closed.
                 self.runs_on.get_loop().call_soon_threadsafe(self.runs_on.cancel)
 
 
@@ -141,7 +141,7 @@ class Scene:
         return [(runs_on, self.activity(runs_on)) for runs_on in holders]
 
     def _joined(self, runs_on: ThreadOrTask) -> list[Owner]:
-        """The threads and tasks for whose end one is waiting."""
+        """Return the threads and tasks for whose end one is waiting."""
         if isinstance(runs_on, int) or runs_on in self.running:
             parts = tasks.joined_in(self.frames(runs_on))
             if runs_on in self.running:  # The thread waits for the main task, but a task does not.
@@ -152,7 +152,7 @@ class Scene:
         return [(other, None) for other in others if other is not None]
 
     def _is_bounded(self, runs_on: ThreadOrTask) -> bool:
-        """Whether the activity's own code will cancel this task's wait after a time."""
+        """Tell whether the activity's own code will cancel this task's wait after a time."""
         activity = self.activity(runs_on)
         if isinstance(runs_on, int) or runs_on in self.running:
             return False
@@ -185,12 +185,12 @@ class Scene:
         return pools.threads_by_future()
 
     def is_as_read(self, locks: list[Any]) -> bool:
-        """Whether these locks are in exactly the `with` statements that we took them to be in.
+        """Tell whether these locks are in exactly the `with` statements that we took them to be in.
 
         Each such statement keeps its lock's bound `__exit__` alive. Counting those shows a name
         that was rebound elsewhere, and a holder that we missed. It walks the heap: do it last.
         """
-        if sys.version_info >= (3, 14):  # which binds no method, so only the source can tell
+        if sys.version_info >= (3, 14):  # It binds no method, so only the source can tell.
             claims = [claim for lock in locks for _, claim in self._claims.get(id(lock), ())]
             claims += [claim for claim in self.wants.values() if claim.lock in locks]
             files = ((claim.node, claim.frames[-1].f_code.co_filename) for claim in claims)
@@ -201,7 +201,7 @@ class Scene:
             wanted = [claim for claim in self.wants.values() if claim.lock is lock]
             actual = sum(other is lock for other in exits)
             waiting = sum(claim.by_with for claim in wanted)
-            if type(lock) is RLOCK:  # its holder is known for certain
+            if type(lock) is RLOCK:  # Its holder is known for certain.
                 if actual < waiting:
                     return False
             elif actual != waiting + sum(claim.by_with for claim in claims):
