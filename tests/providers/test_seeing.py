@@ -226,3 +226,14 @@ def test_beside_opentelemetry_and_sentry(tmp_path, order):
         print(run.usage.calls, len(spans.get_finished_spans()), len(crumbs))
     """
     assert run_script(tmp_path, script).split() == ["1", "2", "2"]
+
+
+def test_a_batch_whose_item_is_in_the_system_prompt_is_no_loop(provider, library):
+    def batch():
+        for item in range(30):
+            body = {"model": "m", "system": f"Review: {'abc'[item % 3] * item}", "messages": ASK}
+            client.post(f"{provider.url}/messages", json=body)
+
+    with dg.run() as run, library.Client() as client:
+        guarded(batch, max_repeats=4)()
+    assert (run.usage.calls, run.incidents) == (30, [])

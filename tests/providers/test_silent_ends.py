@@ -11,6 +11,7 @@ from tests.providers.clients import (
     chat,
     every_api,
     guarded,
+    openai_client,
     outcomes,
     sync_and_async,
     whole_and_streamed,
@@ -126,3 +127,16 @@ def test_observe_mode_asks_nothing_again(provider):
     with dg.run() as run:
         guarded(chat(provider), retries=2, mode="observe")()
     assert (len(provider.requests), outcomes(run)) == (1, [("dropped_work", "observed")])
+
+
+def test_a_generator_that_has_passed_the_reply_on_is_not_started_again(provider):
+    @dg.agent_endpoint(retries=1)
+    def relay():
+        create = openai_client(provider).chat.completions.create
+        for event in create(model="m", messages=ASK, stream=True):
+            yield event.choices[0].delta.content or ""
+
+    provider.script = CUT_OFF
+    with dg.run() as run:
+        assert "".join(relay()) == CUT_OFF.text
+    assert outcomes(run) == [("dropped_work", "reported")]

@@ -161,7 +161,7 @@ class ModelCall:
         try:
             advice = live.model_started(
                 activity,
-                self.prompt.messages,
+                self.prompt.with_instructions(),
                 self.prompt.tools,
                 can_advise=can_advise and self.advice is None,
             )

@@ -7,15 +7,14 @@ from deadlockguard._providers.prompts import Prompt
 
 _CHARACTERS_PER_TOKEN = 4
 _TOKENS_PER_MESSAGE = 4
-_BESIDE_THE_HISTORY = ("system", "instructions", "systemInstruction", "tools", "toolConfig")
 
 
 def input_tokens(prompt: Prompt) -> int:
     # The messages are read, because a picture's bytes would otherwise count as text.
-    messages = read_messages(prompt.messages, "user")
+    messages = read_messages(prompt.with_instructions(), "user")
     body = prompt.body or {}
-    beside = sum(len(as_text(body[key])) for key in _BESIDE_THE_HISTORY if key in body)
-    return _tokens(sum(map(_characters, messages)) + beside) + _TOKENS_PER_MESSAGE * len(messages)
+    tools = sum(len(as_text(body[key])) for key in ("tools", "toolConfig") if key in body)
+    return _tokens(sum(map(_characters, messages)) + tools) + _TOKENS_PER_MESSAGE * len(messages)
 
 
 def output_tokens(message: Message, streamed: int) -> int:

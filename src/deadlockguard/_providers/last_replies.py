@@ -20,7 +20,8 @@ from deadlockguard.errors import Abandoned, StallError
 def note(activity: Activity, flaw: SilentEnd, *, may_retry: bool) -> None:
     """Keep a reply that could not be asked for again, or have its activity retried."""
     incident = _incident(activity, flaw)
-    if may_retry and not activity.observes and activity.attempt < activity.work.policy.retries:
+    has_retries = activity.attempt < activity.work.policy.retries and not activity.has_yielded
+    if may_retry and has_retries and not activity.observes:
         incident.victim = activity.name
         if stopping.stop(activity, StallError(incident)):
             raise Abandoned

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import unquote
 
+from deadlockguard._model.messages import as_text
+
 Json = dict[str, Any]
 Api = Literal["chat", "responses", "anthropic", "gemini", "bedrock", "ollama"]
 
@@ -22,6 +24,7 @@ _PATHS = re.compile(
 # Azure, Google and Bedrock name the model in the path.
 _MODEL_IN_PATH = re.compile(r"/(?:deployments/([^/]+)/|models/([^/]+):\w+$|model/(.+)/[\w-]+$)")
 _HISTORIES = ("messages", "contents", "input", "prompt")
+_INSTRUCTIONS = ("system", "instructions", "systemInstruction", "system_instruction")
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _TOOL_SETTINGS = ("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call")
 
@@ -38,6 +41,16 @@ class Prompt:
     #: Only a request that was seen over HTTP has these.
     api: Api | None = None
     body: Json | None = None
+
+    def with_instructions(self) -> list[Any]:
+        """Return the messages, led by any system prompt that the API keeps beside them."""
+        body = self.body or {}
+        given = [body[key] for key in _INSTRUCTIONS if body.get(key)]
+        return (
+            [{"role": "system", "content": as_text(given)}, *self.messages]
+            if given
+            else self.messages
+        )
 
 
 def api_of(path: str) -> Api | None:

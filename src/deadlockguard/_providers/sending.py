@@ -14,8 +14,7 @@ import socket
 import ssl
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextvars import Context, ContextVar
 from typing import Any
 
@@ -108,7 +107,6 @@ class _Transfer:
         self._library, self._exchange, self._request = library, exchange, request
         self._model = exchange if isinstance(exchange, ModelExchange) else None
         self._stream: Any = None
-        self._extensions: dict[str, Any] = {}
         self._read_ahead: deque[bytes] = deque()
 
     def _advised(self, call: ModelCall) -> Any:
@@ -132,7 +130,6 @@ class _Transfer:
         exchange = self._exchange
         if not response.is_closed:
             exchange.opened(response, self._decoder(response))
-            self._extensions = response.extensions
             self._stream, response.stream = response.stream, _stream_class(base)(self)
             return True
         exchange.opened(response, None)
@@ -209,7 +206,7 @@ class _SyncTransfer(_Transfer):
                 request.extensions = extensions
 
     def _read_start(self, model: ModelExchange, response: Any) -> None:
-        self._wake = functools.partial(_shut_down, self._extensions)
+        self._wake = functools.partial(_shut_down, response.extensions)
         if not model.is_passed_on:
             self._check()
             response.read()
@@ -269,7 +266,7 @@ class _AsyncTransfer(_Transfer):
         except BaseException as error:
             self._exchange.failed(error)
             if response is not None:
-                await response.aclose()
+                await _closed(response.aclose(), error)
             raise
         return response
 
@@ -314,13 +311,7 @@ class _AsyncTransfer(_Transfer):
 
     async def _next_chunk(self) -> bytes | None:
         chunk: bytes | None = await self._wait(lambda: anext(self._chunks, None))
-        try:
-            self._take(chunk)
-        except Abandoned:
-            # The stop also cancels this task, which may cut the closing of the stream short.
-            with suppress(OSError):
-                _shut_down(self._extensions)
-            raise
+        self._take(chunk)
         return chunk
 
     async def chunks(self) -> AsyncIterator[bytes]:
@@ -337,9 +328,23 @@ class _AsyncTransfer(_Transfer):
         try:
             self._exchange.failed(error)
         finally:
-            await self._stream.aclose()
-            if inspect.isasyncgen(self._chunks) and not self._chunks.ag_running:
-                await self._chunks.aclose()
+            await _closed(self._close_stream(), error)
+
+    async def _close_stream(self) -> None:
+        await self._stream.aclose()
+        if inspect.isasyncgen(self._chunks) and not self._chunks.ag_running:
+            await self._chunks.aclose()
+
+
+async def _closed(closing: Coroutine[Any, Any, None], error: BaseException | None) -> None:
+    """A stop also cancels this task. If that cut the closing short, the connection would leak."""
+    if not isinstance(error, Abandoned) or running_loop() is None:
+        return await closing
+    task = asyncio.ensure_future(closing)
+    try:
+        await asyncio.shield(task)
+    finally:
+        await task
 
 
 @functools.cache
