@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from deadlockguard._core.durations import Durations
+from deadlockguard._core.durations import Durations, qualified
 from deadlockguard._history import database
 from tests.incidents.samples import deadlock, fill, stall, stored
 
@@ -95,7 +95,7 @@ def test_the_names_that_were_seen_longest_ago_make_room(path):
 
 def test_suggestions_cover_the_healthy_calls_and_leave_room_for_a_model_retry(path, report):
     calls = {
-        ("model", "gpt"): [0.01] * 50,
+        ("model_silence", "gpt"): [0.01] * 50,
         ("node", "a/answer"): [0.02] * 50,
         ("node", "b/export"): [0.02] * 50,
         ("node", "c/export"): [100] * 50,
@@ -112,6 +112,11 @@ def test_suggestions_cover_the_healthy_calls_and_leave_room_for_a_model_retry(pa
 @pytest.mark.parametrize("name", ["a.b", 'say "hi"\\', "two\nlines", "调研 #1]", "sub/node"])
 def test_any_name_is_a_valid_key(path, report, name):
     assert list(suggested(report, learn(path, {("task", f"crew/{name}"): [1]}))["per"]) == [name]
+
+
+def test_a_slash_in_a_name_outside_any_graph_is_kept(path, report):
+    learn(path, {("function", qualified(None, "A/B test")): [1]})
+    assert list(suggested(report, path)["per"]) == ["A/B test"]
 
 
 def test_control_codes_in_a_name_never_reach_the_terminal(path, report):

@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from typing_extensions import Self
 
 from deadlockguard._core import clock
+from deadlockguard._core.durations import qualified
 from deadlockguard._core.runs import Run
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.timer import WORTH_TELLING, Timer
@@ -419,8 +420,7 @@ class Activity:
     @property
     def qualified_name(self) -> str:
         """Its name after that of its graph, crew or Flow, if that has one."""
-        title = self.run.title
-        return self.name if title is None else f"{title}/{self.name}"
+        return qualified(self.run.identity, self.name)
 
     @property
     def labels(self) -> dict[str, Any]:

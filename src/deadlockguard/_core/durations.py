@@ -11,12 +11,16 @@ Guarantees:
 from __future__ import annotations
 
 import math
+import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from deadlockguard._model.durations import AUTO
 
 Key = tuple[str, str]  # A kind, such as "node" or "tool", and a name.
+
+#: This kind is the longest silence in a model request, which is what `model_timeout` caps.
+MODEL_SILENCE = "model_silence"
 
 ENOUGH_CALLS = 30
 LOWEST_LIMIT = 5.0
@@ -33,6 +37,22 @@ _SHORTEST, _LONGEST = 2.0**-14, 2.0**20
 # many times its median, but no more than lets a hang be stopped within a minute.
 _SLOW_PATH_FACTOR = 25
 _SLOW_PATH_SECONDS = 50.0
+
+
+def identity_of(title: str | None, parts: Iterable[str]) -> str:
+    """Return a name for a graph, crew or Flow that is the same in every process and has no slash.
+
+    Most have no title. Those are told apart by the names of their parts, so that a slow node is not
+    held to the limit of another graph's fast node of the same name.
+    """
+    if title is not None:
+        return title.replace("/", "-")
+    return f"unnamed-{zlib.crc32(ascii(sorted(parts)).encode()):08x}"
+
+
+def qualified(identity: str | None, name: str) -> str:
+    """Return "graph/name". Whatever follows the first slash, if there is one, is `name`."""
+    return f"{identity or ''}/{name}" if identity or "/" in name else name
 
 
 class Sketch:

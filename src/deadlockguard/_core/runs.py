@@ -73,8 +73,8 @@ class Run:
     ledger: _OnFirstUse[Ledger] = _OnFirstUse(Ledger)
     _yet_to_return: _OnFirstUse[set[str]] = _OnFirstUse(set)
     _parts: _OnFirstUse[dict[type, Any]] = _OnFirstUse(dict)
-    #: This is the name that the author gave to the graph, crew or Flow around its activities.
-    title: str | None = None
+    #: This is the `Work.identity` of the graph, crew or Flow around its activities.
+    identity: str | None = None
     on_incident: Callable[[Incident], object] | None = None
     plan: Plan | None = None
     #: An enclosing graph passes these limits on to this run's leaves.
@@ -98,9 +98,10 @@ class Run:
         self.root, self.parent, self.settings = root, parent, settings
         if parent is not None:
             self.inherited, self.bounded = parent._passed_on(), parent.bounded
-            self.title = parent.title
+            self.identity = parent.identity
         if settings is not None:
-            self.on_incident, self.title = settings.on_incident, root.work.title or self.title
+            self.on_incident = settings.on_incident
+            self.identity = root.work.identity or root.work.title or self.identity
             self.bounded |= settings.run_timeout is not None and root.work.policy.in_place
 
     @property

@@ -54,6 +54,8 @@ class Work:
     opens: Settings | None = None
     #: This is the name that the author gave to the graph, crew or Flow whose run this is.
     title: str | None = None
+    #: Learned durations know that graph by this name, even where it has no title.
+    identity: str | None = None
     #: Reports call its deadline by the name of this setting.
     limit_name = "timeout"
     #: If true, a stop of its caller does not stop it. A checkpoint must still be written.

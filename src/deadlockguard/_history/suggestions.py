@@ -7,7 +7,7 @@ from typing import Any
 
 import tomli_w
 
-from deadlockguard._core.durations import ENOUGH_CALLS, Key, Sketch
+from deadlockguard._core.durations import ENOUGH_CALLS, MODEL_SILENCE, Key, Sketch
 from deadlockguard._history.summary_text import counted
 from deadlockguard._model.figures import duration
 
@@ -19,7 +19,7 @@ _NAMED_KINDS = ("node", "task", "method", "function", "tool")
 
 def render(sketches: Mapping[Key, Sketch]) -> str:
     """Return TOML with a `model_timeout`, and a `timeout` for each name that `per` accepts."""
-    models = [sketch for (kind, _), sketch in sketches.items() if kind == "model"]
+    models = [sketch for (kind, _), sketch in sketches.items() if kind == MODEL_SILENCE]
     tools = [sketch for (kind, _), sketch in sketches.items() if kind == "tool"]
     tables = [_table({"model_timeout": _limit(models)} if models else {}, models)]
     if not sketches:

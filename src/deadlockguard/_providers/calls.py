@@ -20,6 +20,7 @@ from typing_extensions import Self
 
 from deadlockguard._core import clock, reporting, stopping
 from deadlockguard._core.activity import Activity, check_fence, current
+from deadlockguard._core.durations import MODEL_SILENCE
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._loops import live
 from deadlockguard._loops.live import Advice
@@ -234,16 +235,16 @@ class ModelCall:
 
     def silence_limit(self) -> float | None:
         limit: float | None = self.activity.setting("model_timeout")
-        return runtime.durations.limit("model", self._name()) if limit is AUTO else limit
+        return runtime.durations.limit(MODEL_SILENCE, self._name()) if limit is AUTO else limit
 
     def learn(self, longest_silence: float) -> None:
-        runtime.durations.add("model", self._name(), longest_silence)
+        runtime.durations.add(MODEL_SILENCE, self._name(), longest_silence)
 
     def timeout(self, limit: float, note: str, fix: str) -> Incident:
         activity = self.activity
         is_learned = activity.setting("model_timeout") is AUTO
         if is_learned and not activity.observes:
-            runtime.durations.stopped("model", self._name(), limit)
+            runtime.durations.stopped(MODEL_SILENCE, self._name(), limit)
         party = party_of(activity, note)
         detail = f"past its {'learned ' * is_learned}model_timeout of {limit:.3g} s"
         chain = chain_of(activity)

@@ -8,14 +8,18 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
+from crewai import Crew
+
 from deadlockguard._core import reporting, stopping
 from deadlockguard._core.activity import Activity, current, here
 from deadlockguard._core.calls import acall, call
+from deadlockguard._core.durations import identity_of
 from deadlockguard._core.work import Args, Kwargs, Work, run_work
 from deadlockguard._loops import live
 from deadlockguard._model.incident import Incident
 from deadlockguard.crewai._attached import Guard
 from deadlockguard.crewai._compat import BaseAgent
+from deadlockguard.crewai._names import name_of
 from deadlockguard.crewai._open_events import OpenEvents, scope_here
 from deadlockguard.crewai._wrapping import Proceed
 from deadlockguard.errors import Abandoned, IncidentError
@@ -122,6 +126,8 @@ class Kickoff(Step):
         super().__init__(name, "run", run_work(name, guard.settings).own, joins=True)
         self.app, self.guard, self.opens = app, guard, guard.settings
         self.title = None if name == UNNAMED or isinstance(app, BaseAgent) else name
+        if isinstance(app, Crew):
+            self.identity = identity_of(self.title, map(name_of, app.tasks))
         #: These stand for the events whose handlers have yet to return.
         self.unhandled: set[Future[Any]] = set()
         self.has_checked_keys = False
