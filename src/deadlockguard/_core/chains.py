@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from deadlockguard._core import clock
 from deadlockguard._core.activity import Activity
-from deadlockguard._core.deadlock_rules import cycle_through, is_one_cycle
+from deadlockguard._core.deadlock_rules import is_one_cycle
 from deadlockguard._core.wait_graph import Gate, Vertex, Wait
 from deadlockguard._model.durations import NEVER
+from deadlockguard._model.graphs import cycle_through
 from deadlockguard._model.incident import Incident, Party
 
 #: A wait younger than this is the one that has just closed the cycle.

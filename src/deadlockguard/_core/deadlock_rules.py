@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from deadlockguard._model.graphs import cycle_through as cycle_through
 from deadlockguard._model.graphs import reach, reverse, strike_out
 
 V = TypeVar("V", bound=Hashable)
