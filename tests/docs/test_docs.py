@@ -1,6 +1,7 @@
 """The code in the README, the docs, the examples and the notebooks runs as it is written."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -50,3 +51,8 @@ def test_a_notebook_runs_and_draws_a_report(tmp_path, name):
     nbclient.execute(notebook, cwd=tmp_path, timeout=170)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("<svg" in output.get("data", {}).get("text/html", "") for output in outputs)
+
+
+def test_the_reference_is_what_the_docstrings_say():
+    page = runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text("utf-8") == page, "Run docs/make_reference.py."

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from deadlockguard._model.text import printable
 
 _COMMANDS = {
-    "demo": "watch a deadlock being named and broken",
+    "demo": "watch a hung call, a loop and a deadlock being named and mended",
     "run": "start a command with every graph, crew and Flow in it guarded",
     "top": "show what each live run is waiting for",
     "stop": "stop one activity, as its timeout would",

@@ -1,4 +1,4 @@
-"""`deadlockguard demo`: a graph refused, then a deadlock named and broken, in each framework."""
+"""`deadlockguard demo`: a hung model call, a looping agent and a deadlock, in each framework."""
 
 import argparse
 import importlib
@@ -8,12 +8,14 @@ import os
 import sys
 import tempfile
 import textwrap
+from collections.abc import Callable
+from functools import partial
 
 import deadlockguard as dg
-from deadlockguard._model.wording import seconds
-from deadlockguard.demo import OFFLINE
+from deadlockguard.demo import OFFLINE, support
 
 _FRAMEWORKS = {"langgraph": "LangGraph", "crewai": "CrewAI"}
+_CLIENTS = {"langgraph": ("langchain", "langchain_openai"), "crewai": ("openai",)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     if not installed:
         print(f"The demo needs the extra {' or '.join(wanted)} to be installed.", file=sys.stderr)
         return 2
-    logging.getLogger("deadlockguard").disabled = True  # the reports are printed below
+    logging.getLogger("deadlockguard").disabled = True  # The reports are printed below.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         os.environ.update(OFFLINE, CREWAI_STORAGE_DIR=scratch)
         for name in installed:
@@ -36,17 +38,24 @@ def run(args: argparse.Namespace) -> int:
 
 def _show(framework: str) -> None:
     print(f"== {_FRAMEWORKS[framework]} ==\n", flush=True)
+    if all(map(importlib.util.find_spec, _CLIENTS[framework])):
+        ask = importlib.import_module(f"deadlockguard.demo.{framework}_agent").ask
+        _play("A model call hangs, under model_timeout=2:", partial(support.hung_request, ask))
+        _play("An agent loops, with no settings:", partial(support.looping_agent, ask))
+    else:
+        print("Install the extra demo to see a hung model call and a looping agent too.\n")
     team = importlib.import_module(f"deadlockguard.demo.{framework}_team")
     try:
         team.broken()
     except dg.InvalidGraphError as error:
         _section("A team that can never finish is refused before it runs:", error.report)
+    _play("A team deadlocks as it runs:", team.deadlocked)
+
+
+def _play(title: str, scene: Callable[[], str]) -> None:
     with dg.run() as demo:
-        result = team.deadlocked()
-    for incident in demo.incidents:
-        took = seconds(incident.time_to_detect + incident.time_to_recover)
-        _section(f"A team that deadlocks as it runs is freed in {took}:", incident)
-    print(f"Result: {result}\n", flush=True)
+        result = scene()
+    _section(title, "\n".join([*map(str, demo.incidents), f"Result: {result}"]))
 
 
 def _section(title: str, body: object) -> None:

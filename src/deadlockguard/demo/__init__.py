@@ -1,9 +1,10 @@
-"""One team, in each framework, with scripted models.
+"""What `deadlockguard demo` shows, in each framework, with scripted models.
 
-The manager approves spending once it has the analysis. The analyst needs the executor's figures
-for that, and the executor buys no figures without the manager's approval.
+The `*_agent` modules hold a support agent on a real client. The `*_team` modules hold a team in
+which the manager approves spending once it has the analysis. The analyst needs the executor's
+figures for that, and the executor buys no figures without the manager's approval.
 
-Each module has `broken()`, which validation refuses, and `deadlocked()`, which returns a result.
+Each team has `broken()`, which validation refuses, and `deadlocked()`, which returns a result.
 """
 
 CACHED_FIGURES = "last week's figures"
