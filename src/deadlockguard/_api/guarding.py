@@ -20,7 +20,7 @@ def guard(app: App, /, **settings: Unpack[GuardFields]) -> App:
 
     A graph is copied, and the others are guarded in place. The keywords are those of `Policy`,
     for the whole of it, and `per`, `run_timeout`, `max_steps`, `on_incident`, `acyclic`, `allow`,
-    `degrade` and `semantic`.
+    `degrade` and `semantic`. With the mode off, `app` is returned as it is.
     """
     checked = Settings(**settings)
     framework = framework_of(app)

@@ -63,11 +63,18 @@ class Waiting:
 def waiting_for(activity: Activity) -> Waiting:
     frames = _frames_with_awaits(activity)
     found = explain(frames)
+    found.site = stacks.user_site(frames) or _started_at(activity) or found.site
     blocks = [child for child in list(activity.children) if child.work.kind == "block"]
     requests = [r for each in (activity, *blocks) for r in list(each.requests or ())]
     if requests:
         add_request(found, frames, requests[0].describe(), requests[0].fix())
     return found
+
+
+def _started_at(activity: Activity) -> str | None:
+    """Return the user's line that led to an activity which runs only a framework's code."""
+    callers = dict.fromkeys((a.caller, a.thread) for a in activity.lineage() if a.caller)
+    return next(filter(None, (stacks.user_site(stacks.frames_of(*c)) for c in callers)), None)
 
 
 def add_request(found: Waiting, frames: list[FrameType], what: str, fix: str) -> None:

@@ -102,6 +102,8 @@ def _outcome(incident: Incident) -> str:
     outcome = " ".join(_OUTCOMES[action] for action in dict.fromkeys(actions or [incident.action]))
     if actions[-2:] == ["fallback", "raised"]:
         outcome = "A fallback ran, and the error was raised."
+    if actions == ["retried"] and incident.victim is None:
+        outcome = "The request was sent again."
     if would := incident.would_have:
         outcome += f" It would have been {_WOULD_HAVE.get(would, would)}."
     if incident.caught_at:

@@ -24,8 +24,8 @@ def hung_request(ask: Ask) -> str:
 
 def looping_agent(ask: Ask) -> str:
     def model(request: Request) -> Reply:
-        """Try the search in other words, until a message comes that is not the tool's result."""
-        if request.number > 1 and request.messages[-1]["role"] != "tool" and _is_told(request):
+        """Try the search in other words, until the guard says that it keeps failing."""
+        if _is_told(request):
             return Reply(APOLOGY)
         query = f"refund {('policy', 'rules', 'terms')[request.number % 3]}"
         return Reply("Sorry, let me try that again.", calls=[("search", {"query": query})])
@@ -35,4 +35,5 @@ def looping_agent(ask: Ask) -> str:
 
 
 def _is_told(request: Request) -> bool:
+    """The tool's own result does not name the tool, and the guard's correction does."""
     return "search" in str(request.messages[-1]["content"])
