@@ -29,7 +29,7 @@ def semantic():
     said = ["Thank you so much!", "Many thanks to you!", "I really appreciate it, thanks!"]
     turns = [{"role": "assistant", "name": "ab"[n % 2], "content": said[n % 3]} for n in range(30)]
     verdict = dg.scan(turns, semantic=True, budget=120)
-    assert verdict.coverage.embedded, verdict
+    assert verdict.coverage.detector == "semantic", verdict
 
 
 def redis():
