@@ -38,18 +38,18 @@ class Route(NamedTuple):
     repeats: bool = False
     """It may start one node several times over."""
     unused: tuple[Option, ...] = ()
-    """Options that are declared, though the code never takes them."""
+    """These options are declared, though the code never takes them."""
     closed: bool = False
-    """Though not read, it takes one option at most, and has nothing else left to name."""
+    """Its code was not read, but it takes one option at most, and there is no other to take."""
 
 
 class Habits(NamedTuple):
     """What a node's code may do besides returning."""
 
     pauses: bool = False
-    """Waits for a person."""
+    """It waits for a person."""
     leaves: bool = False
-    """Hands control to an enclosing graph, or takes it from an enclosed one."""
+    """It hands control to an enclosing graph, or takes it from an enclosed one."""
     raises: bool = False
 
 
@@ -86,8 +86,8 @@ class Topology:
     allowed: tuple[str, ...] = ()
     """The rules that its own guard lets pass, here and in its children."""
     findings: list[Finding] = field(default_factory=list)
-    """Faults that showed while reading."""
-    # Functions, because they are dear and only a suspect graph needs them.
+    """These faults were found while the graph was being read."""
+    # These are functions, because they are slow and only a graph with a likely fault needs them.
     habits: Callable[[str], Habits] = lambda node: Habits()
     place: Callable[[str], Place | None] = lambda node: None
 
@@ -126,7 +126,7 @@ class Topology:
         return all(r.read for r in self.routes.get(node, ())) and not self.habits(node).leaves
 
     def is_closed(self, node: str) -> bool:
-        """Like `is_read`, but believe the declarations that leave a route nowhere else to go."""
+        """Tell the same as `is_read`, but believe a declaration that covers every target."""
         routes = self.routes.get(node, ())
         return all(r.read or r.closed for r in routes) and not self.habits(node).leaves
 

@@ -15,21 +15,22 @@ from typing import NamedTuple
 from deadlockguard._model.graphs import forward_order
 from deadlockguard._model.topology import START, Join, Route, Topology, downstream
 
-# How many splits back two branches are compared. The limit keeps the work linear.
-_HORIZON = 64
+# Two branches are compared at most this many splits back, which keeps the work linear.
+_MOST_SPLITS = 64
 
 
 @dataclass(slots=True, eq=False)
 class _Split:
     node: str
-    route: Route | None  # None for a fork
+    route: Route | None  # A fork has none.
     all_ways: int
     parent: _Branch
     depth: int
 
 
-_Branch = tuple[_Split, int] | None  # the ways are a bit mask
-_Time = tuple[int, int]  # deferred nodes passed, and steps since the last of them
+_Branch = tuple[_Split, int] | None  # The number is a bit mask of the ways out.
+#: A time counts the deferred nodes passed, and the steps since the last of them.
+_Time = tuple[int, int]
 _Arrival = tuple[str, _Branch, _Time]
 
 
@@ -41,7 +42,7 @@ class Exclusion(NamedTuple):
     decider: str
     route: Route
     entries: list[str]
-    """The first nodes of those options."""
+    """These are the first nodes of those options."""
 
 
 @dataclass
@@ -80,7 +81,8 @@ def follow_lap(topology: Topology) -> Branching:
             if len(waiting[index]) == len(join.sources):
                 arrivals.setdefault(join.target, []).append(_fire(join, waiting[index], lap))
     if lap.exclusions:
-        # What is left came round a loop. If from another branch, one lap has not shown every way.
+        # The arrivals that are left came round a loop. If one came from another branch, a single
+        # lap has not shown every way to the join.
         crossed = (
             node
             for node, late in arrivals.items()
@@ -120,7 +122,7 @@ def _decide(node: str, route: Route, branch: _Branch) -> Iterator[tuple[str, _Br
 
 def _merge(first: _Branch, second: _Branch) -> tuple[_Branch, bool]:
     """Return the branch that holds both, and whether they left a fork by different ways."""
-    for _ in range(_HORIZON):
+    for _ in range(_MOST_SPLITS):
         if first is None or second is None:
             break
         split = first[0]
@@ -163,7 +165,7 @@ def _fire(join: Join, arrivals: list[_Arrival], lap: Branching) -> _Arrival:
 def _exclusion(join: Join, arrivals: list[_Arrival], least_depth: int) -> Exclusion | None:
     needs: dict[_Split, tuple[str, int]] = {}
     for source, branch, _ in arrivals:
-        for _ in range(_HORIZON):
+        for _ in range(_MOST_SPLITS):
             if branch is None or branch[0].depth < least_depth:
                 break
             split, ways = branch

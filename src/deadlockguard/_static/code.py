@@ -22,7 +22,7 @@ def look_up(function: FunctionType, name: str) -> object:
     if name in free and function.__closure__:
         try:
             return function.__closure__[free.index(name)].cell_contents
-        except ValueError:  # not assigned yet
+        except ValueError:  # It has not been assigned yet.
             return MISSING
     value = function.__globals__.get(name, MISSING)
     return vars(builtins).get(name, MISSING) if value is MISSING else value

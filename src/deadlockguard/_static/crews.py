@@ -14,7 +14,7 @@ from deadlockguard._model.topology import Place, Topology, of_dependencies
 class CrewTask:
     name: str
     context: list[str] | None
-    """The tasks that it reads. None means those before it."""
+    """It reads these tasks. None means those before it."""
     agent: str | None = None
     is_async: bool = False
     is_conditional: bool = False
@@ -122,7 +122,7 @@ def _prompt_cycles(crew: CrewLayout) -> Iterator[Finding]:
 
 @lru_cache(maxsize=64)
 def _lint(prompts: tuple[tuple[str, str], ...]) -> list[Finding]:
-    """Cached, because a crew is validated at every kickoff."""
+    """The result is cached, because a crew is validated at every kickoff."""
     if len(prompts) < 2:
         return []
     from deadlockguard._static.prompts import lint_prompts  # Compiling its patterns takes time.

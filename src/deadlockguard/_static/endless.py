@@ -8,7 +8,7 @@ from deadlockguard._model.graphs import cycle_through, loops, reverse, strike_ou
 from deadlockguard._model.topology import Option, Topology, downstream
 
 _Choices = dict[str, list[tuple[Option, ...]]]
-"""For each node, the decisions that follow it. An edge is a decision with one option."""
+"""Each node has the decisions that follow it. An edge is a decision with one option."""
 
 _WAY_OUT = {
     "graph": "Make the edge that closes the loop conditional, with a route to END. An edge to END "
@@ -26,7 +26,7 @@ def endless_loops(topology: Topology, live: set[str]) -> Iterator[Finding]:
     links = topology.successors()
     habits = {node: topology.habits(node) for node in live}
     before = reverse(links)
-    relieved = downstream(
+    may_leave = downstream(
         before, (n for n, habit in habits.items() if habit.pauses or habit.leaves)
     )
     failing = downstream(before, (n for n in live if habits[n].raises or n in topology.handlers))
@@ -36,7 +36,7 @@ def endless_loops(topology: Topology, live: set[str]) -> Iterator[Finding]:
     for loop in loops({node: links[node] for node in links if node in trapped}):
         # A loop whose way out merely leads into an endless one is not itself at fault.
         core = _trapped({node: choices[node] for node in loop if node in choices})
-        if not core or loop[0] in relieved:
+        if not core or loop[0] in may_leave:
             continue
         doubt = ""
         if loop[0] in unread or handed_over:

@@ -75,11 +75,11 @@ class _FlowBuilder:
         known = self._senders.keys() | self._methods.keys()
         self._unsent = [event for event in self._listeners if event not in known]
         # Of routers that share a trigger, only the last one's label reaches further routers.
-        self._overshadowed: dict[str, set[str]] = {}
+        self._ignored_by_routers: dict[str, set[str]] = {}
         for listeners in self._listeners.values():
             for router in [method for method in listeners if method.is_router][:-1]:
                 for label in router.labels:
-                    self._overshadowed.setdefault(label, set()).add(router.name)
+                    self._ignored_by_routers.setdefault(label, set()).add(router.name)
         # A start's condition is tested only on labels, and not on those of a starting router.
         self._restarting = {
             label
@@ -148,7 +148,7 @@ class _FlowBuilder:
         events = set(_events(method.listen))
         if self._fires_once(method):
             return {event for event in events if event not in self._methods}
-        return {e for e in events if not (method.is_router and e in self._overshadowed)}
+        return {e for e in events if not (method.is_router and e in self._ignored_by_routers)}
 
     def _connect(self, condition: Condition, target: str, sure: set[str]) -> None:
         if isinstance(condition, str):
@@ -212,7 +212,7 @@ class _FlowBuilder:
                 # A router's own name may be what carries the Flow on.
                 ending = (r for r in senders if self._unsent or r not in self._listeners)
                 yield from (self._unheard(router, label) for router in ending)
-            elif senders.keys() <= self._overshadowed.get(label, set()):
+            elif senders.keys() <= self._ignored_by_routers.get(label, set()):
                 skipped = (m for m in self._listeners[label] if m.is_router and m.listen == label)
                 yield from (self._skipped(router.name, label, [*senders]) for router in skipped)
         yield from self._single_laps()

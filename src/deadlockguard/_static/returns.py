@@ -16,7 +16,7 @@ from types import FunctionType, MethodType, ModuleType
 from deadlockguard._static.code import MISSING, look_up, unwrapped
 from deadlockguard._static.return_syntax import ReturnSyntax, return_syntax
 
-# Bounds on the calls followed, and on the expressions looked at, for one function.
+# These bound the calls followed, and the expressions looked at, for one function.
 _MOST_CALLS_DEEP = 5
 _MOST_STEPS = 5000
 _COPYING = {"copy", "model_copy", "model_dump"}
@@ -25,7 +25,7 @@ _COPYING = {"copy", "model_copy", "model_dump"}
 class Vague(Enum):
     ANYTHING = auto()
     DATA = auto()
-    """A dict, or the function's own input."""
+    """It is a dict, or the function's own input."""
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ class Items:
 
     items: list[list[Value]]
     fixed: bool = True
-    """Each item is there exactly once. Not so in a comprehension."""
+    """Each item is there exactly once. That is not so in a comprehension."""
 
 
 @dataclass(slots=True)
@@ -68,18 +68,18 @@ def returned_by(
     function: object, args: Sequence[Value], watch: tuple[type, ...] = ()
 ) -> list[Value]:
     """Return what `function(*args)` may give. Instances of the `watch` classes are `Built`."""
-    return _Reader(watch).call(function, [[arg] for arg in args], {})
+    return _ReturnReader(watch).call(function, [[arg] for arg in args], {})
 
 
 @dataclass(slots=True)
-class _Frame:
+class _ImaginedCall:
     function: FunctionType
     syntax: ReturnSyntax
     arguments: dict[str, list[Value]]
     resolving: set[str]
 
 
-class _Reader:
+class _ReturnReader:
     def __init__(self, watch: tuple[type, ...]) -> None:
         self._watch = watch
         self._depth = 0
@@ -126,13 +126,13 @@ class _Reader:
         syntax = return_syntax(function.__code__) if self._depth < _MOST_CALLS_DEEP else None
         if syntax is None:
             return _ANYTHING
-        frame = _Frame(function, syntax, _bind(function, args, keywords), set())
+        frame = _ImaginedCall(function, syntax, _bind(function, args, keywords), set())
         self._depth += 1
         values = [value for result in syntax.returns for value in self._read(result, frame)]
         self._depth -= 1
         return _doubted(values) if syntax.configured else values
 
-    def _read(self, node: ast.expr | None, frame: _Frame) -> list[Value]:
+    def _read(self, node: ast.expr | None, frame: _ImaginedCall) -> list[Value]:
         self._steps += 1
         match node if self._steps < _MOST_STEPS else None:
             case ast.Constant(value=value):
@@ -169,7 +169,7 @@ class _Reader:
                     return watched
         return _ANYTHING
 
-    def _read_call(self, call: ast.Call, frame: _Frame) -> list[Value]:
+    def _read_call(self, call: ast.Call, frame: _ImaginedCall) -> list[Value]:
         callees = self._read(call.func, frame)
         if not all(isinstance(callee, Known) for callee in callees):
             return _ANYTHING
@@ -182,7 +182,7 @@ class _Reader:
         known = (callee.value for callee in callees if isinstance(callee, Known))
         return [value for callee in known for value in self.call(callee, args, keywords)]
 
-    def _name(self, name: str, frame: _Frame) -> list[Value]:
+    def _name(self, name: str, frame: _ImaginedCall) -> list[Value]:
         syntax, code = frame.syntax, frame.function.__code__
         if name in syntax.rebound or name in frame.resolving:
             return _ANYTHING

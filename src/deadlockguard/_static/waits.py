@@ -60,13 +60,13 @@ def never_started(topology: Topology, live: set[str]) -> Iterator[Finding]:
     if level == "warning" and any(_goes_anywhere(topology, node) for node in live):
         return
     explained = downstream(links, (cycle[0] for cycle in cycles))
-    starved = [
+    half_fed = [
         join
         for join in topology.joins
         if not live.isdisjoint(join.sources) and not explained >= set(join.sources) - live
     ]
-    blocked = downstream(links, (join.target for join in starved if join.target not in live))
-    for join in starved:
+    blocked = downstream(links, (join.target for join in half_fed if join.target not in live))
+    for join in half_fed:
         if absent := [n for n in join.sources if n not in live and n not in blocked]:
             message = f"{join.target} waits for {listed(absent)}, which nothing starts{hedge}."
             nodes = [join.target, *absent]

@@ -25,7 +25,7 @@ _HOLDERS = ("coroutine", "steps", "steps__", "bound", "runnable", "fallbacks")
 
 def result_maker(runnable: Any) -> object:
     """Return the part of `runnable` whose result is its own."""
-    bases = type(runnable).__mro__  # isinstance is slow on these abstract classes
+    bases = type(runnable).__mro__  # `isinstance` is slow on these abstract classes.
     if RunnableBindingBase in bases:
         return result_maker(runnable.bound)
     return result_maker(runnable.last) if RunnableSequence in bases else runnable
@@ -66,6 +66,10 @@ def is_prebuilt(function: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith(_FRAMEWORKS)
 
 
+def is_frameworks_own(thing: FunctionType | type) -> bool:
+    return str(thing.__module__).startswith(("langchain.", "langgraph."))
+
+
 def code_alone(function: object) -> FunctionType | None:
     """Return a function of the framework's own without its closure, and None for any other.
 
@@ -77,7 +81,7 @@ def code_alone(function: object) -> FunctionType | None:
     if type(function) is not FunctionType:
         return None
     module = function.__globals__.get("__name__")
-    if module != function.__module__ or not str(module).startswith(("langchain.", "langgraph.")):
+    if module != function.__module__ or not is_frameworks_own(function):
         return None
     return _without_closure(function.__code__, module)
 

@@ -11,8 +11,8 @@ from langgraph.constants import END, START
 from langgraph.types import Command, Send
 
 from deadlockguard._model.topology import Option, Route
-from deadlockguard._static.returns import Built, Items, Known, Vague, Value, returned_by
-from deadlockguard.langgraph._topology_code import code_alone
+from deadlockguard._static.returns import Built, Instance, Items, Known, Vague, Value, returned_by
+from deadlockguard.langgraph._topology_code import code_alone, is_frameworks_own
 
 _LABELS = (str, int, Enum, type(None))
 
@@ -144,12 +144,13 @@ def possible_returns(functions: list[object]) -> list[Value]:
 
 
 def _returns_of(function: object) -> list[Value]:
-    if bare := code_alone(function):
-        return _returns_of_code(bare, is_method=type(function) is MethodType)
+    owner = type(function.__self__) if type(function) is MethodType else None
+    if (bare := code_alone(function)) and (owner is None or is_frameworks_own(owner)):
+        return _returns_of_code(bare, owner)
     return returned_by(function, [Vague.DATA], (Command, Send))
 
 
 @lru_cache(maxsize=1024)
-def _returns_of_code(function: FunctionType, is_method: bool) -> list[Value]:
-    args = [Vague.ANYTHING, Vague.DATA] if is_method else [Vague.DATA]
+def _returns_of_code(function: FunctionType, owner: type | None) -> list[Value]:
+    args: list[Value] = [Known(Instance(owner)), Vague.DATA] if owner else [Vague.DATA]
     return returned_by(function, args, (Command, Send))

@@ -67,7 +67,7 @@ def load(path: Path) -> Any:
         raise BadTarget(f"{path}: not valid text ({error.reason}). Save it as UTF-8.") from error
     except RecursionError as error:
         raise BadTarget(f"{path}: nested too deeply.") from error
-    except ValueError as error:  # a date or a number that is out of range
+    except ValueError as error:  # A date or a number is out of range.
         raise BadTarget(f"{path}: {error}.") from error
 
 

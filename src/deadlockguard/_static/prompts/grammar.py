@@ -129,7 +129,7 @@ _ORDERS = [
     ),
 ]
 # "When the draft arrives, review it" says what comes next, and holds up nothing else.
-_SEQUELS = [
+_NEXT_STEPS = [
     ("after once when soon upon", rf"^\W*(?:then |and )?{_AFTER}(?P<until>[^,]+),(?P<held>.+)"),
     ("after once when soon upon", rf"^(?P<held>.+?){_AFTER}(?P<until> .+)"),
     (
@@ -139,7 +139,7 @@ _SEQUELS = [
 ]
 _FORMS = [
     (frozenset(cues.split()), pattern(form), forms is _ORDERS)
-    for forms in (_ORDERS, _SEQUELS)
+    for forms in (_ORDERS, _NEXT_STEPS)
     for cues, form in forms
 ]
 
@@ -172,7 +172,7 @@ _DENIED = pattern(
     |wrong|mistake|unnecessary|needless))
     (?:, ever)?(?: (?!forget|fail|skip)[\w']+){{0,5}} $"""
 )
-_HEARSAY = pattern(
+_ANOTHERS_WAIT = pattern(
     r"""\b(?:(?:tell|ask|remind|instruct|advise|teach)s? (?!you|me)[^,]+ to|eagerly
     |(?:they|he|she|who)(?: \w+){0,3}|(?:make|keep|leave) \w+(?: \w+)?|while(?: you(?: are|'re)?)?
     |(?:in which|where|about|whose|for example,?|e\.g\.,?|imagine|suppose) [\w ]+) $"""
@@ -243,7 +243,7 @@ def read_wait(clause: str) -> Phrase | None:
         opening = clause[: match.start("verb")] if verb else ""
         if _DENIED.search(opening) and _OTHER_SENSE.search(opening + verb):
             continue
-        if _DENIED.search(opening) or _HEARSAY.search(opening) or _REMARK.search(clause):
+        if _DENIED.search(opening) or _ANOTHERS_WAIT.search(opening) or _REMARK.search(clause):
             return None
         if _NO_NEED.search(held) or (not firm and is_negative(held)):
             return None
