@@ -36,6 +36,10 @@ needs_flows = needs(_capabilities.FLOWS)
 needs_native = needs_feature(_compat.find("AgentExecutor"), "native tool calls")
 needs_akickoff = needs_feature(hasattr(Crew, "akickoff"), "akickoff")
 needs_tool_failures = needs_feature(_compat.find("ToolFailure"), "ToolFailure")
+# These are faults or gaps of CrewAI's own, in its earlier releases.
+needs_revisions = needs_feature(
+    hasattr(_compat.find("AgentExecutor"), "_invoke_loop"), "revision after a person's feedback"
+)
 AKICKOFF = pytest.param("akickoff", marks=needs_akickoff)
 both_modes = pytest.mark.parametrize(
     "native", [pytest.param(False, id="text"), pytest.param(True, id="native", marks=needs_native)]

@@ -68,17 +68,15 @@ def test_parallel_delegations_to_one_worker_are_both_done_or_one_is_reported():
 
 
 @both_modes
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [("aaaaaaa", "for repeating one tool call"), ("abababab", "at max_iter=7")],
-)
-def test_a_forced_answer(native, arguments, cause):
+def test_an_answer_that_is_forced_while_the_work_gets_on(native):
+    pages = iter(["apples", "pears", "plums"])
+
     def script(number):
         is_forced = "absolute best final answer" in prompts(who)[-1]
-        return final("forced") if is_forced else act("work", native, x=arguments[number])
+        return final("forced") if is_forced else act("work", native, x=str(number))
 
-    who = agent("a", script, native, tools=[as_tool(str)], max_iter=7)
-    assert dropped(crew(task("t", who))) == [f"t → a, made to answer {cause}"]
+    who = agent("a", script, native, tools=[as_tool(lambda: next(pages))], max_iter=3)
+    assert dropped(crew(task("t", who))) == ["t → a, made to answer at max_iter=3"]
 
 
 def test_a_manager_that_never_finishes():

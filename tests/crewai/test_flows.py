@@ -106,6 +106,9 @@ async def kickoff_in_a_loop(app):
 @pytest.mark.parametrize("entry", ENTRIES)
 @pytest.mark.parametrize("subclass", [False, True])
 def test_a_blocked_method_takes_its_fallback_and_its_listeners_run(clock, stuck, entry, subclass):
+    if entry == "stream" and not hasattr(Flow, "stream_events"):
+        pytest.skip("this release has no stream_events")
+
     class Report(GuardedFlow if subclass else Flow):
         _skip_auto_memory = True
 
@@ -306,8 +309,13 @@ def test_a_join_over_exclusive_branches_is_rejected():
 
 
 def test_a_method_that_listens_to_itself_keeps_crewais_error():
-    with pytest.raises(ValueError, match="'a'"):
-        flow(GuardedFlow, s=S, a=(listen("a"), ""))()
+    try:
+        flow(s=S, a=(listen("a"), ""))()
+    except ValueError:
+        with pytest.raises(ValueError, match="'a'"):
+            flow(GuardedFlow, s=S, a=(listen("a"), ""))()
+    else:
+        pytest.skip("this release accepts it")
 
 
 def test_a_declarative_flow_is_guarded():

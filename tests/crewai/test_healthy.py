@@ -90,7 +90,8 @@ def delegating():
 
 def observe(app, entry):
     with recorded_events() as events:
-        results = [getattr(app, entry)({"topic": "cats"}) for _ in range(2)]
+        times = 1 if app.manager_llm else 2  # earlier releases can run such a crew only once
+        results = [getattr(app, entry)({"topic": "cats"}) for _ in range(times)]
         results = [asyncio.run(r) if asyncio.iscoroutine(r) else r for r in results]
     agents = [*app.agents, *filter(None, [app.manager_agent])]
     without_ids = {"tasks_output": {"__all__": {"tool_failures": {"__all__": {"task_id"}}}}}
@@ -123,8 +124,8 @@ def observe(app, entry):
     ],
 )
 def test_prompts_outputs_tokens_and_events_are_the_same(build, entry, settings):
-    if build in (async_tasks, hierarchical) and _compat.RELEASE < (1, 14):
-        pytest.skip("unguarded, this release loses the recorder's context, or runs only once")
+    if build is async_tasks and _compat.RELEASE < (1, 14):
+        pytest.skip("unguarded, this release gives an async task no context to record in")
     expected = observe(build(), entry)
     with dg.run() as run:
         found = observe(dg.guard(build(), **settings), entry)
@@ -203,7 +204,9 @@ def test_the_guard_holds_from_a_checkpoint(tmp_path, monkeypatch):
     # A checkpoint restores only CrewAI's own models, so the script replaces the calls of one.
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     monkeypatch.setattr(OpenAICompletion, "call", reply)
-    monkeypatch.setattr(OpenAICompletion, "get_input_tokens_count", lambda *args, **kwargs: 1)
+    monkeypatch.setattr(
+        OpenAICompletion, "get_input_tokens_count", lambda *args, **kwargs: 1, raising=False
+    )
     who = Agent(role="a", goal="g", backstory="b", llm="gpt-4o")
     saving = config(location=str(tmp_path / "saved"))
     app = dg.guard(crew(task("first", who), task("second", who), checkpoint=saving))

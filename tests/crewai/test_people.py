@@ -19,6 +19,7 @@ from tests.crewai.kit import (
     last_task,
     llm,
     needs_flows,
+    needs_revisions,
     outcomes,
     prompts,
     task,
@@ -62,6 +63,7 @@ def reviewed():
 
 @both_entries
 @pytest.mark.parametrize("settings", [{}, {"timeout": 60, **editor()}])
+@needs_revisions
 def test_rounds_of_feedback_work_as_they_do_unguarded(keyboard, capsys, entry, settings):
     keyboard.write("shorter\n\n")
     app = dg.guard(reviewed(), **settings)
@@ -81,7 +83,10 @@ def test_the_other_clocks_stop_for_a_person(clock, keyboard):
 
 
 @both_entries
-@pytest.mark.parametrize(("default", "expected"), [("", "draft"), ("be careful", "revised")])
+@pytest.mark.parametrize(
+    ("default", "expected"),
+    [("", "draft"), pytest.param("be careful", "revised", marks=needs_revisions)],
+)
 def test_a_default_answers_once_and_marks_the_run(clock, keyboard, entry, default, expected):
     with dg.run() as run:
         result = started(dg.guard(reviewed(), **editor(default=default)), entry)

@@ -37,6 +37,11 @@ class Assignment(Step):
     agent: Any
     task: Any = None
     context: str | None = None
+    #: This is the agent's latest answer, which a guardrail may reject.
+    answer: Any = None
+    #: This is the incident for which the agent was given a last turn, if it was.
+    wrapped_up: Incident | None = None
+    _is_rejected = False
 
     def assign(self, guard: Guard, agent: Any, task: Any = None) -> None:
         self.guard, self.agent, self.task = guard, agent, task
@@ -45,6 +50,23 @@ class Assignment(Step):
 
     def fallback_input(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         return (self.task,), {}
+
+    def hear_guardrail(self, activity: Activity, has_passed: bool) -> None:
+        self._is_rejected = not has_passed
+        if not has_passed:
+            live.rejected(activity, "guardrail", self.answer)
+
+    def end(self, activity: Activity, outcome: Any) -> None:
+        if self._is_rejected and type(outcome) in (Exception, ValueError):  # CrewAI has given up
+            retries = (self.task or self.agent).guardrail_max_retries
+            live.cut_off(activity, f"guardrail_max_retries={retries}")
+        live.finished(activity, getattr(outcome, "raw", outcome))
+
+    def succeeded(self, activity: Activity, result: Any) -> None:
+        if self.wrapped_up is None:
+            super().succeeded(activity, result)
+        else:
+            activity.run.mark_fallback(self.name, self.wrapped_up)
 
 
 class AgentStep(Assignment):
@@ -57,6 +79,9 @@ class AgentStep(Assignment):
         super().__init__(name_of(agent), "agent", own, joins=True)
         self.assign(guard, agent, task)
 
+    def starting(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
+        self.model_calls, self.was_forced, self.wrapped_up = 0, False, None
+
     def run_out_of_time(self, activity: Activity) -> None:
         """Stop the work, which CrewAI's own timeout would leave running."""
         detail = f"past its max_execution_time of {seconds(self.agent.max_execution_time)}"
@@ -68,14 +93,24 @@ class AgentStep(Assignment):
             self.run_out_of_time(activity)
         if not activity.fenced and _user_of(self.agent) is activity and _has_unwound(outcome):
             del _compat.notes(self.agent)[_USER]
-        live.finished(activity, getattr(outcome, "raw", outcome))
+        super().end(activity, outcome)
+
+    def succeeded(self, activity: Activity, result: Any) -> None:
+        super().succeeded(activity, result)
+        above = activity.parent.work if activity.parent else None
+        if isinstance(above, Assignment) and above.task is self.task is not None:
+            above.answer, above.wrapped_up = result, self.wrapped_up
+        if self.task is not None:
+            mark = self.wrapped_up and _outputs.mark(name_of(self.task), self.wrapped_up)
+            _outputs.owe_mark(self.task, mark)
+        elif self.wrapped_up is not None:
+            _outputs.marked(result, _outputs.mark(self.name, self.wrapped_up))
 
 
 class Job(AgentStep):
     """An agent's work under its own policy, in a crew that has no guard."""
 
     def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
-        _outputs.owe_mark(self.task, None)
         live.started(activity, arguments=(self.task.description, self.context))
 
     def routed(self, worker: str | None, args: Args, incident: Incident) -> Any:

@@ -166,6 +166,12 @@ MODELS = Capability(
     "they are not named, and a looping agent is not corrected",
     (_method("BaseLLM.call", "messages"), _optional("BaseLLM.acall", "messages")),
 )
+TOKEN_COUNTS = Capability(
+    "token counts",
+    "those of an LLM class of your own are estimated",
+    (_method("BaseLLM._track_token_usage_internal", "usage_data"),),
+    within=MODELS,
+)
 TOOLS = Capability(
     "tool calls",
     "they are not named, and take no policy or tool_timeout",

@@ -14,9 +14,9 @@ from typing import Any
 from deadlockguard._core import contexts, reporting
 from deadlockguard._core.activity import Activity, current, heartbeat
 from deadlockguard._cpython import stacks
-from deadlockguard._loops import live
 from deadlockguard._model.incident import Incident, Party
-from deadlockguard.crewai import _compat, _side_work
+from deadlockguard.crewai import _compat, _models, _side_work
+from deadlockguard.crewai._assignments import Assignment
 from deadlockguard.crewai._steps import (
     Kickoff,
     Step,
@@ -27,7 +27,7 @@ from deadlockguard.crewai._steps import (
 )
 from deadlockguard.crewai._wrapping import Proceed, cover
 
-_MODEL_ENDS = ("llm_call_completed", "llm_call_failed")
+_TOKENS = ("llm_stream_chunk", "llm_thinking_chunk")
 _STARTS = ("crew_kickoff_started", "flow_started")
 
 
@@ -35,7 +35,8 @@ def emit(bus: Any, proceed: Proceed, /, source: Any, event: Any, *args: Any, **k
     activity = current()
     if activity is None or not is_guarded():
         return proceed(source, event, *args, **kwargs)
-    heartbeat()
+    if not (event.type in _TOKENS and _models.hear_token(event)):
+        heartbeat()
     future = proceed(source, event, *args, **kwargs)
     if (step := step_around(Step)) is not None:
         step.events.note(activity, source, event)
@@ -48,15 +49,15 @@ def emit(bus: Any, proceed: Proceed, /, source: Any, event: Any, *args: Any, **k
 
 
 def _hear(activity: Activity, source: Any, event: Any) -> None:
-    if event.type == "a2a_delegation_completed" and event.status == "failed":
-        fix = "look at the remote agent's own log for the cause."
+    if event.type == "llm_call_started":
+        cover(source)  # its class may be new, and then its later calls are seen
+    elif event.type == "llm_call_completed":
+        _models.hear_completion(event)
+    elif event.type == "llm_guardrail_completed" and isinstance(activity.work, Assignment):
+        activity.work.hear_guardrail(activity, event.success)
+    elif event.type == "a2a_delegation_completed" and event.status == "failed":
+        fix = "look for the cause in the remote agent's own log."
         report_dropped([activity.name, "a remote agent"], "whose A2A task failed", fix)
-    if activity.work.kind != "model":  # which reports its own calls
-        if event.type == "llm_call_started":
-            cover(source)
-            live.model_started(activity, event.messages)
-        elif event.type in _MODEL_ENDS:
-            live.model_finished(activity)
 
 
 def _await_in_forked_child(future: concurrent.futures.Future[Any]) -> None:

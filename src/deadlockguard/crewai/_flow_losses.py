@@ -19,6 +19,8 @@ def report_losses(order: MethodOrder) -> None:
             _report_half_met(order, name, _compat.triggers(condition))
         if name not in order.outcomes and not _compat.has_completed(order.flow, name):
             _report_unstarted(order, name, condition)
+        else:
+            _report_unsent(order, name, condition)
         _report_swallowed(order, name)
         if name in order.cancelled:
             fix = "if its work is needed, join the branches with and_."
@@ -60,6 +62,24 @@ def _report_unstarted(order: MethodOrder, name: str, condition: object) -> None:
             continue
         report_dropped([source, name], f"which listens to {label!r} and never ran", fix)
         return
+
+
+def _report_unsent(order: MethodOrder, name: str, condition: object) -> None:
+    """It ran on another trigger of its `or_`, and a method that is no router returned its label."""
+    for label in _compat.triggers(condition):
+        source = order.labels.get(label)
+        if source is None or label in order.methods or order.methods[source].router:
+            continue
+        if not _may_be_routed(order, label):  # or the result only happens to read like a label
+            fix = f"make {source} a @router: the result of any other method is not a label."
+            report_dropped([source, name], f"which listens to {label!r} and never heard it", fix)
+
+
+def _may_be_routed(order: MethodOrder, label: str) -> bool:
+    """Whether some router is known to return a label, or has code that cannot be read."""
+    topology = order.topology
+    links = topology.successors()
+    return any(not topology.is_read(r) or repr(label) in links[r] for r in topology.routed)
 
 
 def _report_unheard(order: MethodOrder) -> None:

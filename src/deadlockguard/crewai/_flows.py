@@ -23,7 +23,7 @@ from deadlockguard.crewai._flow_losses import report_losses
 from deadlockguard.crewai._method_order import MethodCall, MethodOrder, call_here
 from deadlockguard.crewai._steps import Step, is_enforced, kickoff_of
 from deadlockguard.crewai._wrapping import Proceed
-from deadlockguard.errors import IncidentError
+from deadlockguard.errors import Abandoned, IncidentError
 
 
 class MethodStep(Step):
@@ -40,6 +40,8 @@ class MethodStep(Step):
 
     def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
         run = activity.run
+        if isinstance(run.plan, MethodOrder) and run.plan.is_over:
+            raise Abandoned  # it was queued for a thread when the Flow was stopped
         if flow_id := getattr(self.flow, "flow_id", None):  # the kickoff's inputs may have set it
             run.labels = {**run.labels, "run_id": flow_id}
         live.started(activity, state=self.flow.state)
@@ -99,6 +101,7 @@ async def _supervise(order: MethodOrder, work: Awaitable[Any]) -> Any:
         result = await work
     except BaseException as error:
         if isinstance(error, IncidentError) or not isinstance(error, Exception):
+            order.is_over = is_enforced()
             # Otherwise a method that is stuck would keep the error from reaching the caller.
             for method in [child for child in list(root.children) if child.work.kind == "method"]:
                 _abandon(method)

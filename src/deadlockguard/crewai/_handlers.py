@@ -60,6 +60,7 @@ HANDLERS: dict[str, _wrapping.Handler] = {
     "AgentExecutor._should_parallelize_native_tool_calls": _tools.note_if_parallel,
     "BaseLLM.call": _models.call,
     "BaseLLM.acall": _models.acall,
+    "BaseLLM._track_token_usage_internal": _models.count_tokens,
     "BaseTool.run": _tools.run,
     "CrewStructuredTool.invoke": _tools.invoke,
     "CrewStructuredTool.ainvoke": _tools.ainvoke,

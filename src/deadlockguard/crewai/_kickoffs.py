@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
 
-from crewai import Crew
+from crewai import BaseLLM, Crew
 
 from deadlockguard._api.validation import enforce
 from deadlockguard._core.activity import current
@@ -19,7 +19,7 @@ from deadlockguard.crewai._attached import NO_GUARD, Guard, attach, guard_of
 from deadlockguard.crewai._method_order import topology_of
 from deadlockguard.crewai._names import keep_name, name_of
 from deadlockguard.crewai._steps import UNNAMED, Kickoff, is_guarded, kickoff_of
-from deadlockguard.crewai._wrapping import Proceed, cover
+from deadlockguard.crewai._wrapping import Proceed, cover, cover_subclasses
 
 _CONTEXT = "_deadlockguard_context"
 
@@ -72,6 +72,7 @@ def _opened(app: Any) -> Kickoff | None:
     if getattr(app, "stream", False) or kickoff_of(app) or (guard := guard_for(app)) is None:
         return None
     cover(app)
+    cover_subclasses(BaseLLM)  # planning, guardrails and memory have models of their own
     if isinstance(app, _compat.BaseAgent):
         return Kickoff(app, f"{name_of(app)}'s kickoff", guard)
     # What guarded code kicks off without a guard of its own is not rejected.

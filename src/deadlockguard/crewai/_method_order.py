@@ -76,6 +76,8 @@ class MethodOrder:
         self.labels: dict[str, str] = {}
         #: The routers that have returned a label without one.
         self.unheard: set[str] = set()
+        #: The Flow has been stopped, and no method may start any more.
+        self.is_over = False
         self.last_calls: dict[str, MethodCall] = {}
 
     def routes(self, name: str) -> bool:

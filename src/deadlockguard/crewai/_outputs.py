@@ -47,7 +47,7 @@ def mark(name: str, incident: Incident) -> Mark:
     return Mark(name, message, incident.id)
 
 
-def _marked(output: Output, given: Mark) -> Output:
+def marked(output: Output, given: Mark) -> Output:
     failure, record = _compat.find("ToolFailure"), _compat.find("ToolFailureRecord")
     failures = getattr(output, "tool_failures", None)
     if failure is None or record is None or failures is None:
@@ -62,13 +62,16 @@ def _marked(output: Output, given: Mark) -> Output:
 
 def owe_mark(task: Task, given: Mark | None) -> None:
     """Have the next output that CrewAI makes for `task` marked, or with None, not marked."""
-    _compat.notes(task)[_OWED] = given
+    if given is None:
+        _compat.notes(task).pop(_OWED, None)
+    else:
+        _compat.notes(task)[_OWED] = given
 
 
 def apply_owed_mark(task: Task, output: object) -> None:
     if output is not None and (given := _compat.note(task, _OWED)) is not None:
         owe_mark(task, None)
-        _marked(output, given)
+        marked(output, given)
 
 
 def noted(text: str, outputs: list[Any]) -> str:
@@ -128,11 +131,11 @@ def task_output(task: Task, role: str, result: Any, given: Mark) -> TaskOutput:
         json_dict=fields,
         output_format=_format_of(task),
     )
-    return _marked(output, given)
+    return marked(output, given)
 
 
 def agent_output(
     role: str, model: type[BaseModel] | None, result: Any, given: Mark
 ) -> LiteAgentOutput:
     pydantic = _as_model(result, model)
-    return _marked(LiteAgentOutput(raw=as_text(result), pydantic=pydantic, agent_role=role), given)
+    return marked(LiteAgentOutput(raw=as_text(result), pydantic=pydantic, agent_role=role), given)

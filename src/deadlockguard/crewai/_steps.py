@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from crewai import Crew
+from typing_extensions import Self
 
 from deadlockguard._core import reporting, stopping
 from deadlockguard._core.activity import Activity, current, here
@@ -17,6 +18,7 @@ from deadlockguard._core.durations import identity_of
 from deadlockguard._core.work import Args, Kwargs, Work, run_work
 from deadlockguard._loops import live
 from deadlockguard._model.incident import Incident
+from deadlockguard._model.policy import Policy
 from deadlockguard.crewai._attached import Guard
 from deadlockguard.crewai._compat import BaseAgent
 from deadlockguard.crewai._names import name_of
@@ -54,13 +56,22 @@ class Step(Work):
         """An attempt has ended with this result or exception."""
         live.finished(activity, outcome)
 
+    def succeeded(self, activity: Activity, result: Any) -> None:
+        """An attempt has returned, and was not stopped."""
+        activity.run.forget_fallback(self.name)
+
     def stand_in(self, result: Any, incident: Incident) -> Any:
         """Give what a fallback returned the shape that CrewAI expects."""
         return result
 
+    def under(self, wider: Policy) -> Self:
+        """A step serves one call, so it takes the limits itself where other work makes a copy."""
+        self._set_policy(self.policy.over(wider))
+        return self
+
     def shaped(self, result: Any, args: Args, incident: Incident) -> Any:
-        self._original.answered = incident
-        self._original._end_events()
+        self.answered = incident
+        self._end_events()
         return self.stand_in(result, incident)
 
     @contextmanager
@@ -68,7 +79,6 @@ class Step(Work):
         around = step_around(Step)
         self.events = OpenEvents() if around is None else around.events
         self._scope = scope_here()
-        self._original = self  # the core copies a work to which it passes limits on
         try:
             yield
         except IncidentError:
@@ -94,7 +104,7 @@ class Step(Work):
         except BaseException as error:
             self.end(activity, error)
             raise
-        return self._succeeded(activity, result)
+        return self._returned(activity, result)
 
     async def _aattempt(self, function: Proceed, /, *args: Any, **kwargs: Any) -> Any:
         activity = self._begin(args, kwargs)
@@ -103,7 +113,7 @@ class Step(Work):
         except BaseException as error:
             self.end(activity, error)
             raise
-        return self._succeeded(activity, result)
+        return self._returned(activity, result)
 
     def _begin(self, args: Args, kwargs: Kwargs) -> Activity:
         activity = self.activity = here()
@@ -112,10 +122,10 @@ class Step(Work):
         self.begin(activity, args, kwargs)
         return activity
 
-    def _succeeded(self, activity: Activity, result: Any) -> Any:
+    def _returned(self, activity: Activity, result: Any) -> Any:
         self.end(activity, result)
         if not activity.fenced:
-            activity.run.forget_fallback(self.name)
+            self.succeeded(activity, result)
         return result
 
 

@@ -55,14 +55,12 @@ class TaskStep(Assignment):
             raise self._failed_start
         live.started(activity, arguments=(self.task.description, self.context), turn=0)
 
-    def end(self, activity: Activity, outcome: Any) -> None:
-        live.finished(activity, getattr(outcome, "raw", outcome))
-
     def routed(self, worker: str | None, args: Args, incident: Incident) -> Any:
         role, result = take_over(self, worker)
         return _outputs.task_output(self.task, role, result, _outputs.mark(self.name, incident))
 
     def stand_in(self, result: Any, incident: Incident) -> TaskOutput:
+        _outputs.owe_mark(self.task, None)
         record = _outputs.mark(self.name, incident)
         return _outputs.task_output(self.task, self.agent.role, result, record)
 

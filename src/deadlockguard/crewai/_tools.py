@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from deadlockguard._core import reporting
 from deadlockguard._core.activity import Activity, current, here
 from deadlockguard._core.work import Args, Kwargs, endpoint_of
 from deadlockguard._loops import live
@@ -18,8 +19,9 @@ from deadlockguard.crewai import _agents, _compat, _outputs
 from deadlockguard.crewai._assignments import Assignment, has_own_thread, in_parallel, substitute
 from deadlockguard.crewai._attached import guard_of
 from deadlockguard.crewai._names import name_of, tool_name
-from deadlockguard.crewai._steps import Step, escalating, report_dropped
+from deadlockguard.crewai._steps import Step, escalate, escalating, report_dropped
 from deadlockguard.crewai._wrapping import Proceed, cover
+from deadlockguard.errors import BudgetError, LivelockError
 
 
 class ToolStep(Step):
@@ -72,7 +74,12 @@ def _step_for(tool: Any, arguments: Any) -> ToolStep | None:
     """Only an agent's own calls are activities, and not those that one tool makes of another."""
     activity = current()
     caller = activity.work if activity else None
-    return ToolStep(tool, arguments, caller) if isinstance(caller, Assignment) else None
+    if not isinstance(caller, Assignment):
+        return None
+    if (incident := caller.wrapped_up) is not None:  # it has spent its last turn on a tool call
+        reporting.add_step(incident, "stopped")
+        escalate((BudgetError if incident.kind == "budget" else LivelockError)(incident))
+    return ToolStep(tool, arguments, caller)
 
 
 def run(tool: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:

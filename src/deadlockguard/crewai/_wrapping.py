@@ -49,6 +49,13 @@ def cover(obj: T) -> T:
     return obj
 
 
+def cover_subclasses(cls: type) -> None:
+    """Do so for every subclass of `cls` that has been defined by now."""
+    for subclass in type.__subclasses__(cls):
+        _cover_class(subclass)
+        cover_subclasses(subclass)
+
+
 def _cover_class(cls: type) -> None:
     for name, handler in getattr(cls, _HANDLERS, {}).items():
         method = getattr(cls, name, None)
