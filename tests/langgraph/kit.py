@@ -3,12 +3,15 @@
 import asyncio
 import itertools
 import operator
+import sys
 from typing import Annotated, TypedDict
 
+import pytest
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.graph import END, START, StateGraph
+from langgraph.version import __version__
 
 #: A limit for work that is blocked for ever. Healthy work in the same test gets a long one.
 SOON = 0.05
@@ -18,6 +21,16 @@ THREAD = {"configurable": {"thread_id": "1"}}
 HELLO = {"messages": [("user", "hello")]}
 
 _ids = itertools.count()
+
+VERSION = tuple(map(int, __version__.split(".")[:2]))
+#: Before Python 3.11, LangGraph cannot give async code its config, which `interrupt`, `@task`,
+#: subgraphs and token streams all need.
+HAS_ASYNC_CONFIG = sys.version_info >= (3, 11)
+needs_async_config = pytest.mark.skipif(not HAS_ASYNC_CONFIG, reason="needs Python 3.11")
+
+
+def since(*version):
+    return pytest.mark.skipif(version > VERSION, reason=f"needs LangGraph {version}")
 
 
 class State(TypedDict, total=False):

@@ -278,12 +278,11 @@ def test_a_deadline_lets_a_siblings_error_through(never):
         dg.guard(app, per={"a": dg.Policy(timeout=0.5)}).invoke({})
 
 
-def test_stuck_sync_nodes_do_not_starve_other_async_runs(never):
-    stuck = dg.guard(graph("S>a", {"a": blocks(never)}))
+def test_under_a_timeout_stuck_sync_nodes_do_not_starve_other_async_runs(never):
+    stuck = dg.guard(graph("S>a", {"a": blocks(never)}), timeout=0.05)
 
     async def main():
-        calls = (asyncio.wait_for(stuck.ainvoke({}), 0.5) for _ in range(40))
-        await asyncio.gather(*calls, return_exceptions=True)
+        await asyncio.gather(*(stuck.ainvoke({}) for _ in range(40)), return_exceptions=True)
         return await graph("S>ok").ainvoke({})
 
     assert asyncio.run(main())["log"] == ["ok"]

@@ -242,15 +242,6 @@ def test_a_wide_async_fan_out_of_sync_nodes_does_not_take_a_thread_each():
     assert len(threads) < 150
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, RunnableLambda])
-def test_sync_nodes_that_need_each_other_all_get_a_thread(wrap):
-    meeting = threading.Barrier(36)
-    names = [f"n{number}" for number in range(36)]
-    nodes = dict.fromkeys(names, wrap(lambda state: {"log": [meeting.wait(20)]}))
-    app = dg.guard(graph(" ".join(f"S>{name}" for name in names), nodes), timeout=60)
-    assert len(asyncio.run(app.ainvoke({}))["log"]) == 36
-
-
 def test_max_concurrency_holds_for_sync_nodes_of_an_async_run():
     lock = threading.Lock()
 

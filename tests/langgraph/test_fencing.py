@@ -62,7 +62,8 @@ def test_its_tokens_are_dropped(late):
         next(tokens), late.stall(), list(tokens)
 
     chunks = late.graph(talk).stream({}, stream_mode="messages")
-    assert [message.content for message, _ in chunks] == ["early"]
+    [(early, _), (removal, _)] = chunks
+    assert (early.content, removal.type, removal.id) == ("early", "remove", early.id)
 
 
 def test_the_answer_to_its_model_call_is_dropped(late):

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import copy
+import functools
 import gc
 import threading
 import weakref
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 
 import pytest
 from langchain.agents import create_agent
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
@@ -18,6 +19,8 @@ from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import task
 from langgraph.graph import END, StateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import CachePolicy, Command, interrupt
 from pydantic import BaseModel
@@ -285,8 +288,43 @@ def test_the_guard_survives_a_copy_and_a_later_checkpointer(go, never, run, how)
     app.checkpointer = InMemorySaver()
     go(app, {}, THREAD)
     assert (app.get_state(THREAD).values, len(run.incidents)) == ({"log": ["spare"]}, 1)
-    assert isinstance(app, type(original))
+    assert type(app) is type(original)
     assert original.checkpointer is None
+
+
+def test_the_guard_survives_pickling_into_a_process_that_has_guarded_nothing(tmp_path):
+    def stuck(state):
+        __import__("threading").Event().wait()
+
+    app = StateGraph(dict).add_node(stuck).add_edge("__start__", "stuck").compile()
+    app = dg.guard(app, timeout=SOON, fallback=lambda: {"answer": "spare"})
+    (file := tmp_path / "graph").write_bytes(pytest.importorskip("cloudpickle").dumps(app))
+    script = f"import pickle; print(*pickle.load(open({str(file)!r}, 'rb')).stream({{}}))"
+    assert run_script(tmp_path, script) == "{'stuck': {'answer': 'spare'}}\n"
+
+
+@pytest.mark.parametrize("is_marked", [False, True], ids=["plain", "functools.wraps"])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (CallbackManager, "on_chain_start"),
+        (Pregel, "stream"),
+        (Pregel, "invoke"),
+        (ToolNode, "_run_one"),
+    ],
+)
+def test_a_tracing_librarys_wrapper_loses_nothing(monkeypatch, never, owner, name, is_marked):
+    original = getattr(owner, name)
+
+    def wrapper(*args, **kwargs):
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, functools.wraps(original)(wrapper) if is_marked else wrapper)
+    hang = tool("hang", description="Hangs.")(lambda: never.wait())
+    agent = create_agent(Model(tools=["hang"]), [hang])
+    app = graph("S>a", {"a": lambda state: {"log": agent.invoke(HELLO)["messages"][2:]}})
+    app = dg.guard(app, per={"hang": dg.Policy(timeout=SOON, fallback=lambda: "spare")})
+    assert [message.content for message in app.invoke({})["log"]] == ["spare", "done"]
 
 
 def test_guarding_twice_wraps_once():

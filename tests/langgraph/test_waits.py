@@ -214,10 +214,6 @@ def test_one_victim_frees_the_pool_for_the_rest(run):
     assert seen(run) == [("deadlock", "parent", "fallback")]
 
 
-def test_nested_sync_tasks_of_an_async_run_need_no_pool():
-    assert asyncio.run(dg.guard(nested_tasks(POOL + 1)).ainvoke(0)) == list(range(POOL + 1))
-
-
 @pytest.mark.parametrize("wait", [lambda future: future, asyncio.gather])
 def test_nested_async_tasks_with_one_slot(wait):
     @entrypoint()

@@ -1,226 +1,242 @@
-"""Every use of LangGraph's and LangChain's private names. Each has a test of its own.
+"""The adapter's uses of LangGraph's and LangChain's private names, grouped into capabilities.
 
-A "task" is one call of a node or of a `@task`, and `conf` is its `config["configurable"]`. Its
-`runner` leads to the step that it is in, and to the "loop": LangGraph's object for the whole run.
+Only replacing a node's code is required. Where a release has moved something else, that capability
+goes off with one warning that says what is lost, and the rest of the guard goes on working.
+
+A capability is probed by trying it. `missing` tries those that need no run. The others are tried on
+each real run, because a run made only for probing would show up in the user's traces.
+
+In this module, a "task" is one call of a node or of a `@task`, and `conf` is its
+`config["configurable"]`. Its `runner` leads to the step that it is in, and to the "loop", which is
+LangGraph's object for the whole run.
 """
 
 from __future__ import annotations
 
 import copy
-import ctypes
 import inspect
-import sys
-from collections.abc import AsyncIterator, Callable, Iterator
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from enum import Enum
 from functools import cache, partial
-from importlib.metadata import version
-from types import FrameType, SimpleNamespace
+from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
-from langchain_core.callbacks import CallbackManager
 from langchain_core.runnables import Runnable, RunnableLambda, RunnableSequence
 from langchain_core.runnables.config import run_in_executor
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.channels import NamedBarrierValue, NamedBarrierValueAfterFinish
+from langgraph.func import task
+from langgraph.graph import END, START, StateGraph
 from langgraph.prebuilt import ToolNode
-from langgraph.pregel import Pregel
-from langgraph.types import Command, PregelExecutableTask, RetryPolicy
+from langgraph.pregel import NodeBuilder, Pregel
+from langgraph.types import Command, PregelExecutableTask
+from langgraph.version import __version__
 
 from deadlockguard.errors import GuardError
-
-
-def _unsupported(what: object) -> GuardError:
-    return GuardError(
-        f"deadlockguard cannot guard graphs of langgraph {version('langgraph')}, whose internals "
-        f"have changed ({what}). Upgrade deadlockguard, or install an earlier langgraph."
-    )
-
-
-try:
-    from langgraph._internal import _constants as names
-    from langgraph._internal._runnable import RunnableCallable, RunnableSeq
-    from langgraph._internal._scratchpad import PregelScratchpad
-    from langgraph.func import _TaskFunction
-    from langgraph.graph._branch import BranchSpec
-    from langgraph.pregel import _runner
-    from langgraph.pregel._algo import LazyAtomicCounter
-    from langgraph.pregel._call import identifier
-    from langgraph.pregel._loop import PregelLoop
-    from langgraph.pregel._read import DEFAULT_BOUND
-    from langgraph.pregel._retry import _should_retry_on
-
-    CALL, SEND, TASK_ID = names.CONFIG_KEY_CALL, names.CONFIG_KEY_SEND, names.CONFIG_KEY_TASK_ID
-    RUNTIME, _PAD = names.CONFIG_KEY_RUNTIME, names.CONFIG_KEY_SCRATCHPAD
-    INTERRUPT, PUSH = names.INTERRUPT, names.PUSH
-except (ImportError, AttributeError) as error:
-    raise _unsupported(error) from error
 
 Conf = dict[str, Any]
 Runner = dict[str, Any]
 
+# These are keys of `conf`.
+CALL, SEND, READ = "__pregel_call", "__pregel_send", "__pregel_read"
+RUNTIME, _SCRATCHPAD = "__pregel_runtime", "__pregel_scratchpad"
+# These are stored in checkpoints and traces, so LangGraph cannot rename them.
+INTERRUPT, RESUME, ERROR = "__interrupt__", "__resume__", "__error__"
+PUSH, SENDS = "__pregel_push", "__pregel_tasks"
 
-def _code(holder: object, function: str) -> Any:
-    """Under any wrapper that a tracing library has put on it."""
-    return getattr(inspect.unwrap(getattr(holder, function, print)), "__code__", None)
 
+class Capability(Enum):
+    """An optional part of the adapter. Its value says what is lost without it."""
 
-_STREAMS = (_code(Pregel, "stream"), _code(Pregel, "astream"))
-_INVOKES = (_code(Pregel, "invoke"), _code(Pregel, "ainvoke"))
-_CALLBACKS = _code(CallbackManager, "on_chain_start").co_filename
-
-#: Functions, each with the attributes and variables that we rely on it to have or to use.
-RELIED_ON: list[tuple[Any, str, str]] = [
-    (Pregel, "stream", "self nodes callback_manager retry_policy accept_push"),
-    (Pregel, "astream", "self nodes callback_manager retry_policy aaccept_push"),
-    (Pregel, "invoke", "stream"),
-    (Pregel, "ainvoke", "astream"),
-    (PregelLoop, "__init__", "nodes input is_nested checkpointer checkpoint_config config"),
-    (PregelLoop, "tick", "tasks step status checkpoint checkpoint_pending_writes"),
-    (PregelLoop, "after_tick", "channels"),
-    (PregelLoop, "put_writes", "task_id writes"),
-    (_runner, "_call", "func input retry_policy futures schedule_task submit"),
-    (_runner, "_acall", "func input retry_policy futures schedule_task submit loop"),
-    (PregelScratchpad, "__init__", "interrupt_counter resume"),
-    (LazyAtomicCounter, "__call__", "_counter count"),
-    (RunnableSeq, "invoke", "steps get_child"),
-    (RunnableSeq, "ainvoke", "steps get_child"),
-    (RunnableCallable, "invoke", "func trace kwargs"),
-    (BranchSpec, "run", "reader"),
-    (BranchSpec, "_route", "path"),
-    (BranchSpec, "_aroute", "path"),
-    (ToolNode, "_func", "_run_one"),
-    (ToolNode, "_afunc", "_arun_one"),
-    (ToolNode, "_execute_tool_sync", "request invoke"),
-    (ToolNode, "_execute_tool_async", "request ainvoke"),
-    (ToolNode, "_parse_input", "input"),
-    (ToolNode, "_combine_tool_outputs", "outputs input_type"),
-]
+    ROUTERS = "a router has no deadline, and a route to an unknown node is not reported"
+    TOOLS = "the calls of a ToolNode take neither the graph's timeout nor its fallback one by one"
+    TASKS = "a @task has no policy of its own, and counts as part of the node that calls it"
+    SCHEDULER = (
+        "deadlocks through a step barrier or a full pool and half-filled joins are not found, "
+        "and a fallback's result may be cached"
+    )
+    INTERRUPTS = "a swallowed interrupt() is not reported, and Person(needs=) has no effect"
+    CHANNELS = "a stopped node may still write, and a stop may leave a tool call with no result"
+    CHECKPOINTS = "checkpointer calls have no deadline, and a stop may leave a tool call open"
+    CACHE = "guarded and unguarded runs do not share cached results"
 
 
 @cache
-def check() -> None:
-    """Refuse a LangGraph in which a guard would silently do nothing."""
-    for holder, function, needed in RELIED_ON:
-        code = _code(holder, function)
-        found = {*code.co_names, *code.co_varnames, *code.co_cellvars} if code else set()
-        if missing := set(needed.split()) - found:
-            raise _unsupported(f"{holder.__name__}.{function} lacks {', '.join(sorted(missing))}")
+def warn_of(capability: Capability) -> None:
+    logging.getLogger("deadlockguard").warning(
+        "The %r capability is off with langgraph %s, whose internals have changed: %s. "
+        "Upgrade deadlockguard to get it back.",
+        *(capability.name.lower(), __version__, capability.value),
+    )
 
 
-# Graphs that are about to run
+def has(capability: Capability) -> bool:
+    return capability not in missing()
 
 
-def starting_graph(handler: FrameType) -> tuple[Any, FrameType] | None:
-    """From inside `on_chain_start`: the graph that is starting and its frame, if it is a graph."""
-    frame = handler.f_back
-    while frame is not None and frame.f_code.co_filename == _CALLBACKS:
-        frame = frame.f_back
-    if frame is None or frame.f_code not in _STREAMS:
-        return None
-    return frame.f_locals["self"], frame
+def require(capability: Capability, setting: str) -> None:
+    if not has(capability):
+        raise GuardError(
+            f"{setting} may need the {capability.name.lower()!r} capability, which is off with "
+            f"langgraph {__version__}. Upgrade deadlockguard, or remove that setting."
+        )
 
 
-def is_invoked(stream: FrameType) -> bool:
-    """Whether the graph's caller does nothing but wait for its end."""
-    return stream.f_back is not None and stream.f_back.f_code in _INVOKES
-
-
-def callbacks_of(stream: FrameType) -> Any:
-    """The callback manager of that one call, from which those of its tasks are made."""
-    return stream.f_locals["callback_manager"]
-
-
-def run_instead(stream: FrameType, graph: Any) -> None:
-    """Make this one call of `stream` go on with `graph` as its `self`, as a debugger would."""
-    stream.f_locals["self"] = graph
-    if sys.version_info < (3, 13):
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(stream), ctypes.c_int(0))
-
-
-# Nodes
-
-
-def has_code(node: Any) -> bool:
-    return node.bound is not DEFAULT_BOUND
-
-
-def nodes_of(builder: Any) -> dict[str, Any]:
-    """A builder's nodes as a compiled graph has them, as far as their code and `timeout=` go."""
-    default = builder._node_defaults.timeout
-    return {
-        name: SimpleNamespace(bound=spec.runnable, timeout=spec.timeout or default, subgraphs=[])
-        for name, spec in builder.nodes.items()
+@cache
+def missing() -> frozenset[Capability]:
+    """Return the capabilities that are known to be off before any graph runs."""
+    if not _passes(_probe_nodes):
+        raise GuardError(
+            f"deadlockguard cannot guard the nodes of langgraph {__version__}, whose internals "
+            "have changed. Upgrade deadlockguard, or install an earlier langgraph 1.x."
+        )
+    probes = {
+        Capability.ROUTERS: _probe_routers,
+        Capability.TOOLS: _probe_tools,
+        Capability.TASKS: lambda: task_function(task(_same)) == (_same, None),
+        Capability.CHECKPOINTS: lambda: callable(Pregel._defaults),
+        Capability.CACHE: lambda: _identifier()(_same) == f"{__name__}._same",
     }
+    off = [capability for capability, probe in probes.items() if not _passes(probe)]
+    for capability in off:
+        warn_of(capability)
+    return frozenset(off)
 
 
-def name_like(wrapper: object, bound: Runnable[Any, Any]) -> None:
-    """Give `wrapper` the same place in LangGraph's cache as `bound`."""
-    if name := identifier(bound):
-        wrapper.__module__, _, vars(wrapper)["__qualname__"] = name.rpartition(".")
-
-
-def steps_of(bound: Any) -> list[Runnable[Any, Any]]:
-    """LangGraph runs the steps of a sequence itself, so that they are traced as the node's."""
-    return list(bound.steps) if isinstance(bound, RunnableSequence | RunnableSeq) else [bound]
-
-
-def padded(first: Runnable[Any, Any], length: int) -> Runnable[Any, Any]:
-    """`first` in the place of a sequence, so that the steps after it keep their numbers."""
-    return first if length == 1 else RunnableSeq(first, *[_PASS] * (length - 1))
+def _passes(probe: Callable[[], object]) -> bool:
+    try:
+        return bool(probe())
+    except Exception:
+        return False
 
 
 def _same(value: Any) -> Any:
     return value
 
 
-_PASS = RunnableCallable(_same, trace=False, recurse=False)
+def _sample_builder() -> Any:
+    builder: Any = StateGraph(dict)
+    return builder.add_node("node", _same).add_edge(START, "node")
 
 
-def gathered(chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:
-    """A node's chunks added up into at most one, as its writers would get them."""
-    return _PASS.atransform(chunks, {})
+def _probe_nodes() -> bool:
+    code = RunnableLambda(_same)
+    node = _sample_builder().compile().nodes["node"].copy({"bound": code})
+    return has_code(node) and node.node.steps[0] is code and bool(node.flat_writers)
 
 
-def sync_part(runnable: Any) -> Runnable[Any, Any] | None:
-    """For a plain sync function, what LangGraph would run on the loop's pool when awaited."""
-    if type(runnable) is not RunnableCallable or not _is_on_pool(runnable.afunc):
-        return None
-    part = copy.copy(runnable)
-    part.recurse = False  # a runnable that it returns is awaited
-    return part
+def _probe_routers() -> bool:
+    graph = _sample_builder().add_conditional_edges("node", _same, [END]).compile()
+    writer, path = graph.nodes["node"].writers[-1], RunnableLambda(_same)
+    branch = branch_of(with_path(writer, path))
+    return branch.path is path and END in branch.ends
 
 
-def is_sync_only(runnable: Any) -> bool:
-    """Whether awaiting `runnable` blocks the event loop, or queues for the loop's pool."""
-    return type(runnable) in (RunnableCallable, RunnableLambda) and not vars(runnable).get("afunc")
+def _probe_tools() -> bool:
+    node = ToolNode([])
+    with_hooks(node, SimpleNamespace(run=_same, arun=_same, execute=_same))
+    methods = node._execute_tool_sync, node._execute_tool_async
+    takes_request = all(next(iter(inspect.signature(m).parameters)) == "request" for m in methods)
+    calls = [{"type": "tool_call", "name": "tool", "args": {}, "id": "1"}]
+    return takes_request and answer_each(node, calls, _same) == {"messages": calls}
 
 
-def _is_on_pool(afunc: object) -> bool:
+# Nodes
+
+
+@cache
+def _no_code() -> object:
+    return NodeBuilder().subscribe_only("input").build().bound
+
+
+def has_code(node: Any) -> bool:
+    return node.bound is not _no_code()
+
+
+def nodes_of(builder: Any) -> dict[str, Any]:
+    """Return a builder's nodes as a compiled graph has them, with their code and `timeout=`."""
+    default = getattr(getattr(builder, "_node_defaults", None), "timeout", None)
+    return {
+        name: SimpleNamespace(
+            bound=spec.runnable, timeout=getattr(spec, "timeout", None) or default, subgraphs=[]
+        )
+        for name, spec in builder.nodes.items()
+    }
+
+
+@cache
+def _identifier() -> Any:
+    return import_module("langgraph.pregel._call").identifier
+
+
+def name_like(wrapper: object, bound: Runnable[Any, Any]) -> None:
+    """Give `wrapper` the same place in LangGraph's cache as `bound`."""
+    if has(Capability.CACHE) and (name := _identifier()(bound)):
+        wrapper.__module__, _, vars(wrapper)["__qualname__"] = name.rpartition(".")
+
+
+def steps_of(bound: Any) -> list[Runnable[Any, Any]]:
+    """Return the steps of a sequence, which LangGraph runs itself and traces as the node's."""
+    kind = type(bound)
+    is_sequence = RunnableSequence in kind.__mro__ or kind.__name__ == "RunnableSeq"
+    return list(bound.steps) if is_sequence else [bound]
+
+
+def is_function(runnable: object) -> bool:
+    """Tell whether `runnable` is LangGraph's own wrapper of a plain function."""
+    return type(runnable).__name__ == "RunnableCallable"
+
+
+def is_on_executor(afunc: object) -> bool:
+    """Tell whether `afunc` only hands a sync function to the event loop's executor."""
     return isinstance(afunc, partial) and afunc.func is run_in_executor
 
 
+def sync_part(runnable: Any) -> Runnable[Any, Any] | None:
+    """Return what LangGraph runs on the loop's executor when a sync function is awaited."""
+    if not is_function(runnable) or not is_on_executor(runnable.afunc):
+        return None
+    part = copy.copy(runnable)
+    part.recurse = False  # A runnable that the function returns is awaited on the loop.
+    return part  # type: ignore[no-any-return]
+
+
+def is_sync_only(runnable: Any) -> bool:
+    """Tell whether awaiting `runnable` blocks the event loop, or a thread of its executor."""
+    is_wrapper = is_function(runnable) or type(runnable) is RunnableLambda
+    return is_wrapper and not vars(runnable).get("afunc")
+
+
 def function_of(runnable: Any) -> object:
-    """The user's function in a node, router or tool, if it is just one."""
-    fields = getattr(runnable, "__dict__", {})  # a wrapper's `__getattr__` may raise anything
+    """Return the user's function in a node, router or tool, if there is just one."""
+    fields = getattr(runnable, "__dict__", {})  # A wrapper's `__getattr__` may raise anything.
     function = fields.get("func") or fields.get("afunc") or fields.get("coroutine")
     return function or (runnable._run if BaseTool in type(runnable).__mro__ else None)
 
 
-def task_function(thing: object) -> tuple[Callable[..., Any], Any] | None:
-    """The function and the `timeout=` of a `@task`."""
-    return (thing.func, thing.timeout) if type(thing) is _TaskFunction else None
+def task_function(thing: Any) -> tuple[Callable[..., Any], Any] | None:
+    """Return the function and the `timeout=` of a `@task`."""
+    if type(thing).__module__ != task.__module__ or not hasattr(thing, "clear_cache"):
+        return None
+    return thing.func, getattr(thing, "timeout", None)
 
 
-def retries(policy: RetryPolicy, error: Exception) -> bool:
-    return _should_retry_on(policy, error)
+def wrap_checkpointer(graph: Any, original: Any, wrap: Callable[[Any], Any]) -> None:
+    """Pass the values that a run of `graph` resolves, its checkpointer among them, to `wrap`."""
+    resolve = original._defaults
+    graph._defaults = lambda *args, **kwargs: tuple(map(wrap, resolve(*args, **kwargs)))
 
 
 # Routers
 
 
 def branch_of(writer: Any) -> Any:
-    """The conditional edge that one of a node's writers follows, if any: `.path` and `.ends`."""
+    """Return the conditional edge that a node's writer follows, if any."""
     branch = getattr(getattr(writer, "func", None), "__self__", None)
-    return branch if isinstance(branch, BranchSpec) else None
+    return branch if isinstance(branch, tuple) and hasattr(branch, "path") else None
 
 
 def with_path(writer: Any, path: Runnable[Any, Any]) -> Any:
@@ -230,34 +246,14 @@ def with_path(writer: Any, path: Runnable[Any, Any]) -> Any:
     return writer
 
 
-def wrapped(router: Any, around: Callable[..., Any], aaround: Callable[..., Any]) -> Any:
-    """`router` with its functions passed to `around`, or to `aaround` with whether they are sync.
-
-    What traces a router stays outside, where a handler expects to be called.
-    """
-    if type(router) is not RunnableCallable:
-        invoke, ainvoke = partial(around, router.invoke), partial(aaround, router.ainvoke, False)
-        return SimpleNamespace(invoke=invoke, ainvoke=ainvoke)
-    func, afunc, router = router.func, router.afunc, copy.copy(router)
-    router.func = func and partial(around, func)
-    sync = _is_on_pool(afunc)
-    router.afunc = afunc and partial(aaround, func if sync else afunc, sync)
-    return router
-
-
-def is_traced(router: Any) -> bool:
-    """Whether `router` calls its function in a run, and with a current config, of its own."""
-    return type(router) is RunnableCallable and bool(router.trace)
-
-
 # Tools
 
 
 def with_hooks(node: ToolNode, hooks: Any) -> ToolNode:
-    """A copy of `node` whose calls go through `hooks`.
+    """Return a copy of `node` whose calls go through `hooks`.
 
-    `run` and `arun` enclose one call with its middleware and error handling, and `execute` gives
-    the request that is carried out inside them.
+    `run` and `arun` enclose one call with its middleware and error handling. `execute` is given
+    the request inside them, which is where the public `wrap_tool_call` cannot reach.
     """
     new: Any = copy.copy(node)
     for name in ("func", "afunc"):
@@ -272,50 +268,79 @@ def with_hooks(node: ToolNode, hooks: Any) -> ToolNode:
 
 
 def answer_each(node: ToolNode, state: Any, answer: Callable[[Any], Any]) -> Any:
-    """What `node` would return for `state` if `answer` gave each call's message."""
+    """Return what `node` would return for `state` if `answer` gave each call's message."""
     calls, shape = node._parse_input(state)
     return node._combine_tool_outputs([answer(call) for call in calls], shape)
 
 
+def awaits_invoke(tool: BaseTool) -> bool:
+    """Tell whether awaiting `tool` only runs its `invoke` on the loop's executor."""
+    return type(tool) in (StructuredTool, Tool) and not getattr(tool, "coroutine", None)
+
+
 def is_sync_tool(tool: BaseTool) -> bool:
-    """Whether awaiting `tool` would only run it on the loop's pool."""
-    kind = type(tool)
-    if kind is StructuredTool or kind is Tool:
-        return not getattr(tool, "coroutine", None)
+    """Tell whether `tool` has no async code of its own."""
     methods = ("ainvoke", "arun", "_arun")
-    return all(getattr(kind, name, None) is getattr(BaseTool, name) for name in methods)
+    inherits = all(getattr(type(tool), name, None) is getattr(BaseTool, name) for name in methods)
+    return inherits or awaits_invoke(tool)
+
+
+def mcp_name(tool: BaseTool) -> str | None:
+    """Return the name that an MCP tool has on its server, without the client's prefix."""
+    function = vars(tool).get("coroutine")
+    if not getattr(function, "__module__", "").startswith("langchain_mcp_adapters"):
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))  # type: ignore[union-attr]
+    return getattr(cells["tool"].cell_contents, "name", None) if "tool" in cells else None
 
 
 # A task and its run
 
+_RUNNER_KEYS = frozenset(("schedule_task", "futures", "submit"))
+_LOOP_FIELDS = (
+    *("nodes", "tasks", "config", "submit", "status", "channels", "input", "is_nested"),
+    *("checkpoint", "checkpointer", "checkpoint_config", "checkpoint_pending_writes", "put_writes"),
+)
 
-def runner_of(call: Any) -> Runner:
-    """What LangGraph has bound to a task's `CALL`. Its own `timeout=` puts that in a closure."""
-    while type(call) is not partial:
-        call = call.__closure__[call.__code__.co_freevars.index("call")].cell_contents
+
+def runner_of(call: Any) -> Runner | None:
+    """Return what LangGraph has bound to a task's `CALL`, or None if that has changed."""
+    try:
+        while type(call) is not partial:  # LangGraph's own `timeout=` puts it in a closure.
+            call = call.__closure__[call.__code__.co_freevars.index("call")].cell_contents
+    except (AttributeError, TypeError, ValueError):
+        return None
     return call.keywords
+
+
+def is_readable(runner: Runner | None) -> bool:
+    """Tell whether the functions below can read `runner`."""
+    if runner is None or not runner.keys() >= _RUNNER_KEYS:
+        return False
+    loop = getattr(runner["schedule_task"], "__self__", None)
+    return all(hasattr(loop, name) for name in _LOOP_FIELDS)
 
 
 def _loop(runner: Runner) -> Any:
     return runner["schedule_task"].__self__
 
 
-def nodes_and_step(runner: Runner) -> tuple[Any, int]:
-    loop = runner["schedule_task"].__self__
-    return loop.nodes, loop.step
+def nodes_in(runner: Runner) -> dict[str, Any]:
+    return _loop(runner).nodes  # type: ignore[no-any-return]
 
 
 def tasks(runner: Runner) -> list[PregelExecutableTask]:
-    """Those of this step, whether they are waiting, running or done."""
+    """Return the tasks of this step, whether they are waiting, running or done."""
     return list(_loop(runner).tasks.values())
 
 
-def is_async(runner: Runner) -> bool:
-    return "loop" in runner
+def event_loop(runner: Runner) -> Any:
+    """Return the event loop of an async run, or None."""
+    return runner.get("loop")
 
 
 def pooled(runner: Runner) -> list[PregelExecutableTask]:
-    """The tasks of this step that have a slot, or are queued for one."""
+    """Return the tasks of this step that have a slot, or are queued for one."""
     futures = runner["futures"]() or {}
     return [task for future, task in list(futures.items()) if task and not future.done()]
 
@@ -325,11 +350,31 @@ def max_concurrency(runner: Runner) -> int | None:
 
 
 def slots(runner: Runner) -> int | None:
-    """How many tasks can run at once, if there is a limit."""
+    """Return how many tasks can run at once, if there is a limit."""
     submit = _loop(runner).submit
-    if runner["submit"]() != submit:  # a server has put in a pool of its own
+    if runner["submit"]() != submit:  # A server has put in a pool of its own.
         return None
-    return max_concurrency(runner) if is_async(runner) else submit.__self__.executor._max_workers
+    if event_loop(runner):
+        return max_concurrency(runner)
+    size = getattr(getattr(submit.__self__, "executor", None), "_max_workers", None)
+    return size and size - _is_stream_in_pool(runner)
+
+
+def _is_stream_in_pool(runner: Runner) -> bool:
+    """Tell whether a thread of the pool is asleep until the run streams something.
+
+    Before LangGraph 1.3, a sync stream of messages or custom data waits for its next chunk there.
+    """
+    loop = _loop(runner)
+    try:
+        sleepers = loop.stream.__call__.__self__._count._cond._waiters
+        return bool(sleepers) and any(
+            future in loop.submit.__self__.tasks
+            for future, task in list((runner["futures"]() or {}).items())
+            if task is None
+        )
+    except AttributeError:
+        return False
 
 
 def uncache(runner: Runner, task_id: str) -> None:
@@ -338,13 +383,13 @@ def uncache(runner: Runner, task_id: str) -> None:
 
 
 def has_run(runner: Runner, node: str) -> bool:
-    """Whether `node` has finished on this thread, in this invocation or an earlier one."""
+    """Tell whether `node` has finished on this thread, in this invocation or an earlier one."""
     now = any(task.name == node and task.writes for task in tasks(runner))
     return now or bool(_loop(runner).checkpoint["versions_seen"].get(node))
 
 
 def half_filled_joins(runner: Runner) -> Iterator[tuple[str, list[str], list[str]]]:
-    """Once a run is done: each such join's target, the sources that came and those that did not."""
+    """Yield each such join's target, the sources that came, and those that did not."""
     loop = _loop(runner)
     for name, join in loop.channels.items() if loop.status == "done" else ():
         is_join = type(join) in (NamedBarrierValue, NamedBarrierValueAfterFinish)
@@ -355,39 +400,64 @@ def half_filled_joins(runner: Runner) -> Iterator[tuple[str, list[str], list[str
 # Interrupts
 
 
+class _QuestionCounter:
+    """Stands for LangGraph's counter of `interrupt` calls, which cannot be read."""
+
+    asked = 0
+
+    def __init__(self, next_index: Callable[[], int]) -> None:
+        self._next_index = next_index
+
+    def __call__(self) -> int:
+        index = self._next_index()
+        self.asked = index + 1
+        return index
+
+
+def count_questions(conf: Conf) -> None:
+    """Start to count the `interrupt` calls of a task."""
+    pad = conf.get(_SCRATCHPAD)
+    counter = getattr(pad, "interrupt_counter", None)
+    if counter is None or not hasattr(pad, "resume"):
+        warn_of(Capability.INTERRUPTS)
+    elif type(counter) is not _QuestionCounter:
+        object.__setattr__(pad, "interrupt_counter", _QuestionCounter(counter))
+
+
 def questions(conf: Conf) -> tuple[int, int]:
-    """How often a task has called `interrupt`, and for how many of those it has an answer."""
-    pad = conf[_PAD]
-    counter = pad.interrupt_counter._counter
-    if counter is None:
-        return 0, 0
-    return int(repr(counter.__self__)[len("count(") : -1]), len(pad.resume)  # not moving it on
+    """Return how often a task has called `interrupt`, and how many answers it has."""
+    pad: Any = conf.get(_SCRATCHPAD)
+    asked = getattr(getattr(pad, "interrupt_counter", None), "asked", 0)
+    return (asked, len(pad.resume)) if asked else (0, 0)
 
 
 def ask_again(conf: Conf, *answers: Any) -> None:
-    """Let a task that is about to start afresh get its answers from the first, with any more."""
-    object.__setattr__(conf[_PAD], "interrupt_counter", LazyAtomicCounter())
-    conf[_PAD].resume.extend(answers)
+    """Let a task that starts afresh get its answers from the first, followed by `answers`."""
+    if questions(conf)[0]:
+        pad = conf[_SCRATCHPAD]
+        object.__setattr__(pad, "interrupt_counter", _QuestionCounter(itertools.count().__next__))
+        pad.resume.extend(answers)
 
 
 def is_nested(runner: Runner) -> bool:
-    """Whether the graph runs on the thread of another, to which its interrupts go on."""
+    """Tell whether the graph runs on the thread of another, to which its interrupts go on."""
     return bool(_loop(runner).is_nested)
 
 
 def checkpoint_of(runner: Runner) -> tuple[Any, Any]:
-    """The run's checkpointer or None, and the config of its latest checkpoint."""
+    """Return the run's checkpointer or None, and the config of its latest checkpoint."""
     return _loop(runner).checkpointer, _loop(runner).checkpoint_config
 
 
 def being_answered(runner: Runner) -> list[str]:
-    """In a run's first step: the ids of the interrupts that its input resumes."""
+    """Return the ids of the interrupts that a run's input resumes. Call it in the first step."""
     loop = _loop(runner)
     answer = loop.input.resume if isinstance(loop.input, Command) else None
+    if answer is None:
+        return []
     writes = [value for _, to, value in loop.checkpoint_pending_writes if to == INTERRUPT]
     asked = [interrupt.id for interrupts in writes for interrupt in interrupts]
-    named = [each for each in asked if isinstance(answer, dict) and each in answer]
-    return [] if answer is None else named or asked
+    return [each for each in asked if isinstance(answer, dict) and each in answer] or asked
 
 
 def write_once(runner: Runner, key: str, write: tuple[str, Any]) -> None:

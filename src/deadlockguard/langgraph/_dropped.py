@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import Any
 
 from langgraph.constants import END
@@ -25,7 +26,7 @@ def check_commands(graph_run: GraphRun, node: str, result: Any) -> None:
 
 
 def check_route(graph_run: GraphRun, node: str, result: Any, *, mapped: bool) -> None:
-    """The same for a router's result. LangGraph raises on a label that its map lacks."""
+    """Do the same for a router's result. LangGraph itself raises on a label that its map lacks."""
     targets = (target for target in _several(result) if isinstance(target, Send) or not mapped)
     check_targets(graph_run, node, targets)
 
@@ -34,13 +35,16 @@ def check_targets(graph_run: GraphRun, node: str, targets: Iterable[Any]) -> Non
     for target in targets:
         name = target.node if isinstance(target, Send) else target
         if isinstance(name, str) and name != END and name not in graph_run.prepared.nodes:
-            chain = [node, name[:80]]  # a model may have written it
+            # A model may have written the name, so it is shown only if the code has it too.
+            is_in_code = name in graph_run.prepared.topology.routed_to(node)
+            nearest = get_close_matches(name[:80], graph_run.prepared.topology.nodes, n=1)
+            detail = "which is not a node" + (f", but resembles {nearest[0]}" if nearest else "")
             fix = "route to a node of this graph, or to END."
-            _report(graph_run.root, chain, "which is not a node", fix)
+            _report(graph_run.root, [node, name if is_in_code else "its route"], detail, fix)
 
 
 def check_joins(graph_run: GraphRun) -> None:
-    if graph_run.runner is None:  # nothing ran
+    if graph_run.runner is None:  # No node has run.
         return
     for target, came, missing in _compat.half_filled_joins(graph_run.runner):
         lacking = " and ".join(missing)

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from deadlockguard._core.activity import Activity
-from deadlockguard._core.wait_graph import Gate, Vertex, is_running, owner
+from deadlockguard._core.activity import Activity, active, is_running
+from deadlockguard._core.runtime import runtime
+from deadlockguard._core.wait_graph import Gate, Vertex, owner
+from deadlockguard._cpython import pools
+from deadlockguard.errors import Abandoned, GuardError
 from deadlockguard.langgraph import _compat
 
 if TYPE_CHECKING:
@@ -14,36 +17,65 @@ if TYPE_CHECKING:
 
 
 class Nodes(dict[str, Any]):
-    """The guarded nodes of one run. A task finds its graph_run through them."""
+    """The guarded nodes of one run. This class marks the copy of a graph that is running."""
 
-    graph_run: GraphRun
+
+def current_graph_run() -> GraphRun:
+    """Return the run to which a task that is starting belongs, or unwind if that was stopped."""
+    caller = active.get()
+    if caller is not None and caller.fenced:
+        raise Abandoned
+    run = caller.run if caller is not None else None
+    while run is not None and type(run.plan) is not GraphRun:
+        run = run.parent
+    if run is None:
+        raise GuardError("A node of a guarded graph was started without the context of its run.")
+    return run.plan  # type: ignore[return-value]
 
 
 class GraphRun:
     """The core's `Plan` for a graph. It reads LangGraph's own state, and only when it is asked."""
 
-    #: LangGraph's runner of the current step, from the first task to the end.
+    #: This is LangGraph's runner of the current step, from the first task to the end.
     runner: _compat.Runner | None = None
-    #: The notes that must be saved before a node starts, as arguments of `put_writes`.
+    #: These notes must be saved before a node starts. Each is the arguments of `put_writes`.
     unsaved: Sequence[tuple[Any, ...]] = ()
+    #: If the thread's last turn broke off, these are the pending writes of its last step.
+    unfinished: Sequence[tuple[str, str, Any]] | None = None
+    _has_read_checkpoint = False
 
     def __init__(self, prepared: PreparedGraph, root: Activity) -> None:
         self.prepared, self.root = prepared, root
-        #: By task id, the latest activity of each task in progress.
+        #: This maps the id of each task in progress to its latest activity.
         self.running: dict[str, Activity] = {}
-        #: The tasks that are parked at an interrupt, and the names of the `@task`s seen.
+        #: These are the ids of the tasks that are parked at an interrupt.
         self.parked: set[str] = set()
+        #: These are the names of the `@task`s that have been called.
         self.called: set[str] = set()
-        #: By interrupt id, the node, task or tool that asked, here or in a subgraph.
+        #: This maps an interrupt's id to the node, task or tool that asked, here or in a subgraph.
         self.askers: dict[str, Activity] = {}
-        #: By name, the step in which a fallback last gave the result.
+        #: This maps a name to the step in which a fallback last gave its result.
         self.fallen: dict[str, int] = {}
-        #: The step in which each node ran, for as long as none has come round.
+        #: This maps each node to the step in which it ran, for as long as none has come round.
         self._steps: dict[str, int] | None = {} if prepared.is_acyclic else None
         root.run.plan = self
 
+    def note_checkpoint(self, saved: Any) -> Any:
+        """See from the checkpoint that the run starts with whether the last turn broke off."""
+        if saved is not None and not self._has_read_checkpoint:
+            triggers = {_compat.SENDS, *self.prepared.graph.trigger_to_nodes}
+            has_next = not triggers.isdisjoint(saved.checkpoint.get("updated_channels") or ())
+            writes = list(saved.pending_writes or ())
+            kinds = {channel for _, channel, _ in writes}
+            is_parked = kinds & {_compat.INTERRUPT, _compat.RESUME, _compat.ERROR} == {
+                _compat.INTERRUPT
+            }
+            self.unfinished = writes if has_next and not is_parked else None
+        self._has_read_checkpoint = True
+        return saved
+
     def close(self) -> None:
-        self.runner, self.askers = None, {}
+        self.runner, self.unfinished, self.askers = None, None, {}
 
     def runs_once(self, name: str, step: int) -> bool:
         """Note that a node starts. Its code may hold a `Command` that makes a loop after all."""
@@ -68,13 +100,13 @@ class GraphRun:
                 if way is None:
                     return None
                 ways += way
-        if name in self.called:  # whatever is running may call it again
+        if name in self.called:  # Whatever is running may call it again.
             callers = [a for running in self._activities() for a in running.family()]
             pending = [t for t in tasks if self._is_pending(t)]
             if not callers or (pending and self.slot() is None):
                 return None
             ways += [owner(caller) for caller in callers if is_running(caller)]
-        if holders & self.prepared.handlers:  # a handler starts within the step that failed
+        if holders & self.prepared.handlers:  # A handler starts within the step that failed.
             return None
         if holders & self._later(tasks):
             if not (barrier := self._barrier(name)).blockers:
@@ -89,7 +121,7 @@ class GraphRun:
                 return []
             slot = self.slot(task.input)
             return None if slot is None else [Gate(name, [slot])]
-        if not is_running(activity):  # it is between attempts
+        if not is_running(activity):  # It is between attempts.
             return None
         if task.name == name or activity.work.kind == "router":
             return []
@@ -101,9 +133,9 @@ class GraphRun:
         return not task.writes and task.id not in self.running and task.id not in self.parked
 
     def _later(self, tasks: list[Any]) -> set[str]:
-        """The nodes that may start after this step, or when it is resumed."""
+        """Return the nodes that may start after this step, or when it is resumed."""
         topology = self.prepared.topology
-        if not topology.nodes:  # it has no builder to read
+        if not topology.nodes:  # It has no builder to read.
             return set(self.prepared.nodes)
         waiting = topology.deferred | {task.name for task in tasks if task.id in self.parked}
         names = {task.name for task in tasks if task.name in self.prepared.nodes}
@@ -117,7 +149,7 @@ class GraphRun:
         return Gate("step barrier", [owner(a) for a in self._activities()], fix=fix)
 
     def slot(self, queued: Any = ...) -> Gate | None:
-        """What keeps a task from starting, if every slot is taken. `queued` is its input."""
+        """Return what keeps the task with the input `queued` waiting, if every slot is taken."""
         runner = self.runner
         slots = _compat.slots(runner) if runner else None
         if runner is None or slots is None or len(self.running) < slots:
@@ -129,3 +161,20 @@ class GraphRun:
         fix = f"work that waits holds every slot. Set max_concurrency in the config above {slots}."
         label = "max_concurrency" if _compat.max_concurrency(runner) else "pool slot"
         return Gate(label, [owner(holder) for holder in holders], any_of=True, fix=fix)
+
+    def executor_thread(self) -> Gate | None:
+        """Return what keeps a sync function waiting, if guarded work fills the loop's executor."""
+        loop = _compat.event_loop(self.runner) if self.runner else None
+        size = pools.default_pool_size(loop) if loop else None
+        if loop is None or size is None:
+            return None
+        threads = list(getattr(pools.default_pool(loop), "_threads", ()))
+        found = [runtime.innermost.get(thread.ident) for thread in threads]
+        holders = [holder for holder in found if holder is not None and is_running(holder)]
+        if len(holders) < size:
+            return None
+        fix = (
+            "sync code that waits holds every thread of the event loop's executor. Make the "
+            f"callers async, or give set_default_executor a pool of more than {size} threads."
+        )
+        return Gate("pool slot", [owner(holder) for holder in holders], any_of=True, fix=fix)

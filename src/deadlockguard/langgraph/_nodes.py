@@ -1,105 +1,120 @@
-"""The runnable that takes the place of a node's code for the length of a run."""
+"""The runnable that takes the place of a node's code for the length of a run.
+
+The code runs where LangGraph would run it: on the caller's thread, on the run's pool, or on the
+event loop's executor. Only the core moves it from there, and only to enforce a limit.
+"""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
-from threading import get_ident
 from typing import Any
 
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableSequence
 from langchain_core.runnables.config import run_in_executor
 
-from deadlockguard._core.activity import active, heartbeat
+from deadlockguard._core.activity import heartbeat
 from deadlockguard._core.calls import acall, call
 from deadlockguard.langgraph import _compat, _dropped, _interrupts
-from deadlockguard.langgraph._listener import listen
-from deadlockguard.langgraph._task_context import Config, TaskContext, aperform, perform, restore
+from deadlockguard.langgraph._attempts import aperform, perform
+from deadlockguard.langgraph._task_context import Config, TaskContext
 from deadlockguard.langgraph._tasks import submit
-from deadlockguard.langgraph._work import NodeWork
+from deadlockguard.langgraph._tools import guard_tools
+from deadlockguard.langgraph._work import NodeWork, may_move
 
-#: The result of a node that streamed no chunk. Its edges are then not followed.
+#: This stands for the result of a node that streamed no chunk, whose edges are not followed.
 _NO_CHUNK: dict[str, Any] = {}
 
 
-class GuardedNode(Runnable[Any, Any]):
+def guard_code(work: NodeWork, bound: Runnable[Any, Any]) -> Runnable[Any, Any]:
+    guarded = _GuardedNode(work, bound if work.tools is None else guard_tools(bound, work.location))
+    _compat.name_like(guarded, bound)
+    # A sequence keeps its length, so that the steps after it keep their numbers in a trace.
+    padding = [_PassOn() for _ in _compat.steps_of(bound)[1:]]
+    return RunnableSequence(guarded, *padding) if padding else guarded
+
+
+class _GuardedNode(Runnable[Any, Any]):
     def __init__(self, work: NodeWork, bound: Runnable[Any, Any]) -> None:
         steps = _compat.steps_of(bound)
-        self.work, self.bound = work, bound if len(steps) == 1 else _Steps(steps)
+        self._work, self._bound = work, bound if len(steps) == 1 else _Steps(steps)
         self._sync = _compat.sync_part(bound)
-        if _compat.is_sync_only(bound) and work.moves and not work.policy.in_place:
-            self._sync = bound  # or time spent in a queue would count against its deadline
-        self._streams = type(self.bound).astream is not Runnable.astream
+        self._is_sync_only = _compat.is_sync_only(bound)
+        self._streams = type(self._bound).astream is not Runnable.astream
 
     def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
-        return self.run(input, config, perform, self.hand_on)
-
-    def run(
-        self, input: Any, config: Config, inside: Callable[..., Any], after: Callable[..., Any]
-    ) -> Any:
-        """Call `inside` as the node's activity, then `after` with its or a fallback's result."""
         task = TaskContext(config, submit)
-        listen(config)
         if task.graph_run.unsaved:
             _interrupts.save_notes(task.graph_run)
-        root = task.graph_run.root
-        token = active.set(root)
         try:
-            inputs = task, input, config, self.bound.invoke
-            result = call(self.work, inside, inputs, {}, movable=get_ident() != root.thread)
-            return after(task, result, config)
+            result = call(self._work, perform, (task, input, config, self._bound.invoke), {})
         finally:
-            active.reset(token)
             task.end()
+        if type(result) is not dict:
+            _dropped.check_commands(task.graph_run, self._work.name, result)
+        return result
 
     async def ainvoke(
         self, input: Any, config: Config = None, *, streamed: bool = False, **kwargs: Any
     ) -> Any:
         task = TaskContext(config, submit)
-        listen(config)
         if task.graph_run.unsaved:
             await _interrupts.asave_notes(task.graph_run)
-        token = active.set(task.graph_run.root)
         try:
-            function = self._gather if streamed else self.bound.ainvoke
-            if self._sync is None or streamed:
-                result = await acall(self.work, aperform, (task, input, config, function), {})
+            if streamed:
+                result = await self._await(task, input, config, self._gather)
+            elif self._sync is not None:
+                result = await self._on_executor(task, input, config, self._sync)
+            elif self._is_sync_only and may_move(self._work):
+                # If it were awaited and then stopped, it would keep a thread of the executor.
+                result = await self._on_executor(task, input, config, self._bound)
             else:
-                result = await self._on_worker(task, input, config, self._sync)
-            return self.hand_on(task, result, config)
+                result = await self._await(task, input, config, self._bound.ainvoke)
         finally:
-            restore(token)
             task.end()
+        if type(result) is not dict:
+            _dropped.check_commands(task.graph_run, self._work.name, result)
+        return result
 
-    async def _on_worker(self, task: TaskContext, input: Any, config: Config, sync: Any) -> Any:
+    def _await(
+        self, task: TaskContext, input: Any, config: Config, function: Callable[..., Any]
+    ) -> Awaitable[Any]:
+        return acall(self._work, aperform, (task, input, config, function), {})
+
+    async def _on_executor(self, task: TaskContext, input: Any, config: Config, sync: Any) -> Any:
         inputs = task, input, config, sync.invoke
-        result = await run_in_executor(None, call, self.work, perform, inputs, {})
+        result = await run_in_executor(None, call, self._work, perform, inputs, {})
         if type(result) is dict or not isinstance(result, Runnable):
             return result
-        return await acall(self.work, aperform, (task, input, config, result.ainvoke), {})
+        return await self._await(task, input, config, result.ainvoke)
 
     async def astream(self, input: Any, config: Config = None, **kwargs: Any) -> AsyncIterator[Any]:
-        """A node's writers add up its chunks before they act, so nothing is lost by it here."""
+        """Yield one chunk, since a node's writers add up its chunks before they act anyway."""
         result = await self.ainvoke(input, config, streamed=self._streams)
         if result is not _NO_CHUNK:
             yield result
 
     async def _gather(self, input: Any, config: Config) -> Any:
-        results = [result async for result in _compat.gathered(self._chunks(input, config))]
+        results = [result async for result in _PassOn().atransform(self._chunks(input, config))]
         return results[0] if results else _NO_CHUNK
 
     async def _chunks(self, input: Any, config: Config) -> AsyncIterator[Any]:
-        chunks: Any = self.bound.astream(input, config)
+        chunks: Any = self._bound.astream(input, config)
         async with aclosing(chunks):
             async for chunk in chunks:
                 heartbeat()
                 yield chunk
 
-    def hand_on(self, task: TaskContext, result: Any, config: Config) -> Any:
-        if type(result) is not dict:
-            _dropped.check_commands(task.graph_run, self.work.name, result)
-        return result
+
+class _PassOn(Runnable[Any, Any]):
+    """A step that does nothing and is not traced. In a stream it adds up the chunks."""
+
+    def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+        return input
+
+    async def ainvoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
+        return input
 
 
 class _Steps(Runnable[Any, Any]):

@@ -2,118 +2,108 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator
-from functools import partial
-from itertools import islice
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any, NamedTuple
 
-from langchain_core.runnables import Runnable
+from langchain_core.tools import BaseTool
 
-from deadlockguard._cpython.stacks import origin
 from deadlockguard._model.policy import DEFAULT, Policy
-from deadlockguard._static.code import named_by, unwrapped
 from deadlockguard.langgraph import _compat
 from deadlockguard.langgraph._location import Location
 from deadlockguard.langgraph._tools import tool_defaults, tool_node_in
-from deadlockguard.langgraph._topology_code import functions_of, is_graph, result_maker
+from deadlockguard.langgraph._topology_code import functions_of, is_graph, result_maker, used_by
 from deadlockguard.langgraph._work import GraphWork
-
-#: The attribute in which a guarded graph keeps its outermost location.
-GUARD = "_deadlockguard"
-#: The search for what a function uses looks at this many parts of one object, and in all.
-_WIDEST, _MOST = 100, 1000
+from deadlockguard.langgraph._wrapping import GUARD
 
 
 class Entry(NamedTuple):
     path: tuple[str, ...]
     work: GraphWork
-    #: Whether it is only a graph or a set of tools, with no code of its own.
+    function: object
+    #: This is true if it is only a graph or a set of tools, with no code of its own.
     is_holder: bool = False
-    #: LangGraph's own `timeout=`.
+    #: This is LangGraph's own `timeout=`.
     timeout: Any = None
 
 
-def entries(graph: Any, location: Location) -> Iterator[Entry]:
-    """Each comes before those inside it. Paths start at `graph`."""
-    return _in_graph(graph, location, (), frozenset())
+def entries(graph: Any, location: Location, *, with_direct_tools: bool = False) -> Iterator[Entry]:
+    """Yield each entry before those inside it. Paths start at `graph`.
+
+    A direct tool is one that some code names, and so may call without a `ToolNode`.
+    """
+    return _Walk(location, (), frozenset(), with_direct_tools).graph(graph)
 
 
-def _in_graph(
-    graph: Any, location: Location, path: tuple[str, ...], above: frozenset[int]
-) -> Iterator[Entry]:
-    if own := getattr(graph, GUARD, None):
-        location = location.under(own.settings)
-    for name, node in graph.nodes.items():
-        if not _compat.has_code(node):
-            continue
-        here, inside = (*path, name), location.inside(name)
-        work = GraphWork("node", inside, _compat.function_of(node.bound))
-        maker, tools = result_maker(node.bound), tool_node_in(node.bound)
-        yield Entry(here, work, is_graph(node.bound) or tools is not None, node.timeout)
+def may_load_tools(graph: Any, location: Location) -> bool:
+    """Tell whether the code of any node or tool uses an MCP client, whose tools come later."""
+    used = _used_by([entry.function for entry in entries(graph, location)])
+    homes = (thing if type(thing) is FunctionType else type(thing) for thing in used)
+    kinds = (thing for thing in used if type(thing) is type)
+    return any(str(h.__module__).startswith("langchain_mcp_adapters") for h in (*homes, *kinds))
+
+
+class _Walk(NamedTuple):
+    location: Location
+    path: tuple[str, ...]
+    #: These are the ids of the graphs and functions that lead here, which must not recur.
+    above: frozenset[int]
+    with_direct_tools: bool
+
+    def inside(self, name: str) -> _Walk:
+        return self._replace(location=self.location.inside(name), path=(*self.path, name))
+
+    def past(self, thing: object) -> _Walk:
+        return self._replace(above=self.above | {id(thing)})
+
+    def graph(self, graph: Any) -> Iterator[Entry]:
+        walk = self.past(graph)
+        if own := vars(graph).get(GUARD):
+            walk = walk._replace(location=walk.location.under(own.settings))
+        for name, node in graph.nodes.items():
+            if _compat.has_code(node):
+                yield from walk.inside(name).node(node)
+
+    def node(self, node: Any) -> Iterator[Entry]:
+        function, tools = _compat.function_of(node.bound), tool_node_in(node.bound)
+        work, maker = GraphWork("node", self.location, function), result_maker(node.bound)
+        is_holder = is_graph(node.bound) or tools is not None
+        yield Entry(self.path, work, function, is_holder, getattr(node, "timeout", None))
         for tool in tools.tools_by_name.values() if tools else ():
-            function = _compat.function_of(tool)
-            yield from _in_call("tool", tool.name, function, inside, here, above, work.own)
+            yield from self.inside(tool.name).tool(tool, tool_defaults(work.own))
         used = [maker] if is_graph(maker) else _used_by(functions_of(maker))
-        yield from _in_used([*used, *node.subgraphs], inside, here, above | {id(graph)})
+        yield from self.used([*used, *node.subgraphs])
+
+    def tool(self, tool: BaseTool, defaults: Policy = DEFAULT) -> Iterator[Entry]:
+        function = _compat.function_of(tool)
+        work = GraphWork("tool", self.location, function, defaults, _compat.mcp_name(tool))
+        return self.call(Entry(self.path, work, function))
+
+    def call(self, entry: Entry) -> Iterator[Entry]:
+        yield entry
+        if id(entry.function) not in self.above:
+            yield from self.past(entry.function).used(_used_by([entry.function]))
+
+    def used(self, things: list[Any]) -> Iterator[Entry]:
+        for thing in {id(thing): thing for thing in things}.values():
+            if is_graph(thing) and id(thing) not in self.above:
+                yield from self.graph(thing)
+            elif (task := _compat.task_function(thing)) and id(task[0]) not in self.above:
+                function, timeout = task
+                walk = self.inside(getattr(function, "__name__", type(function).__name__))
+                work = GraphWork("task", walk.location, function)
+                yield from walk.call(Entry(walk.path, work, function, timeout=timeout))
+            elif self.with_direct_tools:
+                for tool in _tools_in(thing):
+                    if id(tool) not in self.above:
+                        yield from self.past(tool).inside(tool.name).tool(tool)
 
 
-def _in_call(
-    kind: str,
-    name: str,
-    function: object,
-    location: Location,
-    path: tuple[str, ...],
-    above: frozenset[int],
-    holder: Policy = DEFAULT,
-    timeout: Any = None,
-) -> Iterator[Entry]:
-    here, inside = (*path, name), location.inside(name)
-    yield Entry(here, GraphWork(kind, inside, function, tool_defaults(holder)), timeout=timeout)
-    if id(function) not in above:
-        yield from _in_used(_used_by([function]), inside, here, above | {id(function)})
-
-
-def _in_used(
-    used: list[object], location: Location, path: tuple[str, ...], above: frozenset[int]
-) -> Iterator[Entry]:
-    for thing in {id(thing): thing for thing in used}.values():
-        if is_graph(thing) and id(thing) not in above:
-            yield from _in_graph(thing, location, path, above | {id(thing)})
-        elif (task := _compat.task_function(thing)) and id(task[0]) not in above:
-            name = getattr(task[0], "__name__", type(task[0]).__name__)
-            yield from _in_call("task", name, task[0], location, path, above, timeout=task[1])
+def _tools_in(thing: Any) -> Iterable[BaseTool]:
+    if node := tool_node_in(thing):
+        return node.tools_by_name.values()
+    return [thing] if BaseTool in type(thing).__mro__ else []
 
 
 def _used_by(functions: list[object]) -> list[object]:
-    """All that these functions can reach by name, through the user's functions and objects."""
-    used = {id(function): function for function in functions}
-    queue = list(functions)
-    for thing in queue:
-        for part in islice(_parts(thing, is_first=any(thing is f for f in functions)), _WIDEST):
-            if id(part) not in used and len(used) < _MOST:
-                used[id(part)] = part
-                queue.append(part)
-    return queue
-
-
-def _parts(thing: Any, *, is_first: bool) -> Iterable[object]:
-    kind = type(thing)
-    if kind is FunctionType:
-        inner = unwrapped(thing)[:1]
-        if thing not in inner:  # it is our decorator's wrapper
-            return inner
-        return named_by(thing) if is_first or origin(thing.__code__.co_filename) == "user" else ()
-    if kind is MethodType:
-        return thing.__func__, thing.__self__
-    if kind is partial:
-        return thing.func, *thing.args, *thing.keywords.values()
-    if kind in (dict, list, tuple):
-        return list(islice(thing.values() if kind is dict else thing, _WIDEST))
-    if Runnable in kind.__mro__:
-        return [result_maker(thing)]
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    if kind.__module__ == "__main__" or (file and origin(file) == "user"):
-        return [*getattr(thing, "__dict__", {}).values(), *vars(kind).values()]
-    return ()
+    return used_by(functions, lambda thing: is_graph(thing) or bool(_compat.task_function(thing)))

@@ -22,6 +22,7 @@ from deadlockguard.langgraph._interrupts import note_id
 from deadlockguard.langgraph._location import Location
 from deadlockguard.langgraph._parked import parked_threads
 from deadlockguard.langgraph._saver_io import AsyncIO, SaverIO, SyncIO, finish
+from deadlockguard.langgraph._wrapping import GUARD
 
 
 @dataclass
@@ -70,7 +71,7 @@ class _Sweep:
     """The steps of one call of `resume_overdue` or `aresume_overdue`."""
 
     def __init__(self, app: Any, config: Any, io: type[SaverIO]) -> None:
-        location: Location | None = getattr(app, _outline.GUARD, None)
+        location: Location | None = getattr(app, GUARD, None)
         if location is None or not isinstance(app.checkpointer, BaseCheckpointSaver):
             raise TypeError(
                 "Overdue interrupts are found in a guarded graph that has a checkpointer: give "

@@ -1,49 +1,57 @@
-"""The guarded nodes of one graph at one place. Its subgraphs get theirs when they start."""
+"""The guarded nodes of one graph at one location. A subgraph gets its own when it starts."""
 
 from __future__ import annotations
 
 from functools import cached_property
 from typing import Any
 
-from deadlockguard._core.activity import Activity
+from langgraph.constants import START
+
+from deadlockguard._api.validation import enforce
 from deadlockguard._core.orchestrator import RoundRobin
 from deadlockguard._model.graphs import loops
 from deadlockguard._model.topology import Habits
 from deadlockguard.langgraph import _compat, _outline
-from deadlockguard.langgraph._graph_run import GraphRun, Nodes
 from deadlockguard.langgraph._location import Location
-from deadlockguard.langgraph._nodes import GuardedNode
+from deadlockguard.langgraph._nodes import guard_code
+from deadlockguard.langgraph._open_calls import TurnStart
 from deadlockguard.langgraph._routers import guard_router
-from deadlockguard.langgraph._tasks import sparing
-from deadlockguard.langgraph._tools import guard_tools, tool_node_in
+from deadlockguard.langgraph._tasks import without_incidents
+from deadlockguard.langgraph._tools import tool_node_in
 from deadlockguard.langgraph._topology import read_graph
 from deadlockguard.langgraph._topology_code import is_graph
 from deadlockguard.langgraph._work import NodeWork, SubgraphWork
 
-#: A node may compile a new graph at each call, so only this many prepared are remembered.
-_MOST_LEVELS = 256
+#: A node or a server may compile a new graph at each call, so only this many are remembered.
+_MOST_GRAPHS = 256
 
 
-def prepare(graph: Any, location: Location) -> PreparedGraph:
-    key = location, *graph.nodes.values()
+def prepare(graph: Any, location: Location, *, validate: bool = False) -> PreparedGraph:
+    """Guard the nodes of `graph`, or find them guarded. Copies of a graph share their nodes."""
+    key = location.guards, location.path, location.routes, *graph.nodes.values()
     prepared: PreparedGraph | None = location.prepared.get(key)
     if prepared is None:
-        if len(location.prepared) >= _MOST_LEVELS:
+        prepared = PreparedGraph(graph, location, validate)
+        if len(location.prepared) >= _MOST_GRAPHS:
             location.prepared.clear()
-        prepared = location.prepared[key] = PreparedGraph(graph, location)
+        location.prepared[key] = prepared
     return prepared
 
 
 class PreparedGraph:
-    def __init__(self, graph: Any, location: Location) -> None:
+    def __init__(self, graph: Any, location: Location, validate: bool) -> None:
+        _compat.missing()
         self.graph, self.location, self.topology = graph, location, read_graph(graph)
-        # The graph_run reads routes under the mutex, where there is no time to analyse more code.
+        if validate:
+            given = location.settings
+            enforce(self.topology, acyclic=given.acyclic, allow=given.allow, mode=given.mode)
+        # A run reads routes under the mutex, where there is no time to analyse more code.
         self.topology.habits = lambda node: Habits()
-        self.semantic = any(guard.semantic for guard in location.guards)
-        self.handlers = set(graph.node_error_handler_map.values())
+        self.handlers = set(getattr(graph, "node_error_handler_map", {}).values())
         self.subgraphs = {name for name, node in graph.nodes.items() if is_graph(node.bound)}
         self.tool_nodes = {name for name, node in graph.nodes.items() if tool_node_in(node.bound)}
-        found = loops(self.topology.successors())
+        self._successors = self.topology.successors()
+        found = loops(self._successors)
         # Separate loops count their own laps, so that one that spins is not hidden by another.
         separate = found if len(found) > 1 else []
         self.branches = {name: n for n, loop in enumerate(separate) for name in loop}
@@ -51,39 +59,28 @@ class PreparedGraph:
         self.is_acyclic = bool(names) and not found and all(map(self.topology.is_read, names))
         self.nodes = {name: self._guard(name, node) for name, node in graph.nodes.items()}
 
-    def open(self, graph: Any, root: Activity, kind: type | None = None) -> tuple[Any, GraphRun]:
-        """A copy of `graph` to run once, as the activity `root`, and the graph_run of that run."""
-        once: Any = object.__new__(kind or type(graph))
-        vars(once).update(vars(graph))
-        once.retry_policy = sparing(graph.retry_policy)
-        once.nodes = Nodes(self.nodes)
-        graph_run = once.nodes.graph_run = GraphRun(self, root)
-        return once, graph_run
-
     @cached_property
     def holders(self) -> dict[str, set[str]]:
-        """By the name of each node and tool at any depth, the nodes here that may run it."""
+        """Map the name of each node and tool, at any depth, to the nodes here that may run it."""
         holders: dict[str, set[str]] = {}
-        for place in _outline.entries(self.graph, self.location):
-            if place.work.kind != "task":
-                holders.setdefault(place.path[-1], set()).add(place.path[0])
+        for entry in _outline.entries(self.graph, self.location):
+            if entry.work.kind != "task":
+                holders.setdefault(entry.path[-1], set()).add(entry.path[0])
         return holders
 
     @cached_property
     def times_people(self) -> bool:
-        """Whether any question in this graph can be overdue."""
-        return any(p.work.policy.human_timeout for p in _outline.entries(self.graph, self.location))
+        """Tell whether any question in this graph can be overdue."""
+        return any(e.work.policy.human_timeout for e in _outline.entries(self.graph, self.location))
 
     def _guard(self, name: str, node: Any) -> Any:
         work = self._work(name, node.bound)
-        writers = [guard_router(writer, work) for writer in node.writers]
-        changes: dict[str, Any] = {"writers": writers, "retry_policy": sparing(node.retry_policy)}
-        if not _compat.has_code(node):
-            return node.copy(changes)
-        bound = node.bound if work.tools is None else guard_tools(node.bound, work.location)
-        guarded = GuardedNode(work, bound)
-        _compat.name_like(guarded, node.bound)
-        changes["bound"] = _compat.padded(guarded, len(_compat.steps_of(node.bound)))
+        writers = [guard_router(writer, work) for writer in node.flat_writers]
+        changes: dict[str, Any] = {"writers": writers, "retry_policy": without_incidents(node.retry_policy)}
+        if _compat.has_code(node):
+            changes["bound"] = guard_code(work, node.bound)
+        elif name == START and writers:
+            writers[0] = TurnStart(writers[0])
         return node.copy(changes)
 
     def _work(self, name: str, bound: Any) -> NodeWork:
@@ -95,12 +92,17 @@ class PreparedGraph:
         work.tools = tool_node_in(bound)
         work.joins = work.tools is not None
         work.must_command = commands and not routed and not self._has_edges(name)
+        work.reports_back = not routed and self._leads_back(name)
         if isinstance(work.own.fallback, RoundRobin):
             self._check_round_robin(name, work.own.fallback, routed)
         return work
 
     def _has_edges(self, name: str) -> bool:
         return name in self.topology.edges or any(name in j.sources for j in self.topology.joins)
+
+    def _leads_back(self, name: str) -> bool:
+        following = self.topology.edges.get(name, ())
+        return bool(following) and all(name in self._successors.get(f, ()) for f in following)
 
     def _check_round_robin(self, name: str, fallback: RoundRobin, routed: bool) -> None:
         if fallback.route is not None:

@@ -1,90 +1,135 @@
-"""One call of a node, task or tool, and all that the guard does around the user's code in it."""
+"""What the guard keeps for one LangGraph task, and shares with that task's routers and tools."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from contextvars import Token
+import logging
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from langchain_core.messages import HumanMessage
-from langgraph.errors import GraphInterrupt, ParentCommand
+from langchain_core.messages import RemoveMessage
+from langgraph.graph.message import push_message
 
-from deadlockguard._core.activity import Activity, check_fence, heartbeat, here
-from deadlockguard._loops import live
+from deadlockguard._core.activity import Activity, check_fence, heartbeat
 from deadlockguard._model.durations import NEVER
-from deadlockguard._model.policy import UNSET
-from deadlockguard.langgraph import _compat, _dropped, _interrupts
-from deadlockguard.langgraph._graph_run import GraphRun
+from deadlockguard.langgraph import _compat, _interrupts
+from deadlockguard.langgraph._compat import Capability
+from deadlockguard.langgraph._graph_run import current_graph_run
 
 Config = Any
-_set = object.__setattr__
+#: A task's context is kept under this key of its `config["configurable"]`.
+_KEY = "__deadlockguard_task"
 
 
 class TaskContext:
-    """Made when LangGraph starts a task, and shared with the task's routers and tools.
-
-    It stands in the task's config for the function that submits a `@task`.
-    """
+    """It is made as LangGraph starts a task. `submit` takes over the `@task`s that it calls."""
 
     __slots__ = (
-        *("call", "submit", "graph_run", "step", "task_id"),
-        *("incident", "turn", "waited", "time_left", "lap"),
+        *("call", "graph_run", "step", "task_id"),
+        *("incident", "turn", "waited", "time_left", "lap", "_outer", "_streamed"),
     )
 
     def __init__(self, config: Config, submit: Callable[..., Any]) -> None:
         conf = config["configurable"]
-        call = conf[_compat.CALL]
-        # A retry of LangGraph's own starts from the last attempt's config.
-        self.call: Any = call.call if type(call) is TaskContext else call
-        self.submit = submit
-        runner = _compat.runner_of(self.call)
-        nodes, self.step = _compat.nodes_and_step(runner)
-        graph_run: GraphRun = nodes.graph_run
-        if graph_run.runner is None:
-            graph_run.unsaved = _interrupts.notes_of_answers(runner, graph_run)
-        graph_run.runner = runner
-        self.graph_run, self.task_id = graph_run, conf[_compat.TASK_ID]
+        self.graph_run = graph_run = current_graph_run()
+        self.step: int = config["metadata"]["langgraph_step"]
+        self.task_id = _task_id(conf)
         incidents = graph_run.root.run.incidents
         self.incident = incidents[-1] if incidents else None
         #: The `@task`s that it submits with no wait between them share a turn.
         self.turn, self.waited = 0, False
-        #: What the node's code left of its timeout, which is all that its routers get.
+        #: Its routers get only what the node's code has left of its timeout.
         self.time_left = NEVER
-        #: The loop detector's record of that code, to which their model calls belong.
+        #: Their model calls belong to the loop detector's record of that code.
         self.lap: Any = None
-        conf[_compat.CALL] = self
-        conf[_compat.SEND] = partial(_if_not_fenced, conf[_compat.SEND])
-        runtime = conf[_compat.RUNTIME]  # made for this attempt alone
-        _set(runtime, "stream_writer", partial(_as_progress, runtime.stream_writer))
-        _set(runtime, "heartbeat", partial(_as_progress, runtime.heartbeat))
+        #: This is the task around its graph, or its own attempt before LangGraph retried it.
+        self._outer: TaskContext | None = conf.get(_KEY)
+        #: These are the ids of the replies that have been streamed from inside it.
+        self._streamed: tuple[str, ...] = ()
+        self._take_calls(conf, submit)
+        _watch_outputs(conf)
+        _compat.count_questions(conf)
+        conf[_KEY] = self
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        return self.submit(self, *args, **options)
+    def _take_calls(self, conf: _compat.Conf, submit: Callable[..., Any]) -> None:
+        call = conf.get(_compat.CALL)
+        if type(call) is partial and call.func is submit:  # LangGraph is retrying the task.
+            call = call.args[0].call
+        self.call: Any = call
+        if call is None:
+            _compat.warn_of(Capability.TASKS)
+        elif _compat.has(Capability.TASKS):
+            conf[_compat.CALL] = partial(submit, self)
+        graph_run, runner = self.graph_run, _compat.runner_of(call)
+        if graph_run.runner is None:
+            if not _compat.is_readable(runner):
+                return _compat.warn_of(Capability.SCHEDULER)
+            assert runner is not None
+            graph_run.unsaved = _interrupts.notes_of_answers(runner, graph_run)
+        graph_run.runner = runner
 
     def end(self) -> None:
-        """The task's code and its recovery are over."""
+        """Note that the task's code and its recovery are over."""
         graph_run = self.graph_run
         graph_run.running.pop(self.task_id, None)
         incidents = graph_run.root.run.incidents
         if incidents and incidents[-1] is not self.incident and graph_run.runner:
-            _compat.uncache(graph_run.runner, self.task_id)  # a fallback may have had a part in it
+            _compat.uncache(graph_run.runner, self.task_id)  # A fallback may have had a part in it.
+
+    def note_streamed(self, message_id: str) -> None:
+        self._streamed += (message_id,)
+        if self._outer is not None:
+            self._outer.note_streamed(message_id)
+
+    def withdraw(self, name: str, ids: Collection[str] | None = None) -> None:
+        """Take back these streamed replies, or all of them, since something else will follow.
+
+        The `messages` stream gets a `RemoveMessage` for each, before the new text begins.
+        """
+        given_up = [each for each in self._streamed if ids is None or each in ids]
+        if not given_up:
+            return
+        self._streamed = tuple(each for each in self._streamed if each not in given_up)
+        logging.getLogger("deadlockguard").warning(
+            "%s had already streamed text that is now given up, so its stream may repeat itself. "
+            "A RemoveMessage in the messages stream names each message to discard.",
+            name,
+        )
+        with suppress(RuntimeError):  # On Python 3.10, LangGraph cannot do this in an async node.
+            for each in given_up:
+                push_message(RemoveMessage(each), state_key=None)
 
     def fell_back(self, name: str) -> None:
         self.graph_run.fallen[name], self.time_left = self.step, NEVER
 
     def answered(self, activity: Activity) -> None:
-        """A real result in a later step takes the place of a fallback's."""
+        """Let a real result in a later step take the place of a fallback's."""
         if self.graph_run.fallen.get(activity.name, self.step) != self.step:
             self.graph_run.fallen.pop(activity.name, None)
             activity.run.forget_fallback(activity.name)
 
 
-def restore(token: Token[Any]) -> None:
-    try:  # noqa: SIM105 (this is on every node's path)
-        token.var.reset(token)
-    except ValueError:  # an unfinished coroutine is being collected, in some other context
-        pass
+def task_of(config: Config) -> TaskContext | None:
+    """Return the context of the task that `config` belongs to, if that has been made."""
+    conf = config.get("configurable", {})
+    task: TaskContext | None = conf.get(_KEY)
+    return task if task is not None and task.task_id == _task_id(conf) else None
+
+
+def _task_id(conf: _compat.Conf) -> str:
+    return conf.get("checkpoint_ns", "").rpartition(":")[2]  # type: ignore[no-any-return]
+
+
+def _watch_outputs(conf: _compat.Conf) -> None:
+    """Count what a task streams as progress, and drop what it writes once it has been stopped."""
+    send, runtime = conf.get(_compat.SEND), conf.get(_compat.RUNTIME)
+    if send is None or runtime is None:
+        return _compat.warn_of(Capability.CHANNELS)
+    conf[_compat.SEND] = partial(_if_not_fenced, send)
+    for name in ("stream_writer", "heartbeat"):
+        if function := getattr(runtime, name, None):  # LangGraph makes a runtime for each task.
+            object.__setattr__(runtime, name, partial(_as_progress, function))
 
 
 def _if_not_fenced(function: Callable[[Any], Any], value: Any) -> Any:
@@ -95,108 +140,3 @@ def _if_not_fenced(function: Callable[[Any], Any], value: Any) -> Any:
 def _as_progress(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     heartbeat()
     return function(*args, **kwargs)
-
-
-def perform(
-    task: TaskContext,
-    input: Any,
-    config: Config,
-    function: Callable[..., Any],
-    turn: int | None = None,
-) -> Any:
-    """The inside of a node's activity, or given its `turn`, of a task's."""
-    activity, input = _begin(task, input, config, turn)
-    while True:
-        try:
-            result = function(input, config)
-        except BaseException as error:
-            answer = _interrupts.in_vain(activity, config, error)
-            if not _starts_again(task, activity, config, error, answer):
-                raise
-        else:
-            return _finish(task, activity, config, result)
-
-
-async def aperform(
-    task: TaskContext,
-    input: Any,
-    config: Config,
-    function: Callable[..., Awaitable[Any]],
-    turn: int | None = None,
-) -> Any:
-    activity, input = _begin(task, input, config, turn)
-    while True:
-        try:
-            result = await function(input, config)
-        except BaseException as error:
-            answer = await _interrupts.ain_vain(activity, config, error)
-            if not _starts_again(task, activity, config, error, answer):
-                raise
-        else:
-            return _finish(task, activity, config, result)
-
-
-def _begin(task: TaskContext, input: Any, config: Config, turn: int | None) -> tuple[Activity, Any]:
-    activity, prepared = here(), task.graph_run.prepared
-    task.graph_run.running[task.task_id] = activity
-    if activity.attempt:
-        _compat.ask_again(config["configurable"])
-    if turn is not None:
-        live.started(activity, arguments=input, turn=turn)
-        return activity, input
-    name, step = activity.name, task.step
-    branch, once = prepared.branches.get(name), task.graph_run.runs_once(name, step)
-    # The tools of a ToolNode report their own arguments, without the ids of the calls.
-    runs_tools = name in prepared.tool_nodes
-    if config["metadata"]["langgraph_path"][0] == _compat.PUSH and not runs_tools:
-        live.started(activity, arguments=input, turn=step, branch=branch, once=once)
-    else:
-        live.started(activity, state=input, turn=step, branch=branch, once=once)
-    return activity, _corrected(activity, input) if prepared.semantic and not runs_tools else input
-
-
-def _corrected(activity: Activity, state: Any) -> Any:
-    """The state, with any message to an agent that is going round in circles."""
-    if not isinstance(state, dict) or not isinstance(state.get("messages"), list):
-        return state
-    text = live.correction(activity)
-    return {**state, "messages": [*state["messages"], HumanMessage(text)]} if text else state
-
-
-def _finish(task: TaskContext, activity: Activity, config: Config, result: Any) -> Any:
-    check_fence()
-    asked, answered = _compat.questions(config["configurable"])
-    if asked > answered or (
-        task.graph_run.askers and _interrupts.was_swallowed(task.graph_run, activity)
-    ):
-        _dropped.swallowed_interrupt(activity)
-    elif asked:
-        live.person_answered(activity)
-    live.finished(activity, result)
-    if task.graph_run.fallen:
-        task.answered(activity)
-    task.time_left, task.lap = activity.timer.time_left(), activity.lap
-    return result
-
-
-def _starts_again(
-    task: TaskContext, activity: Activity, config: Config, error: BaseException, answer: Any
-) -> bool:
-    """The code has raised. With an `answer` to its question it runs again, as on any resume."""
-    conf = config["configurable"]
-    if answer is not UNSET:
-        _compat.ask_again(conf, answer)
-        return True
-    report_failure(task, activity, error)
-    if isinstance(error, GraphInterrupt) and not activity.fenced:
-        task.graph_run.parked.add(task.task_id)
-    elif isinstance(error, ParentCommand) and error.args[0].graph == conf["checkpoint_ns"]:
-        _dropped.check_route(task.graph_run, activity.name, error.args[0].goto, mapped=False)
-    return False
-
-
-def report_failure(task: TaskContext, activity: Activity, error: BaseException) -> None:
-    """A node, task or tool ends with an exception, perhaps LangGraph's way to pause or jump."""
-    live.finished(activity, error.args[0] if isinstance(error, ParentCommand) else error)
-    if isinstance(error, GraphInterrupt) and not activity.fenced:
-        _interrupts.note_questions(task.graph_run, activity, error)

@@ -1,4 +1,4 @@
-"""`@task`s: each is an activity, and a wait for its result is an edge to it or to a free slot."""
+"""Makes each `@task` an activity, and a wait for its result an edge to it or to a free slot."""
 
 from __future__ import annotations
 
@@ -12,29 +12,33 @@ from typing import Any
 from langgraph.config import get_config
 from langgraph.types import RetryPolicy
 
-from deadlockguard._core.activity import active, check_fence
+from deadlockguard._core.activity import active, check_fence, is_running
 from deadlockguard._core.calls import acall, call
 from deadlockguard._core.deadlock_rules import FREE, Need
 from deadlockguard._core.runtime import mutex
-from deadlockguard._core.wait_graph import Vertex, View, Wait, is_running, owner
+from deadlockguard._core.wait_graph import Vertex, View, Wait, owner
 from deadlockguard._core.waiting import ablock, block
 from deadlockguard.errors import Abandoned, IncidentError
-from deadlockguard.langgraph import _compat
-from deadlockguard.langgraph._listener import listen
+from deadlockguard.langgraph._attempts import aperform, perform
 from deadlockguard.langgraph._location import location_of
-from deadlockguard.langgraph._task_context import TaskContext, aperform, perform
+from deadlockguard.langgraph._task_context import TaskContext
 from deadlockguard.langgraph._work import TaskWork
 
 
-def sparing(policies: Sequence[RetryPolicy] | None) -> Sequence[RetryPolicy] | None:
-    """The same retry policies, except that they do not retry after an incident."""
+def without_incidents(policies: Sequence[RetryPolicy] | None) -> Sequence[RetryPolicy] | None:
+    """Return the same retry policies, except that they do not retry after an incident."""
     if not policies:
         return policies
     return [each._replace(retry_on=functools.partial(_retries, each)) for each in policies]
 
 
 def _retries(policy: RetryPolicy, error: Exception) -> bool:
-    return not isinstance(error, IncidentError) and _compat.retries(policy, error)
+    if isinstance(error, IncidentError):
+        return False
+    kinds = policy.retry_on
+    if isinstance(kinds, type | Sequence):
+        return isinstance(error, kinds if isinstance(kinds, type) else tuple(kinds))
+    return kinds(error)
 
 
 def submit(caller: TaskContext, function: Callable[..., Any], input: Any, **options: Any) -> Any:
@@ -44,7 +48,7 @@ def submit(caller: TaskContext, function: Callable[..., Any], input: Any, **opti
         caller.turn, caller.waited = caller.turn + 1, False
     job = _Job(caller, function, input)
     caller.graph_run.called.add(job.work.name)
-    options["retry_policy"] = sparing(options.get("retry_policy"))
+    options["retry_policy"] = without_incidents(options.get("retry_policy"))
     future = caller.call(job.guarded(), input, **options)
     if isinstance(future, asyncio.Future):
         return job.watch(future)
@@ -67,30 +71,26 @@ class _Job:
         def run(*args: Any, **kwargs: Any) -> Any:
             task, inputs = self._start(args, kwargs)
             try:
-                return call(self.work, perform, inputs, {}, movable=True)
+                return call(self.work, perform, inputs, {})
             finally:
                 task.end()
 
         async def arun(*args: Any, **kwargs: Any) -> Any:
             task, inputs = self._start(args, kwargs)
             try:
-                if self.is_async:
-                    return await acall(self.work, aperform, inputs, {})
-                return await acall(self.work, perform, inputs, {}, sync=True)
+                return await acall(self.work, aperform, inputs, {})
             finally:
                 task.end()
 
-        awaited = self.is_async or _compat.is_async(_compat.runner_of(self.caller.call))
-        guarded = functools.wraps(self.function)(arun if awaited else run)
+        guarded = functools.wraps(self.function)(arun if self.is_async else run)
         guarded.__name__ = self.work.name
-        if not hasattr(self.function, "__qualname__"):  # which is what the cache goes by
+        if not hasattr(self.function, "__qualname__"):  # The cache goes by this name.
             guarded.__qualname__ = self.work.name
         return guarded
 
     def _start(self, args: Any, kwargs: Any) -> tuple[TaskContext, tuple[Any, ...]]:
         config = get_config()
         task = TaskContext(config, submit)
-        listen(config)
         self.task_id = task.task_id
         return task, (task, (args, kwargs), config, self._call, self.turn)
 
@@ -98,13 +98,13 @@ class _Job:
         return self.function(*input[0], **input[1])
 
     def watch(self, future: asyncio.Future[Any]) -> asyncio.Task[Any]:
-        """A future cannot tell who awaits it. A task that waits for it is seen through `gather`."""
+        """Return a task that waits for `future`, since a future cannot tell who awaits it."""
 
         async def result() -> Any:
             try:
                 if not future.done():
                     wait = _JobWait(self, future)
-                    wait.site = None  # the line that matters is the one that awaits this
+                    wait.site = None  # The line that matters is the one that awaits this.
                     await ablock(wait)
             except Abandoned:
                 raise asyncio.CancelledError from None
@@ -154,10 +154,10 @@ class _JobWait(Wait):
     def needs(self, view: View) -> Need[Vertex]:
         job, graph_run = self.job, self.job.caller.graph_run
         if job.task_id is None:
-            slot = graph_run.slot(job.input)
-            return FREE if slot is None else (False, [slot])
+            slot = graph_run.slot(job.input) or (not job.is_async and graph_run.executor_thread())
+            return (False, [slot]) if slot else FREE
         activity = graph_run.running.get(job.task_id)
         if activity is None or not is_running(activity):
             return FREE
-        self.label = ""  # the chain names the task itself
+        self.label = ""  # The chain names the task itself.
         return False, [owner(activity)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.runnables.config import run_in_executor
 from langgraph.prebuilt import ToolNode
 
 from deadlockguard._core.activity import Activity, here
@@ -15,9 +16,10 @@ from deadlockguard._loops import live
 from deadlockguard._model.policy import DEFAULT, Policy
 from deadlockguard.errors import IncidentError
 from deadlockguard.langgraph import _compat
+from deadlockguard.langgraph._attempts import report_failure
 from deadlockguard.langgraph._location import Location
-from deadlockguard.langgraph._task_context import Config, TaskContext, report_failure
-from deadlockguard.langgraph._work import ToolWork
+from deadlockguard.langgraph._task_context import Config, TaskContext, task_of
+from deadlockguard.langgraph._work import ToolWork, may_move
 
 
 class Escape(BaseException):
@@ -35,13 +37,15 @@ def _inner_field(runnable: object) -> str | None:
 
 
 def tool_node_in(runnable: Any) -> ToolNode | None:
-    """The `ToolNode` that a node is, under any `with_config`, `with_retry` or `with_fallbacks`."""
+    """Return the `ToolNode` under any `with_config`, `with_retry` or `with_fallbacks`."""
     while field := _inner_field(runnable):
         runnable = getattr(runnable, field)
     return runnable if ToolNode in type(runnable).__mro__ else None
 
 
 def guard_tools(runnable: Any, location: Location) -> Runnable[Any, Any]:
+    if not _compat.has(_compat.Capability.TOOLS):
+        return runnable  # type: ignore[no-any-return]
     if field := _inner_field(runnable):
         inner = guard_tools(getattr(runnable, field), location)
         return runnable.model_copy(update={field: inner})  # type: ignore[no-any-return]
@@ -49,7 +53,7 @@ def guard_tools(runnable: Any, location: Location) -> Runnable[Any, Any]:
 
 
 def tool_defaults(node: Policy) -> Policy:
-    """A limit given to the node itself takes the place of the graph's for its tools."""
+    """Lift the graph's limits from the tools of a node that has limits of its own."""
     lifted: Any = {name: None for name in ("timeout", "idle_timeout") if node.sets(name)}
     return Policy(**lifted) if lifted else DEFAULT
 
@@ -57,11 +61,15 @@ def tool_defaults(node: Policy) -> Policy:
 class _Hooks:
     def __init__(self, node: ToolNode, location: Location) -> None:
         self._location, self._defaults = location, tool_defaults(location.own())
-        self._works = {id(tool): (tool, self._work(tool)) for tool in node.tools_by_name.values()}
+        self._tools = node.tools_by_name
+        self._works: dict[tuple[str, object], ToolWork] = {}
 
     def _work(self, tool: Any) -> ToolWork:
-        function = _compat.function_of(tool)
-        return ToolWork("tool", self._location.inside(tool.name), function, self._defaults)
+        is_known = self._tools.get(tool.name) is tool  # Middleware may bring other tools.
+        limit = here().setting("tool_timeout")
+        work = self._works.get((tool.name, limit)) if is_known else None
+        work = work or ToolWork(self._location.inside(tool.name), tool, self._defaults, limit)
+        return self._works.setdefault((tool.name, limit), work) if is_known else work
 
     def run(self, run_one: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -77,14 +85,12 @@ class _Hooks:
 
     def execute(self, execute: Callable[..., Any], request: Any, *args: Any) -> Any:
         if request.tool is not None:
-            known = self._works.get(id(request.tool))  # middleware may bring others
-            work = known[1] if known else self._work(request.tool)
-            request = request.override(tool=_GuardedTool(work, request))
+            request = request.override(tool=_GuardedTool(self._work(request.tool), request))
         return execute(request, *args)
 
 
 class _GuardedTool:
-    """Stands for the tool in one request."""
+    """It stands for the tool in one request."""
 
     def __init__(self, work: ToolWork, request: Any) -> None:
         self._work, self._request = work, request
@@ -93,19 +99,20 @@ class _GuardedTool:
         return getattr(self._request.tool, name)
 
     def _inputs(self, tool_call: Any, config: Config) -> tuple[Any, ...]:
-        return config["configurable"][_compat.CALL], tool_call, config, self._request
+        return task_of(config), tool_call, config, self._request
 
     def invoke(self, tool_call: Any, config: Config) -> Any:
         try:
-            return call(self._work, _use, self._inputs(tool_call, config), {}, movable=True)
+            return call(self._work, _use, self._inputs(tool_call, config), {})
         except IncidentError as error:
             raise Escape(error) from None
 
     async def ainvoke(self, tool_call: Any, config: Config) -> Any:
-        sync = _compat.is_sync_tool(self._request.tool)
-        inputs = self._inputs(tool_call, config)
+        tool = self._request.tool
+        if _compat.awaits_invoke(tool) or (_compat.is_sync_tool(tool) and may_move(self._work)):
+            return await run_in_executor(None, self.invoke, tool_call, config)
         try:
-            return await acall(self._work, _use if sync else _ause, inputs, {}, sync=sync)
+            return await acall(self._work, _ause, self._inputs(tool_call, config), {})
         except IncidentError as error:
             raise Escape(error) from None
 

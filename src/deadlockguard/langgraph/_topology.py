@@ -19,7 +19,6 @@ from deadlockguard._model.findings import Finding, listed
 from deadlockguard._model.topology import START, Habits, Join, Place, Route, Topology
 from deadlockguard._static.code import place_of
 from deadlockguard._static.returns import Value
-from deadlockguard.langgraph._outline import GUARD
 from deadlockguard.langgraph._topology_code import (
     functions_of,
     graphs_named_by,
@@ -31,6 +30,7 @@ from deadlockguard.langgraph._topology_code import (
     result_maker,
 )
 from deadlockguard.langgraph._topology_routes import Decision, possible_returns
+from deadlockguard.langgraph._wrapping import GUARD
 
 # Nearest-name hints compare with every node, so a graph full of mistakes gets only the first few.
 _MOST_HINTS = 20

@@ -1,0 +1,100 @@
+"""Wraps the public methods through which every graph runs, once for the whole process.
+
+One mechanism thus serves a graph that was given to `guard`, every graph under `install`, and a
+subgraph, however a node's code came by it. No graph's class is swapped, and a graph that is none of
+these three runs straight through the wrappers.
+
+This module is imported while a program starts, so it loads the rest of the adapter on first use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from langgraph.pregel import Pregel
+
+from deadlockguard._api import wiring
+from deadlockguard._api.exports import adapter
+from deadlockguard._core.calls import acall, call
+from deadlockguard._core.generators import aiterate, iterate, relaying
+from deadlockguard._core.runtime import runtime
+from deadlockguard._core.settings import Settings
+from deadlockguard.langgraph._wrapping import GUARD, unguarded_copy, wrap_method
+
+
+class Installed:
+    """The process's source of settings for graphs, once `install` has been called."""
+
+    settings: Callable[[], Settings | None] | None = None
+
+
+def install(settings_for: Callable[[], Settings | None]) -> None:
+    """Guard every graph that runs from now on, with the settings that `settings_for` gives then."""
+    runtime.part(Installed).settings = settings_for
+    wrap_graphs()
+
+
+def wrap_graphs() -> None:
+    wiring.connect()
+    for method in (invoke, ainvoke, stream, astream, copy):
+        wrap_method(Pregel, method.__name__, method)
+
+
+def _start(graph: Any) -> Any:
+    settings_for = runtime.part(Installed).settings
+    return adapter("langgraph", "_start").start_of(graph, settings_for and settings_for())
+
+
+def invoke(original: Any) -> Any:
+    def invoke(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (start := _start(self)) is None:
+            return original(self, *args, **kwargs)
+        return call(start.work, partial(start.invoke, original), args, kwargs)
+
+    return invoke
+
+
+def ainvoke(original: Any) -> Any:
+    async def ainvoke(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (start := _start(self)) is None:
+            return await original(self, *args, **kwargs)
+        return await acall(start.work, partial(start.ainvoke, original), args, kwargs)
+
+    return ainvoke
+
+
+def stream(original: Any) -> Any:
+    def stream(self: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        if (start := _start(self)) is None:
+            yield from original(self, *args, **kwargs)
+        else:
+            yield from iterate(start.work, partial(start.stream, original), args, kwargs)
+
+    return stream
+
+
+def astream(original: Any) -> Any:
+    @relaying
+    @contextmanager
+    def astream(self: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        if (start := _start(self)) is None:
+            yield original(self, *args, **kwargs)
+        else:
+            yield aiterate(start.work, partial(start.astream, original), args, kwargs)
+
+    return astream
+
+
+def copy(original: Any) -> Any:
+    def copy(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if GUARD not in vars(self):
+            return original(self, *args, **kwargs)
+        # LangGraph passes every attribute to the constructor, which does not know ours.
+        other = original(unguarded_copy(self), *args, **kwargs)
+        vars(other)[GUARD] = vars(self)[GUARD]
+        return other
+
+    return copy

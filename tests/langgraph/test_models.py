@@ -1,0 +1,224 @@
+"""Model calls: limits, corrections, wrap-ups and silent ends, with and without HTTP."""
+
+import asyncio
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import ModelFallbackMiddleware
+from langchain_core.language_models import FakeListLLM
+from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, RemoveMessage
+from langchain_core.rate_limiters import BaseRateLimiter
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import GraphRecursionError
+from langgraph.graph import MessagesState, StateGraph
+
+import deadlockguard as dg
+from deadlockguard.demo.provider import HANG, Provider, Reply
+from tests.langgraph.kit import HELLO, THREAD, Model, build, graph, seen
+from tests.support import spawn, until
+
+search = tool("search", description="Searches.")(lambda: "nothing")
+SEARCH = Reply("", calls=[("search", {})])
+
+
+def client(provider, **options):
+    return ChatOpenAI(model="m", base_url=provider.url, api_key="none", max_retries=0, **options)
+
+
+def calling(model):
+    node = lambda state, config: {"messages": [model.invoke(state["messages"], config)]}  # noqa: E731
+    return build("S>ask", {"ask": node}, builder=StateGraph(MessagesState)).compile()
+
+
+BACKED_UP = {
+    "with_fallbacks": lambda first, backup: calling(first.with_fallbacks([backup])),
+    "middleware": lambda first, backup: create_agent(
+        first, middleware=[ModelFallbackMiddleware(backup)]
+    ),
+}
+
+
+@pytest.mark.parametrize("how", BACKED_UP)
+def test_model_timeout_lets_a_backup_model_answer(go, clock, run, how):
+    with Provider([HANG, "From the backup."]) as provider:
+        app = dg.guard(BACKED_UP[how](client(provider), client(provider)), model_timeout=60)
+        outcome = spawn(go, app, HELLO)
+        until(lambda: provider.requests)
+        clock.advance(61)
+        assert outcome.result()["messages"][-1].content == "From the backup."
+    assert [incident.kind for incident in run.incidents] == ["timeout"]
+
+
+def test_model_timeout_stops_a_model_with_no_http(go, clock, never):
+    model = Model(before=lambda: clock.advance(61) or never.wait())
+    with pytest.raises(dg.StallError, match="model_timeout"):
+        go(dg.guard(calling(model), model_timeout=60), HELLO)
+
+
+def test_a_wait_for_a_rate_limiter_is_not_the_models_silence(go, clock, run):
+    class Slow(BaseRateLimiter):
+        def acquire(self, blocking=True):
+            return clock.advance(100) or True
+
+        async def aacquire(self, blocking=True):
+            return self.acquire()
+
+    go(dg.guard(create_agent(Model(rate_limiter=Slow())), model_timeout=60), HELLO)
+    assert not run.incidents
+
+
+@pytest.mark.parametrize("by", ["backup", "retries"])
+def test_text_that_is_streamed_again_is_withdrawn_first(clock, caplog, by):
+    with Provider([Reply("The answer is four.", stall_after=2), "The answer is four."]) as provider:
+        model = client(provider).with_fallbacks([client(provider)] * (by == "backup"))
+        limits = {"model_timeout": 60} if by == "backup" else {"timeout": 60, "retries": 1}
+        chunks, shown = dg.guard(calling(model), **limits).stream(HELLO, stream_mode="messages"), {}
+
+        def show():
+            for chunk, _ in chunks:
+                if isinstance(chunk, RemoveMessage):
+                    del shown[chunk.id]
+                else:
+                    shown[chunk.id] = shown.get(chunk.id, "") + chunk.text
+
+        outcome = spawn(show)
+        until(lambda: "answer" in "".join(list(shown.values())))
+        clock.advance(61)
+        clock.run_until(lambda: len(provider.requests) == 2)
+        outcome.result()
+    assert "".join(shown.values()) == "The answer is four."
+    assert "already streamed text" in caplog.text
+
+
+def ways_to_call():
+    chat = lambda: GenericFakeChatModel(messages=iter(["a b"]))  # noqa: E731
+
+    async def astream():
+        return [chunk async for chunk in chat().astream("hello")]
+
+    return {
+        "invoke": lambda: chat().invoke("hello"),
+        "stream": lambda: list(chat().stream("hello")),
+        "stream without streaming": lambda: list(Model().stream("hello")),
+        "ainvoke": lambda: asyncio.run(chat().ainvoke("hello")),
+        "astream": lambda: asyncio.run(astream()),
+        "text model": lambda: FakeListLLM(responses=["a"]).invoke("hello"),
+    }
+
+
+@pytest.mark.parametrize("how", ways_to_call())
+def test_each_call_counts_once(run, how):
+    dg.guard(graph("S>a", {"a": lambda state: ways_to_call()[how]() and None})).invoke({})
+    assert run.usage.calls == 1
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_call_over_http_counts_once(go, run, streaming):
+    with Provider(Reply("Hi.", usage=(7, 2))) as provider:
+        go(dg.guard(create_agent(client(provider, streaming=streaming, stream_usage=True))), HELLO)
+    assert (run.usage.calls, run.usage.tokens) == (1, 9)
+
+
+class Heeding(Model):
+    """It loops until something other than a tool has the last word."""
+
+    def _generate(self, messages, *args, **options):
+        self.stubborn = messages[-1].type == "tool" or len(messages) == 1
+        return super()._generate(messages, *args, **options)
+
+
+def test_a_correction_reaches_a_model_with_no_http_and_is_not_stored(go, run):
+    agent = create_agent(Heeding(tools=["search"]), [search], checkpointer=InMemorySaver())
+    assert go(dg.guard(agent, max_repeats=8), HELLO, THREAD)["messages"][-1].content == "done"
+    assert [m.type for m in agent.get_state(THREAD).values["messages"]].count("human") == 1
+    assert [(kind, action) for kind, _, action in seen(run)] == [("livelock", "corrected")]
+
+
+def test_a_correction_is_sent_once_over_http(go):
+    def script(request):
+        return (
+            "Sorry."
+            if len(request.messages) > 1 and request.messages[-1]["role"] == "user"
+            else SEARCH
+        )
+
+    with Provider(script) as provider:
+        go(dg.guard(create_agent(client(provider), [search]), max_repeats=8), HELLO)
+    assert [m["role"] for m in provider.requests[-1].messages].count("user") == 2
+
+
+@pytest.mark.parametrize("limit", [{"max_model_calls": 3}, {"max_repeats": 4, "correct": False}])
+def test_wrap_up_ends_an_agent_with_an_answer(go, run, limit):
+    def script(request):
+        return (
+            SEARCH
+            if request.tools and request.body.get("tool_choice") != "none"
+            else "So far, nothing."
+        )
+
+    with Provider(script) as provider:
+        state = go(dg.guard(create_agent(client(provider), [search]), wrap_up=True, **limit), HELLO)
+    assert [m.content for m in state["messages"] if m.type != "tool" and m.content] == [
+        "hello",
+        "So far, nothing.",
+    ]
+    assert run.incidents[-1].action == "fallback"
+
+
+def test_wrap_up_ends_an_agent_whose_model_ignores_it(go):
+    agent = create_agent(Model(tools=["search"], stubborn=True), [search])
+    state = go(dg.guard(agent, wrap_up=True, max_model_calls=2), HELLO)
+    assert [len(m.tool_calls) for m in state["messages"] if m.type == "ai"] == [1, 1, 0]
+
+
+def test_a_loop_is_named_where_the_recursion_limit_comes_first(go, run):
+    agent = create_agent(Model(tools=["search"], stubborn=True), [search], name="billing")
+    with pytest.raises(GraphRecursionError):
+        go(dg.guard(agent), HELLO, {"recursion_limit": 15})
+    [incident] = run.incidents
+    assert incident.kind == "livelock"
+    assert "search" in str(incident)
+
+
+BROKEN = {"name": "search", "args": '{"q": ]', "id": "1", "error": "not JSON"}
+SILENT_ENDS = {
+    "unparsable call": lambda: AIMessage("", invalid_tool_calls=[BROKEN]),
+    "empty": lambda: AIMessage("", response_metadata={"finish_reason": "stop"}),
+    "cut off": lambda: AIMessage("The ans", response_metadata={"finish_reason": "length"}),
+}
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+@pytest.mark.parametrize("end", SILENT_ENDS)
+def test_a_silent_end_is_reported_or_asked_for_again(go, run, end, retries):
+    model = GenericFakeChatModel(messages=iter([SILENT_ENDS[end](), "Four."]))
+    state = go(dg.guard(create_agent(model), retries=retries), HELLO)
+    assert (state["messages"][-1].content == "Four.", len(state["messages"])) == (bool(retries), 2)
+    assert [(i.kind, i.action) for i in run.incidents] == [
+        ("dropped_work", "retried" if retries else "reported")
+    ]
+
+
+def test_an_incident_names_the_conversation_the_graph_and_the_subagent(go, clock, never):
+    model = Model(before=lambda: clock.advance(61) or never.wait())
+    builder = build(
+        "S>billing",
+        {"billing": create_agent(model, name="billing")},
+        builder=StateGraph(MessagesState),
+    )
+    run_id = "00000000-0000-0000-0000-000000000017"
+    with pytest.raises(dg.StallError) as raised:
+        go(
+            dg.guard(builder.compile(name="support"), timeout=60),
+            HELLO,
+            {"configurable": {"thread_id": 4711, "run_id": run_id}},
+        )
+    incident = raised.value.incident
+    assert incident.chain == ["support", "billing", "model"]
+    assert (
+        incident.labels.items()
+        >= {"thread_id": "4711", "graph": "support", "run_id": run_id}.items()
+    )
