@@ -284,7 +284,7 @@ class ModelCall:
         live.model_finished(self.activity, reply and reply.message, self._charge)
         if reply is not None and self.advice is not None and self.advice.last:
             agent = agent_of(self.activity)
-            agent.run.mark_fallback(agent.name, self.advice.incident)
+            agent.run.mark_fallback(agent.name, self.advice.incident, is_running=True)
 
     def _stop(self, error: IncidentError) -> None:
         activity = self.activity
