@@ -2,13 +2,10 @@
 
 import asyncio
 import inspect
-import os
 
 import pytest
 
 import deadlockguard as dg
-
-os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
 
 ASK = [{"role": "user", "content": "What is 2+2?"}]
 

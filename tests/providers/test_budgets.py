@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import contextvars
 import json
 import threading
@@ -7,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import deadlockguard as dg
+from deadlockguard._core.runtime import runtime
+from deadlockguard._core.settings import Settings
 from deadlockguard._providers.calls import ModelCall
 from deadlockguard._providers.replies import Completion
 from deadlockguard.demo.provider import Reply
@@ -198,3 +201,25 @@ def test_a_looping_agent_on_the_bare_sdk_is_stopped(provider, wrap_up):
         assert agent() == ("I cannot find it." if wrap_up else "no")
     assert outcomes(run)[-1] == ("livelock", "fallback")
     assert len(provider.requests) < 10
+
+
+def test_the_users_own_retries_are_calls(provider):
+    def ask():
+        with contextlib.suppress(Exception):
+            once()
+
+    provider.script, once = Reply(status=500), chat(provider, max_retries=0)
+    with pytest.raises(dg.BudgetError):
+        guarded(for_ever(ask), max_model_calls=3)()
+    assert len(provider.requests) == 3
+
+
+def test_the_budget_of_install_bounds_each_outermost_call(provider, monkeypatch):
+    monkeypatch.setattr(runtime, "installed", Settings(max_model_calls=2))
+    ask = chat(provider)
+    with dg.run():
+        assert guarded(lambda: ask() and ask())()
+        with pytest.raises(dg.BudgetError):
+            guarded(for_ever(guarded(ask)))()
+        assert guarded(lambda: ask() and ask() and ask(), max_model_calls=None)()
+    assert len(provider.requests) == 7

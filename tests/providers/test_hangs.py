@@ -340,3 +340,30 @@ def test_a_reply_that_goes_round_is_stopped(provider, api, is_async):
     assert "check again" not in str(run.incidents[0])
     assert run.usage.output_tokens > 400
     until(lambda: provider.open_requests == 0)
+
+
+def test_a_backup_model_is_named_in_place_of_the_one_that_failed(provider, clock):
+    def ask():
+        with pytest.raises(openai.RateLimitError):
+            chat(provider, model="first", max_retries=0)()
+        chat(provider, model="backup")()
+
+    provider.script = [RATE_LIMITED, HANG]
+    call = spawn(guarded(ask, timeout=5))
+    pass_time_when(clock, "(backup)", 6)
+    assert f"first byte from {provider.root[7:]} (backup)" in str(call.exception())
+
+
+def test_a_reader_that_is_stuck_is_not_blamed_on_the_provider(provider, clock, never):
+    def read():
+        for _ in openai_client(provider).chat.completions.create(
+            model="m", messages=ASK, stream=True
+        ):
+            stuck.set()
+            never.wait()
+
+    stuck = threading.Event()
+    call = spawn(guarded(read, timeout=60))
+    stuck.wait()
+    clock.advance(61)
+    assert "not reading its open stream" in str(call.exception())

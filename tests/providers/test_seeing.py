@@ -124,7 +124,13 @@ def test_other_requests_are_no_model_calls(provider, library, path, body):
 
 @pytest.mark.parametrize(
     "body",
-    [b"<html>", b"\xff\xfe", b"data: 7\n\n", b'data: {"choices": 7}\n\n', b"data: " + b"[" * 100_000],
+    [
+        b"<html>",
+        b"\xff\xfe",
+        b"data: 7\n\n",
+        b'data: {"choices": 7}\n\n',
+        b"data: " + b"[" * 9999,
+    ],
     ids=range(5),
 )
 @pytest.mark.parametrize("kind", ["text/event-stream", "application/json"])

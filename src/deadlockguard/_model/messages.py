@@ -114,6 +114,11 @@ class Message:
 
 def read_message(value: object) -> Message | None:
     """Return the message that `value` is, or None if it is none. JSON data never raises."""
+    if type(value) is dict and len(value) == 2 and type(text := value.get("content")) is str:
+        # Most messages are this plain, and each model call has its whole history read.
+        role = value.get("role")
+        if role in ("system", "user", "assistant"):
+            return Message(role, text=text)
     fields = _message_fields(value)
     if fields is None:
         return None

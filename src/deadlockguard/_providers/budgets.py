@@ -30,11 +30,10 @@ class Budget:
     def incident(self, activity: Activity) -> Incident:
         limit = f"${self.limit:g}" if self.setting == "max_cost" else f"{self.limit:,}"
         whose = "its" if self.owner is activity else f"{self.owner.name}'s"
-        return _incident(
-            activity,
-            f"{whose} {self.setting} of {limit} is spent: {self.ledger.usage()}",
-            f"raise `{self.setting}`, or set `wrap_up=True` to get an answer from what is known.",
-        )
+        detail = f"{whose} {self.setting} of {limit} is spent: {self.ledger.usage()}"
+        wrap_up = ", or set `wrap_up=True` to get an answer from what is known"
+        fix = f"raise `{self.setting}`{'' if activity.setting('wrap_up') else wrap_up}."
+        return _incident(activity, detail, fix)
 
 
 class Account:

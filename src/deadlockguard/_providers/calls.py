@@ -22,6 +22,7 @@ from deadlockguard._core import clock, reporting, stopping
 from deadlockguard._core.activity import Activity, check_fence, current
 from deadlockguard._core.durations import MODEL_SILENCE
 from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._cpython import stacks
 from deadlockguard._loops import live
 from deadlockguard._loops.live import Advice
 from deadlockguard._model.durations import AUTO
@@ -323,7 +324,6 @@ class ModelCall:
         if not wraps_up:
             self._stop(BudgetError(incident))
         self._account.count(calls)
-        incident.fix = f"raise `{spent.setting}` if the last answer is not good enough."
         reporting.add_step(incident, "fallback")
         reporting.report(incident, activity)
         self.advice, self.advice_is_taken = Advice(live.WRAP_UP, incident, last=True), False
@@ -370,6 +370,11 @@ class ModelCall:
 
     def _time_out_unseen(self, limit: float) -> None:
         """There is no request to fail, so the whole activity is stopped."""
+        if any(stacks.module_of(f).startswith("importlib") for f in self.activity.frames()):
+            # A client loads much of itself in its first call, before it sends anything.
+            self._heard_at = clock.now()
+            self._set_alarm()
+            return
         incident = self.timeout(limit, self.describe(), self.fix())
         incident.victim = self.activity.name
         stopping.stop(self.activity, StallError(incident))

@@ -16,7 +16,7 @@ _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 
 def _parsed(data: bytes | bytearray) -> Any:
     try:
-        return json.loads(data)
+        return json.loads(data.decode())
     except (ValueError, RecursionError):
         return DONE if data == b"[DONE]" else UNREADABLE
 

@@ -19,6 +19,7 @@ from typing import Any
 from deadlockguard._core import clock, reporting
 from deadlockguard._core.activity import Activity, check_fence
 from deadlockguard._core.runtime import mutex
+from deadlockguard._cpython.thread_or_task import current_thread_or_task
 from deadlockguard._model.incident import Incident, Step
 from deadlockguard._providers.alarms import alarms
 from deadlockguard._providers.calls import ModelCall
@@ -33,6 +34,8 @@ _LONGEST_BACK_OFF, _LONGEST_RETRY_AFTER = 10.0, 120.0
 _MOST_FAILURES_KEPT = 256
 # Within this many seconds, an event with no content is only part of a healthy stream.
 _OPENING = 0.1
+# After this many seconds outside a read, it is the reader that holds a stream up.
+_UNREAD = 0.5
 _COUNTS = {1: "one", 2: "two", 3: "three"}
 _TIMED_OUT, _NO_CONNECTION = "timed out", "could not connect or was cut off"
 
@@ -155,6 +158,11 @@ def earlier_attempt(activity: Activity, request: Any) -> Exchange | None:
         earlier = failed.get(_key(request))
         if earlier is not None:
             earlier._forget()
+        # This thread or task is no longer sleeping before a retry of anything else.
+        here = current_thread_or_task()
+        for other in failed.values():
+            if (activity.requests or {}).get(other) == here:
+                activity.end_request(other)
     return earlier
 
 
@@ -186,7 +194,6 @@ class ModelExchange(Exchange):
         *,
         is_passed_on: bool,
     ) -> None:
-        super().__init__(activity, request, earlier)
         self.call = call
         call.is_sending = True
         self._limit = call.silence_limit()
@@ -201,8 +208,10 @@ class ModelExchange(Exchange):
         self._characters = 0
         self._silence = self._longest_silence = 0.0
         self._waiting_since: float | None = None
+        self._read_at = clock.now()
         self._wake: Callable[[], object] | None = None
         self._timeout: Incident | None = None
+        super().__init__(activity, request, earlier)  # The watchdog can see it from here on.
 
     @property
     def must_read_ahead(self) -> bool:
@@ -212,7 +221,12 @@ class ModelExchange(Exchange):
     def is_whole_answer(self) -> bool:
         return self._is_answer and not self.is_passed_on
 
+    def _is_unread(self) -> bool:
+        return not (self._is_over or self._waiting_since) and clock.now() > self._read_at + _UNREAD
+
     def describe(self) -> str:
+        if self._is_unread():
+            return f"not reading its open stream from {self._peer()}"
         streamed = "; part of the reply was already streamed, which a retry repeats"
         return super().describe() + (streamed if self.call.has_streamed else "")
 
@@ -220,6 +234,8 @@ class ModelExchange(Exchange):
         return f"{super()._peer()} ({self.call.prompt.model})"
 
     def fix(self) -> str:
+        if self._is_unread():
+            return "look at the code that reads that stream, since the provider is not the cause."
         last = self._failures[-1] if self._failures else ""
         if last == "got HTTP 429":
             return "the provider is rate limiting. Lower the concurrency, or add a backup model."
@@ -257,8 +273,9 @@ class ModelExchange(Exchange):
 
     def end_wait(self) -> None:
         with mutex:
+            now = self._read_at = clock.now()
             if self._waiting_since is not None:
-                self._silence += clock.now() - self._waiting_since
+                self._silence += now - self._waiting_since
             self._waiting_since = self._wake = None
             if self._limit is not None and not self._is_over:  # Otherwise it is the back-off's.
                 alarms().cancel(self)

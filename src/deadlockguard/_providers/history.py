@@ -25,6 +25,7 @@ class CallHistory:
     agents: dict[str, bool] = field(default_factory=dict)
     #: By agent, the replies that will be reported if they turn out to be the last.
     last_replies: dict[str, list[tuple[Incident, Activity]]] = field(default_factory=dict)
+    reports_at_end: bool = False
     #: In observe mode, these are the budgets that have been reported.
     reported: set[str] = field(default_factory=set)
 

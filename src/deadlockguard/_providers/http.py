@@ -64,7 +64,8 @@ def _watched(request: Any) -> Activity | None:
         if request.method == "DELETE" and "mcp-session-id" in request.headers:
             return None  # This ends an MCP session, so it is part of the stop.
         check_fence()
-    return activity
+    # An MCP session listens for as long as it is open, and nobody waits for that request.
+    return None if request.method == "GET" and "mcp-session-id" in request.headers else activity
 
 
 def _sync_send(library: ModuleType, real: Callable[..., Any]) -> Callable[..., Any]:

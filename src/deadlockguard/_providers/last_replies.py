@@ -27,8 +27,11 @@ def note(activity: Activity, flaw: SilentEnd, *, may_retry: bool) -> None:
             raise Abandoned
     name, scope = _scope_of(activity)
     with mutex:
-        history_of(scope).last_replies.setdefault(name, []).append((incident, activity))
-    scope.on_end(partial(_report, scope))
+        history = history_of(scope)
+        history.last_replies.setdefault(name, []).append((incident, activity))
+        if not history.reports_at_end:
+            history.reports_at_end = True
+            scope.on_end(partial(_report, scope))
 
 
 def supersede(activity: Activity) -> None:
@@ -59,6 +62,7 @@ def _report(scope: Activity, ended_well: bool) -> None:
     history = history_of(scope)
     with mutex:
         replies, history.last_replies = history.last_replies, {}
+        history.reports_at_end = False
     for incident, activity in (each for kept in replies.values() for each in kept):
         if ended_well and scope.observes:
             reporting.observe(incident, scope)

@@ -40,7 +40,7 @@ def cost_of(
         cache_write_tokens=cache_writes or None,
     )
     for name, where in (place for model in models for place in _places(model, url)):
-        with suppress(LookupError):
+        with suppress(LookupError, ValueError):
             return float(genai_prices.calc_price(usage, name, **where).total_price)
     return None
 

@@ -62,7 +62,8 @@ def _begin(activity: Activity, request: Any, real: Any) -> Exchange:
     address = f"{url.scheme}://{url.host}{url.path}"
     call = ModelCall.claim(activity, prompt, address)
     if call is None and isinstance(earlier, ModelExchange) and not earlier.call.is_announced:
-        call = earlier.call
+        # OpenAI's and Anthropic's SDKs say when it is their caller that tries again.
+        call = None if request.headers.get("x-stainless-retry-count") == "0" else earlier.call
     if call is None:
         call = ModelCall(activity, prompt, url=address)
         call.begin(can_advise=not _is_signed(request))
