@@ -40,9 +40,9 @@ def scripted(script=lambda n: "same"):
     return Scripted(script=script, prompts=[])
 
 
-def calling(name, *arguments):
+def calling(name, *arguments, text=""):
     calls = [{"name": name, "args": args, "id": uuid.uuid4().hex} for args in arguments or [{}]]
-    return AIMessage("", tool_calls=calls)
+    return AIMessage(text, tool_calls=calls)
 
 
 class State(TypedDict, total=False):

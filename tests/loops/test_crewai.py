@@ -9,9 +9,8 @@ from crewai.llms.base_llm import llm_call_context
 from crewai.tools import tool
 
 import deadlockguard as dg
-from deadlockguard._loops import semantic
 from tests.loops.graphs import outcomes
-from tests.loops.talk import NAMES, prose
+from tests.loops.talk import prose
 
 DONE = "Thought: done\nFinal Answer: done"
 LAPS = 12
@@ -79,10 +78,11 @@ def alternating(native=False):
 @pytest.mark.parametrize("native", [False, True])
 def test_alternating_tool_calls_are_stopped(native):
     model = alternating(native)
-    with dg.run() as run, pytest.raises(dg.LivelockError, match=r"echo.* 5 laps"):
+    with dg.run() as run, pytest.raises(dg.LivelockError, match=r"5 laps: a called echo"):
         dg.guard(crew(model, echo), max_repeats=5).kickoff()
-    assert outcomes(run) == [("livelock", "raised")]
-    assert len(model.prompts) == 11
+    assert outcomes(run) == [("livelock", "corrected"), ("livelock", "raised")]
+    assert len(model.prompts) == 6
+    assert ["You called echo" in prompt for prompt in model.prompts].count(True) == 1
 
 
 @pytest.mark.parametrize("key", ["work", "a", None])
@@ -182,22 +182,51 @@ def test_max_steps_counts_tool_calls():
         dg.guard(crew(model, echo), max_steps=6).kickoff()
 
 
-def test_an_agent_that_rewords_its_search_is_corrected(model):
+def test_an_agent_that_rewords_its_search_is_corrected():
     @tool("search")
     def search(x: str) -> str:
         """Search."""
         return "No results"
 
     def script(n):
-        semantic._worker.submit(int).result()
         if "state an assumption" in searcher.prompts[-1]:
             return DONE
-        return act("search", x=f"founder of the Acme company {NAMES[n]}")
+        return act("search", x=f"founder of the Acme company {prose(n, 1)}")
 
     searcher = llm(script)
     with dg.run() as run:
-        assert dg.guard(crew(searcher, search), semantic=True).kickoff().raw == "done"
+        assert dg.guard(crew(searcher, search)).kickoff().raw == "done"
     assert outcomes(run) == [("livelock", "corrected")]
+
+
+def test_max_iter_ends_a_loop_first():
+    model = llm(lambda n: DONE if n >= 5 else act("echo", x="same"))
+    team = crew(model, echo)
+    team.agents[0].max_iter = 5
+    with dg.run() as run:
+        dg.guard(team).kickoff()
+    assert outcomes(run) == [("livelock", "reported")]
+    assert "a called echo" in run.incidents[0].detail
+    assert "raise" not in run.incidents[0].fix
+
+
+@pytest.mark.parametrize(("retries", "last"), [(3, "reported"), (50, "raised")])
+def test_a_guardrail_that_rejects_the_same_answer(retries, last):
+    def needs_sources(output):
+        return False, "Cite your sources."
+
+    who = agent(llm())
+    work = Task(
+        description="Do it.",
+        expected_output="text",
+        agent=who,
+        guardrail=needs_sources,
+        guardrail_max_retries=retries,
+    )
+    with dg.run() as run, pytest.raises(Exception, match=r"guardrail|Livelock"):
+        dg.guard(Crew(agents=[who], tasks=[work]), max_repeats=10).kickoff()
+    assert outcomes(run)[-1] == ("livelock", last)
+    assert "rejected the same answer" in run.incidents[-1].detail
 
 
 def looping_flow(work, is_done=lambda flow: False):
@@ -232,6 +261,17 @@ def test_a_flow_that_pays_for_identical_laps_is_stopped(through):
     with pytest.raises(dg.LivelockError, match="write → check → write, 5 laps"):
         dg.guard(looping_flow(work), max_repeats=5).kickoff()
     assert len(model.prompts) in (5, 6)
+
+
+def test_a_flow_that_collects_votes_is_only_reported():
+    def vote(flow):
+        flow.state.setdefault("votes", []).append(model.call("Is it safe?"))
+
+    model = llm()
+    flow = looping_flow(vote, lambda flow: len(flow.state["votes"]) == LAPS)
+    with dg.run() as run:
+        assert dg.guard(flow, max_repeats=3).kickoff() == "finished"
+    assert outcomes(run) == [("livelock", "reported")]
 
 
 def test_a_flow_with_no_model_is_named_and_runs_into_crewais_limit():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.types import Command, Send
 
-from deadlockguard._loops.fingerprint import Fingerprint
+from deadlockguard._loops.fingerprint import Fingerprint, StepReader
 
 
 def read(output, state=None, arguments=None, in_full=True):
@@ -136,6 +136,22 @@ def test_a_large_state_that_is_handed_on_is_not_read():
     state = {"rows": [Untouchable(a=1)] * 10_000, "index": Untouchable.fromkeys(range(100))}
     state["rows"] = [0, *state["rows"], 0]
     assert read({**state, "page": 1}, state, in_full=False).unread
+
+
+def test_a_large_list_that_keeps_changing_in_its_middle_is_seldom_read():
+    reads = []
+
+    class Row(dict):
+        def items(self):
+            reads.append(self)
+            return super().items()
+
+    reader, rows, seen = StepReader("step"), [Row(done=False)] * 4_000, set()
+    for n in range(1, 201):
+        rows[n] = Row(done=True)
+        seen.add(reader.read(None, ({"rows": rows},), {"rows": rows}).exact)
+    assert len(seen) == 200
+    assert len(reads) / 200 < 400
 
 
 def test_a_number_that_a_reducer_adds_up_is_a_counter():

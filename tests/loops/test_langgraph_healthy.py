@@ -1,12 +1,15 @@
 """Each of these goes round far more than `max_repeats` times, and must reach its end."""
 
 import asyncio
+import threading
 import time
 import uuid
+from typing import Annotated
 
 import pytest
-from langchain.agents import create_agent
-from langchain_core.tools import tool
+from langchain.agents import AgentState, create_agent
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import InjectedToolCallId, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
@@ -14,6 +17,8 @@ from langgraph.types import Command, Send, interrupt
 from langgraph_supervisor import create_supervisor
 
 import deadlockguard as dg
+from deadlockguard._core.runtime import runtime
+from deadlockguard._loops import sleepers
 from tests.loops.graphs import HI, State, calling, outcomes, ring, scripted
 from tests.loops.talk import prose
 
@@ -204,6 +209,101 @@ def test_a_worker_whose_progress_the_supervisor_does_not_see():
     boss = scripted(lambda n: calling("transfer_to_w") if n < 12 else "done")
     team = create_supervisor([create_agent(worker, [save], name="w")], model=boss).compile()
     assert finish(team) == []
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        lambda n: [("system", "Sort."), ("user", "eg"), ("ai", "a"), ("user", f"mail {n}"), "Go."],
+        lambda n: [("system", "Moderate."), ("ai", f"reply {n}")],
+        lambda n: f"Which is better?\n{n % 7}\nor {n // 7}",
+        lambda n: ["Grade it.", calling("f"), ("ai", "It is done."), f"Rule {n}"],
+    ],
+    ids=["in the middle", "as the assistant", "known parts", "after a tool call"],
+)
+def test_a_batch_whose_answers_are_all_the_same(prompt):
+    model = scripted()
+    app = ring(lambda s: model.calls == LAPS, a=lambda s: model.invoke(prompt(model.calls)) and {})
+    assert finish(app) == []
+
+
+def test_a_batch_of_agents_that_each_look_up_the_same_policy():
+    def policy():
+        return "Thirty days."
+
+    model = scripted(lambda n: "safe" if n % 4 == 3 else calling("policy"))
+    inner = create_agent(model, [tool(description="A tool.")(policy)])
+    app = ring(
+        lambda state: model.calls == 4 * LAPS,
+        sort=lambda state: inner.invoke({"messages": f"mail {model.calls}"}) and {},
+    )
+    assert finish(app, max_repeats=10) == []
+
+
+def test_votes_that_the_code_collects_are_only_reported():
+    model = scripted()
+    app = ring(
+        lambda state: len(state["items"]) == LAPS,
+        vote=lambda state: {"items": [*state["items"], model.invoke("Safe?").content]},
+    )
+    assert finish(app, {"items": []}) == REPORTED
+
+
+def test_votes_in_a_for_loop_of_tasks_are_only_reported():
+    model = scripted()
+    vote = task(lambda: model.invoke("Vote.").content, name="vote")
+    assert finish(entrypoint()(lambda _: [vote().result() for _ in range(LAPS)])) == REPORTED
+
+
+def test_a_draft_that_is_only_reworded_is_only_reported():
+    model = scripted(lambda n: f"{prose(0, 100)} {prose(n + 1, 2)}")
+    app = ring(
+        lambda state: model.calls == LAPS,
+        revise=lambda state: {"text": model.invoke(f"Revise {state.get('text')}").content},
+    )
+    assert finish(app) == REPORTED
+
+
+def test_a_draft_that_gains_matter():
+    model = scripted(lambda n: prose(0, 300 + 5 * n))
+    app = ring(
+        lambda state: model.calls == LAPS,
+        revise=lambda state: {"text": model.invoke(f"Revise {state.get('text')}").content},
+    )
+    assert finish(app) == []
+
+
+def test_a_tool_that_moves_on_in_the_state():
+    pages = iter(range(LAPS))
+
+    @tool
+    def turn(call: Annotated[str, InjectedToolCallId]):
+        """Turn the page."""
+        answer = ToolMessage("ok", tool_call_id=call)
+        return Command(update={"page": next(pages), "messages": [answer]})
+
+    class Reading(AgentState):
+        page: int
+
+    model = scripted(lambda n: calling("turn") if n < LAPS else "done")
+    assert finish(create_agent(model, [turn], state_schema=Reading)) == []
+
+
+def test_a_tool_that_is_seen_asleep_is_polling(clock, monkeypatch):
+    was_seen = threading.Event()
+    is_asleep = sleepers._is_asleep
+    monkeypatch.setattr(sleepers, "_is_asleep", lambda a: is_asleep(a) and not was_seen.set())
+
+    def inbox():
+        was_seen.clear()
+        while runtime.part(sleepers.Sleepers)._watches and not was_seen.is_set():
+            runtime.watchdog.wake_by(0)
+            time.sleep(0.005)
+        clock.advance(1)
+        return []
+
+    monkeypatch.setattr(sleepers, "_FIRST_LOOK", 0)
+    assert finish(agent(inbox), max_repeats=25) == []
 
 
 def test_runs_count_apart():

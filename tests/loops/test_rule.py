@@ -52,6 +52,7 @@ SUSPECT = {
     "a time": lambda n: Call("next", {}, {"last_updated_at": f"2026-03-01T10:{n:02}:00Z"}),
     "a time of day": lambda n: Call("next", {}, {"time": f"10:{n:02}"}),
     "a board": lambda n: Call("move", {"to": "up"}, shuffled(n, list(range(16)))),
+    "a round counter": lambda n: Call("ask", {"task": f"Redo it, attempt {n}"}, "done"),
     "silence": lambda n: Call("shell", {"command": f"mkdir d{n}"}, ""),
 }
 PROGRESS = {

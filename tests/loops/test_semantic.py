@@ -1,5 +1,6 @@
 import random
 import threading
+import time
 
 import pytest
 from langchain.agents import create_agent
@@ -9,7 +10,7 @@ from langchain_core.tools import tool
 import deadlockguard as dg
 from deadlockguard._loops import semantic
 from tests.loops.graphs import HI, calling, outcomes, ring, scripted
-from tests.loops.talk import ASKS, NAMES, REPLIES, prose
+from tests.loops.talk import ASKS, REPLIES, prose
 
 CORRECTED, STOPPED = ("livelock", "corrected"), ("livelock", "raised")
 
@@ -19,9 +20,18 @@ def still_clock(clock):
     """No step seems to sleep, however busy the machine is."""
 
 
-def patient(script):
-    """A model that, like a real one, is slower than the comparing."""
-    return scripted(lambda n: semantic._worker.submit(int).result() or script(n))
+@pytest.fixture
+def model(model, monkeypatch):
+    """The comparing keeps up with the agents, as it does beside a real model."""
+    add = semantic._Comparer.add
+
+    def add_and_wait(comparer, said):
+        add(comparer, said)
+        while comparer._backlog:
+            time.sleep(0.001)
+
+    monkeypatch.setattr(semantic._Comparer, "add", add_and_wait)
+    return model
 
 
 def speaker(model):
@@ -34,8 +44,8 @@ def was_corrected(model):
 
 def debate(gives_in):
     pick = random.Random(0).choice
-    asks = patient(lambda n: "Done." if gives_in and was_corrected(asks) else pick(ASKS))
-    replies = patient(lambda n: pick(REPLIES))
+    asks = scripted(lambda n: "Done." if gives_in and was_corrected(asks) else pick(ASKS))
+    replies = scripted(lambda n: pick(REPLIES))
     app = ring(
         lambda state: state["messages"][-1].content == "Done.",
         reviewer=speaker(replies),
@@ -50,15 +60,15 @@ def test_agents_that_heed_the_correction_finish(model):
         dg.guard(app, semantic=True).invoke(HI)
     assert outcomes(run) == [CORRECTED]
     assert (was_corrected(asks), was_corrected(replies)) == (1, 1)
-    assert asks.calls < 12
+    assert 12 <= asks.calls <= 15
 
 
 def test_agents_that_go_on_circling_are_stopped(model):
     app, asks, _ = debate(gives_in=False)
-    with dg.run() as run, pytest.raises(dg.LivelockError, match="even after a correction"):
+    with dg.run() as run, pytest.raises(dg.LivelockError, match="25 laps going round in circles"):
         dg.guard(app, semantic=model).invoke(HI)
     assert outcomes(run) == [CORRECTED, STOPPED]
-    assert asks.calls < 25
+    assert 25 <= asks.calls <= 30
 
 
 def test_the_fallback_gets_the_latest_result_which_is_not_recorded(model):
@@ -72,26 +82,35 @@ def test_the_fallback_gets_the_latest_result_which_is_not_recorded(model):
     assert latest[0] not in str(run.incidents[-1].to_dict())
 
 
-def test_a_reworded_search_is_corrected(model):
+def test_an_agent_that_uses_tools_is_judged_by_its_calls_alone(model):
     @tool
-    def search(query: str):
-        """Search."""
-        return "No results"
+    def close(ticket: int):
+        """Close a ticket."""
+        return "ok"
 
     def script(n):
-        query = {"query": f"founder of the Acme company {NAMES[n]}"}
-        return "I assume nobody." if was_corrected(agent) else calling("search", query)
+        return calling("close", {"ticket": n}, text=ASKS[n % 8]) if n < 40 else "done"
 
-    agent = patient(script)
     with dg.run() as run:
-        dg.guard(create_agent(agent, [search]), semantic=True).invoke(HI)
-    assert outcomes(run) == [CORRECTED]
+        dg.guard(create_agent(scripted(script), [close]), semantic=True).invoke(HI)
+    assert outcomes(run) == []
+
+
+def test_a_batch_whose_answers_are_alike_is_left_alone(model):
+    judge = scripted(lambda n: REPLIES[n % 8])
+    app = ring(
+        lambda state: judge.calls == 40,
+        sort=lambda state: {"text": judge.invoke(prose(judge.calls)).content},
+    )
+    with dg.run() as run:
+        dg.guard(app, semantic=True).invoke(HI)
+    assert outcomes(run) == []
 
 
 def revisions(draft, **settings):
-    writer = patient(draft)
+    writer = scripted(draft)
     app = ring(
-        lambda state: writer.calls == 20,
+        lambda state: writer.calls == 40,
         writer=lambda state: {"text": writer.invoke("Revise.").content},
     )
     with dg.run() as run:
@@ -106,8 +125,8 @@ def fiddling(n):
 def test_revisions_that_no_longer_change_much_are_ended(model):
     with pytest.raises(dg.LivelockError, match="no longer change much"):
         revisions(fiddling)
-    assert revisions(fiddling, convergence=0.99) == []
-    assert revisions(fiddling, convergence=None) == []
+    assert revisions(fiddling, convergence=0.99) == [("livelock", "reported")]
+    assert revisions(fiddling, convergence=None) == [("livelock", "reported")]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +144,7 @@ def test_work_that_progresses_is_left_alone(model, draft):
 
 
 def test_polling_is_left_alone(model, clock):
-    agent = patient(lambda n: calling("status") if n < 30 else "done")
+    agent = scripted(lambda n: calling("status") if n < 30 else "done")
 
     @tool
     def status():
@@ -150,7 +169,7 @@ def test_embedding_is_off_the_agents_path(never):
     model = scripted(lambda n: ASKS[n % 8])
     app = ring(lambda state: model.calls == 100, talk=speaker(model))
     assert isinstance(dg.guard(app, semantic=Stuck()).invoke(HI)["messages"][-1], AIMessage)
-    assert threads <= {"deadlockguard-loops"}
+    assert threads <= {"deadlockguard-worker"}
 
 
 def test_a_model_that_fails_does_not_fail_the_run(caplog):
@@ -158,7 +177,7 @@ def test_a_model_that_fails_does_not_fail_the_run(caplog):
         def embed_documents(self, texts):
             raise ConnectionError
 
-    model = patient(lambda n: ASKS[n])
+    model = scripted(lambda n: ASKS[n])
     dg.guard(ring(lambda s: model.calls == 5, talk=speaker(model)), semantic=Broken()).invoke(HI)
     assert model.calls == 5
 

@@ -15,7 +15,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from deadlockguard._loops import results
+from deadlockguard._loops import results, stamps
 from deadlockguard._model.messages import as_text, parsed
 
 #: A suspect lap has news that may mean nothing, such as a fresh id. It is never proof of a loop.
@@ -67,7 +67,7 @@ class Call:
 @dataclass(frozen=True, slots=True)
 class Judgement:
     kind: Kind
-    #: The tools that brought no news, each with the cause, such as `SAME_ERROR`.
+    #: These are the tools of the calls that brought no news, each with the cause, such as `SAME_ERROR`.
     causes: tuple[tuple[str, str], ...] = ()
 
 
@@ -119,7 +119,7 @@ class CallMemory:
             return PROGRESS
         if "polling" in kinds:
             return POLLING
-        causes = dict.fromkeys(cause for each in judgements for cause in each.causes)
+        causes = sorted(cause for each in judgements for cause in each.causes)
         return Judgement("suspect" if "suspect" in kinds else "stale", tuple(causes))
 
     def _judge(self, call: Call) -> Judgement:
@@ -157,12 +157,16 @@ class CallMemory:
         new_words = self._words.count_new(words)
         was_answer = self._seen.repeats((key, content))
         was_had = self._seen.repeats(content)
+        uncounted, counters = stamps.read_text(as_text(call.arguments), keep_ids=True)
+        was_alike = counters and self._seen.repeats((call.name, uncounted, content))
         same = Judgement("stale", ((call.name, SAME_RESULT),))
         if was_answer:
             return same
         if is_repeat:
             is_alike = new_words <= _REWORDED * len(words)
             return Judgement("suspect", ((call.name, LITTLE_NEW),)) if is_alike else PROGRESS
+        if was_alike and not _is_write(call):
+            return Judgement("suspect", same.causes)
         if not was_had or _is_write(call) or self._is_listed(_values_of(call.arguments)):
             return PROGRESS
         if not text.strip():  # A search finds nothing and a command succeeds in the same silence.
@@ -197,6 +201,8 @@ class StaleCount:
         self.suspect = max(1, self.suspect + (1 if kind in ("stale", "suspect") else -1))
         if self.suspect == 1:
             self._causes.clear()
+        elif not self._causes:  # The calls that this lap repeats belong to the loop too.
+            self._causes.update(judgement.causes)
         self._causes.update(judgement.causes)
         if len(self._causes) > 100:
             self._causes = Counter(dict(self._causes.most_common(50)))
@@ -223,7 +229,7 @@ class StaleCount:
     def describe(self, agent: str) -> str:
         """Give the cause, as in "billing_agent called search 12 times and got the same error"."""
         tools = self.tools
-        times = 1 + sum(count for (tool, _), count in self._causes.items() if tool in tools)
+        times = sum(count for (tool, _), count in self._causes.items() if tool in tools)
         return f"{agent} called {' and '.join(tools)} {times} times and {self.cause}"
 
 
