@@ -248,7 +248,8 @@ class Loop:
         if not self._is_conversation and activity.name not in self._names:
             self._stop = None  # It has left the loop after all.
         elif not pending.waits_for_fallback or activity.work.policy.fallback is not None:
-            self._answered, self._returns = self._keys, 0
+            self._answered = self._keys if activity.work.policy.fallback is not None else set()
+            self._returns = 0
             self.start_afresh()
             is_inside = self._is_conversation
             stop(activity, pending.incident, pending.past_fallback, from_outside=is_inside)
@@ -338,7 +339,7 @@ def stop(
     a model's client, which would retry an error or wrap it in one of its own.
     """
     error = (StallError if incident.kind == "stall" else LivelockError)(incident)
-    victim = activity if from_outside and activity.work.kind != "block" else None
+    victim = activity if from_outside else None
     if past_fallback:
         callers = list(activity.lineage())[1:]
         answering = [a for a in callers if a.work.policy.fallback is not None and not a.over]
