@@ -1,6 +1,7 @@
 """Each of these goes round far more than `max_repeats` times, and must reach its end."""
 
 import asyncio
+import random
 import threading
 import time
 import uuid
@@ -20,7 +21,7 @@ import deadlockguard as dg
 from deadlockguard._core.runtime import runtime
 from deadlockguard._loops import sleepers
 from tests.loops.graphs import HI, State, calling, outcomes, ring, scripted
-from tests.loops.talk import prose
+from tests.loops.talk import REPLIES, prose
 
 LAPS = 40
 REPORTED = [("livelock", "reported")]
@@ -262,6 +263,16 @@ def test_a_draft_that_is_only_reworded_is_only_reported():
         revise=lambda state: {"text": model.invoke(f"Revise {state.get('text')}").content},
     )
     assert finish(app) == REPORTED
+
+
+def test_talk_in_a_few_stock_phrases_is_only_reported():
+    pick = random.Random(0).choice
+    model = scripted(lambda n: pick(REPLIES[:4]))
+    app = ring(
+        lambda state: model.calls == 200,
+        talk=lambda state: {"messages": [model.invoke(state["messages"])]},
+    )
+    assert finish(app, max_repeats=25) == REPORTED
 
 
 def test_a_draft_that_gains_matter():

@@ -166,7 +166,7 @@ def test_embedding_is_off_the_agents_path(never):
             never.wait()
             return [[1.0]]
 
-    model = scripted(lambda n: ASKS[n % 8])
+    model = scripted(lambda n: f"{ASKS[n % 8]} {prose(n, 1)}")
     app = ring(lambda state: model.calls == 100, talk=speaker(model))
     assert isinstance(dg.guard(app, semantic=Stuck()).invoke(HI)["messages"][-1], AIMessage)
     assert threads <= {"deadlockguard-worker"}

@@ -16,6 +16,7 @@ NO_MODEL = "with no model call"
 REWORDED = "that only reword earlier ones"
 HIDDEN_STATE = "with the same input and output"
 
+_LAPS_KEPT = 2_000
 _REWORDING = 0.1  # Saying the same thing again may bring this share of new words.
 _GROWTH = 20  # A draft that is this many characters longer than ever before has gained matter.
 
@@ -26,11 +27,12 @@ class LapMemory:
     def __init__(self) -> None:
         self._calls = CallMemory()
         self._tools_run: set[str] = set()
-        self._seen = RecentSet(2_000)
-        self._texts = RecentSet(2_000)
+        self._seen = RecentSet(_LAPS_KEPT)
+        self._texts = RecentSet(_LAPS_KEPT)
         self._words = RecentSet(20_000)
         self._longest_reply = 0
-        self._last_replies = 0
+        self._last_replies = self._last_key = 0
+        self._successors: dict[int, int] = {}
         #: This says why the latest suspect lap is no proof, such as `COUNTER`.
         self.doubt = ""
         #: The latest lap's prompts had words that came from outside the loop.
@@ -64,18 +66,31 @@ class LapMemory:
         same_prompts = repeats((lap.prompt_alike, lap.aside))
         is_alike = repeats((lap.output_alike, lap.prompt_alike, lap.aside, COUNTER))
         is_reworded = self._is_reworded(lap) if lap.answers or not has_calls else False
+        key = hash((lap.output, lap.prompt, lap.aside))
+        is_in_order = self._follows_as_before(key)
         self.doubt = ""
         if is_exchange:
             if same_prompts:
                 return "stale"
-        elif repeats((lap.output, lap.prompt, lap.aside)):
-            if lap.model_calls and lap.shows_state:
-                return "stale"
-            return self._doubt(HIDDEN_STATE if lap.model_calls else NO_MODEL)
+        elif repeats(key):
+            if not lap.model_calls:
+                return self._doubt(NO_MODEL)
+            if not lap.shows_state:
+                return self._doubt(HIDDEN_STATE)
+            # A few stock phrases come back by chance, but only a loop keeps them in one order.
+            return "stale" if is_in_order or has_calls else self._doubt(REWORDED)
         elif is_alike and (lap.model_calls or lap.counts_in_words):
             # Counting alone, with no model and no words, is an ordinary `for` loop.
             return self._doubt(COUNTER)
         return self._doubt(REWORDED) if is_reworded and not lap.aside else "progress"
+
+    def _follows_as_before(self, key: int) -> bool:
+        """Tell whether no other lap than this one followed the previous lap last time."""
+        if len(self._successors) >= _LAPS_KEPT:
+            self._successors.clear()
+        expected = self._successors.get(self._last_key, key)
+        self._successors[self._last_key], self._last_key = key, key
+        return expected == key
 
     def _doubt(self, doubt: str) -> Kind:
         self.doubt = doubt
