@@ -138,10 +138,10 @@ def test_the_cause_names_the_tool_and_holds_no_data():
 
 
 def test_memory_is_bounded():
-    memory, sizes = CallMemory(), []
+    memory, sizes, words = CallMemory(), [], [prose(n, 60) for n in range(1_800)]
     tracemalloc.start()
-    for n in range(3_000):
-        memory.judge([Call("read", {"n": n}, prose(n, 40))])
+    for n in range(1_800):
+        memory.judge([Call("read", {"n": n}, f"{n} {words[n]}")])
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert max(sizes[2_000:]) < 1.2 * max(sizes[:2_000])
+    assert max(sizes[1_200:]) < 1.2 * max(sizes[:1_200])

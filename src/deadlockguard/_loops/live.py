@@ -148,11 +148,15 @@ def model_started(
         return None
     host, totals = _host_of(activity), totals_of(activity.run)
     messages = messages if isinstance(messages, list) else [messages]
-    exchange = prompts.last_exchange(messages, tools)
-    # An agent may also hand its tools' results to its model as plain text.
-    is_agent = host.work.kind == "agent"
-    has_run_tools = is_agent and bool(_unclaimed(host).calls)
-    call = Tally() if has_run_tools else prompts.read_prompt(messages, exchange)
+    exchange, is_agent = prompts.last_exchange(messages, tools), host.work.kind == "agent"
+    if is_agent:
+        exchange = exchange or prompts.last_written_exchange(messages)
+    if is_agent and (exchange or _unclaimed(host).calls):
+        # The rest of an agent's prompt is its task, its own prose and CrewAI's reminders.
+        call = Tally()
+        call.quoted_calls = exchange.calls if exchange and not _unclaimed(host).calls else ()
+    else:
+        call = prompts.read_prompt(messages, exchange)
     call.model_calls = 1
     with totals.mutex:
         totals.count_model_call(call.prompt)
@@ -179,11 +183,6 @@ def model_finished(
         for branch in _branches_at(host.lap) if call.answers else ():
             if branch.loop is not None:
                 branch.loop.name_at_answer(_speaker_of(activity))
-
-
-def correction(activity: Activity) -> str | None:
-    """The adapters still call this. `model_started` returns the correction."""
-    return None
 
 
 def rejected(activity: Activity, guardrail: str, answer: Any) -> None:

@@ -101,7 +101,8 @@ class LapMemory:
         if not lap.replies:
             return False
         said = _words_in(lap.replies)
-        is_familiar = self._words.count_new(said) <= _REWORDING * len(said)
+        has_facts = self._words.count_new({word for word in said if not word.isalpha()}) > 0
+        is_familiar = self._words.count_new(said) <= _REWORDING * len(said) and not has_facts
         unread = [text for text in lap.prompts if not self._texts.repeats(hash(text))]
         self.had_input = self._words.count_new(_words_in(unread)) > 0
         longest = max(map(len, lap.replies))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 from deadlockguard._loops import results, stamps
 from deadlockguard._loops.laps import Tally
 from deadlockguard._loops.rule import Call
-from deadlockguard._model.messages import Message, ToolCall, ToolResult, read_messages
+from deadlockguard._model.messages import Message, ToolCall, ToolResult, call_of, read_messages
 
 #: A name that the model made up is the model's text, which no incident may hold.
 UNKNOWN_TOOL = "an unknown tool"
+
+_REACT = re.compile(r"Action:\s*(.+?)\s*Action Input:(.*?)\nObservation:(.*)", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -36,6 +39,17 @@ def last_exchange(messages: list[Any], tools: Collection[str]) -> Exchange | Non
         answered = [by_id[call.id] for call in asked]
     calls = tuple(_call(*pair, tools) for pair in zip(asked, answered, strict=False))
     return Exchange(calls, hash(tuple(asked)), hash(tuple(next(exchanges, ([], []))[0])))
+
+
+def last_written_exchange(messages: list[Any]) -> Exchange | None:
+    """Return the call and the result that CrewAI writes into a reply, for a model without tools."""
+    replies = (m for m in map(_read, reversed(messages)) if m.role == "assistant")
+    found = _REACT.search(next(replies, Message("assistant")).text)
+    if found is None:
+        return None
+    name, arguments, result = found.groups()
+    call = _call(call_of(name, arguments.strip()), ToolResult(None, name, result.strip()), ())
+    return Exchange((call,), None, None)
 
 
 def read_prompt(messages: list[Any], exchange: Exchange | None) -> Tally:

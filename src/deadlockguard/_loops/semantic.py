@@ -20,7 +20,7 @@ from deadlockguard._loops.judging import REFOCUS
 from deadlockguard._loops.turns import Turn, read_turn
 
 _BACKLOG = 64  # This many laps may wait to be compared.
-_EVIDENCE = 4  # A finding rests on at least this many laps.
+_SETTLED = 3  # A draft has settled when this many revisions running have changed little.
 _LASTS = 3  # A finding holds for this many laps after it was last confirmed.
 _DRAFT = 30  # A text of this many words is a draft.
 _FINISH = "The revisions no longer change much. Take the latest version as final, and proceed."
@@ -58,6 +58,8 @@ class Circle:
     agent: str
     detail: str
     advice: str
+    #: The finding rests on this many laps.
+    laps: int
 
 
 class Talk:
@@ -76,7 +78,7 @@ class Talk:
         if self.finding is None:
             return 0
         is_first, comparer.has_counted = not comparer.has_counted, True
-        return _EVIDENCE if is_first else 1
+        return self.finding.laps if is_first else 1
 
     def interrupt(self) -> None:
         """Something other than talk has happened, so what was said before no longer counts."""
@@ -117,9 +119,10 @@ class _Comparer:
         found = None
         for agent, text in said.items():
             if text and (loop := self._circling.feed(*read_turn(self._laps, agent, text))):
-                found = Circle(loop.agents[0], "going round in circles", REFOCUS)
+                laps = self._laps - loop.turns[0].number + 1
+                found = Circle(loop.agents[0], "going round in circles", REFOCUS, laps)
         if (writer := self._converged(said)) is not None:
-            found = Circle(writer, "of revisions that no longer change much", _FINISH)
+            found = Circle(writer, "of revisions that no longer change much", _FINISH, _SETTLED)
         if found is not None:
             self.finding, self._confirmed_at = found, self._laps
         elif self._laps - self._confirmed_at >= _LASTS:
@@ -142,7 +145,7 @@ class _Comparer:
             and all(word.isalpha() and word.islower() for word in added if word not in before)
         )
         self._settled = self._settled + 1 if is_slight else 0
-        return writer if self._settled >= _EVIDENCE - 1 else None
+        return writer if self._settled >= _SETTLED else None
 
     def _likeness(self, one: Turn, other: Turn) -> float | None:
         if not self._has_model:
