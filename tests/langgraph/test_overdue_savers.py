@@ -15,6 +15,7 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.types import Command, interrupt
 
 import deadlockguard as dg
+from deadlockguard._core.runtime import runtime
 from deadlockguard.langgraph import _claims, _parked, aresume_overdue, resume_overdue
 from tests.langgraph.kit import graph
 from tests.langgraph.postgres import postgres_server
@@ -37,7 +38,7 @@ def later(monkeypatch):
     return move
 
 
-def payments(saver, person=None):
+def payments(saver, person=None, **settings):
     """Return a graph that asks before it pays, and the answers that it has acted on."""
     paid = []
 
@@ -46,7 +47,8 @@ def payments(saver, person=None):
         paid.append((config["configurable"]["thread_id"], answer))
 
     app = graph("S>approve", {"approve": approve}, checkpointer=saver)
-    return dg.guard(app, human_timeout=HOUR, person=person or dg.Person(default="no")), paid
+    person = person or dg.Person(default="no")
+    return dg.guard(app, human_timeout=HOUR, person=person, **settings), paid
 
 
 class Hooked(InMemorySaver):
@@ -180,6 +182,27 @@ def test_the_incident_names_its_thread(later):
     app.invoke({}, thread("4711"))
     later(HOUR)
     assert resume_overdue(app)[0].incident.labels["thread_id"] == "4711"
+
+
+def test_observing_reports_once_and_leaves_the_default_for_later(later):
+    saver = InMemorySaver()
+    app, paid = payments(saver, mode="observe")
+    app.invoke({}, thread("1"))
+    later(HOUR)
+    [first], [second] = resume_overdue(app), resume_overdue(app)
+    assert (first.incident.action, first.incident.would_have) == ("observed", "default")
+    assert (first.resumed, second.incident, paid) == (False, None, [])
+    assert resume_overdue(payments(saver)[0])[0].resumed
+
+
+def test_with_the_mode_off_nothing_is_done(later, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("DEADLOCKGUARD_MODE", "off")
+        patch.setattr(runtime, "forced_mode", None)
+        app, paid = payments(InMemorySaver())
+        app.invoke({}, thread("1"))
+        later(HOUR)
+        assert (resume_overdue(app), asyncio.run(aresume_overdue(app)), paid) == ([], [], [])
 
 
 def released_note(saver, name, subject, value):

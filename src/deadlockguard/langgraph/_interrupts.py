@@ -7,7 +7,7 @@ which LangGraph ignores. Checkpoints outlive releases, so the ids and values of 
 - "asked" holds the time of a question and the path of the node that asked it.
 - "answered" says that a person's answer or a default has started.
 - "person" says that a run has brought an answer. It stands where a default overwrote "answered".
-- "reported" says that an overdue question with no default has had its incident.
+- "reported" says that an overdue question that gets no default has had its incident.
 """
 
 from __future__ import annotations

@@ -13,8 +13,10 @@ from langgraph.types import Command, Interrupt, StateSnapshot
 
 from deadlockguard._core import reporting, run_blocks
 from deadlockguard._core.activity import current
+from deadlockguard._core.runtime import runtime
+from deadlockguard._core.work import Work
 from deadlockguard._model.incident import Incident
-from deadlockguard._model.policy import DEFAULT, UNSET, Policy
+from deadlockguard._model.policy import DEFAULT, UNSET, Mode, Policy
 from deadlockguard._waits import people
 from deadlockguard.langgraph import _outline
 from deadlockguard.langgraph._claims import mark_once, notes_of
@@ -22,6 +24,7 @@ from deadlockguard.langgraph._interrupts import note_id
 from deadlockguard.langgraph._location import Location
 from deadlockguard.langgraph._parked import parked_threads
 from deadlockguard.langgraph._saver_io import AsyncIO, SaverIO, SyncIO, finish
+from deadlockguard.langgraph._start import outermost_location
 from deadlockguard.langgraph._wrapping import GUARD
 
 
@@ -49,6 +52,8 @@ def resume_overdue(app: Any, config: Any = None, **options: Any) -> list[Overdue
 
     `config` and `options`, such as `context`, go to `invoke`. A `thread_id` limits the search.
     """
+    if _is_off():
+        return []
     sweep = _Sweep(app, config, SyncIO)
     for thread_id in finish(sweep.threads()):
         if won := finish(sweep.claim(thread_id)):
@@ -59,6 +64,8 @@ def resume_overdue(app: Any, config: Any = None, **options: Any) -> list[Overdue
 
 async def aresume_overdue(app: Any, config: Any = None, **options: Any) -> list[Overdue]:
     """`resume_overdue`, for an async checkpointer or graph."""
+    if _is_off():
+        return []
     sweep = _Sweep(app, config, AsyncIO)
     for thread_id in await sweep.threads():
         if won := await sweep.claim(thread_id):
@@ -67,17 +74,24 @@ async def aresume_overdue(app: Any, config: Any = None, **options: Any) -> list[
     return sweep.found
 
 
+def _is_off() -> bool:
+    """`guard` has then left the graph unguarded, which must not make a scheduler fail."""
+    runtime.read_environment()
+    return runtime.mode() == "off"
+
+
 class _Sweep:
     """The steps of one call of `resume_overdue` or `aresume_overdue`."""
 
     def __init__(self, app: Any, config: Any, io: type[SaverIO]) -> None:
-        location: Location | None = getattr(app, GUARD, None)
-        if location is None or not isinstance(app.checkpointer, BaseCheckpointSaver):
+        own, saver = getattr(app, GUARD, None), getattr(app, "checkpointer", None)
+        location: Location | None = outermost_location(own, runtime.installed, None)
+        if location is None or not isinstance(saver, BaseCheckpointSaver):
             raise TypeError(
                 "Overdue interrupts are found in a guarded graph that has a checkpointer: give "
                 "guard(builder.compile(checkpointer=...), human_timeout=...)."
             )
-        self._app, self._io = app, io(app.checkpointer)
+        self._app, self._io = app, io(saver)
         self._location, self._config = location, config or {}
         self._places = {place.path: place.work for place in _outline.entries(app, location)}
         self.found: list[Overdue] = []
@@ -106,8 +120,9 @@ class _Sweep:
         return run_blocks.run(name, on_incident=on_incident, labels=labels)
 
     async def resume(self, thread_id: str, won: list[Overdue], options: dict[str, Any]) -> None:
-        _record(won)
-        answered = list(filter(_has_default, won))
+        for item in won:
+            _record(item)
+        answered = list(filter(_gets_default, won))
         if not answered:
             return
         answers: Command[Any] = Command(
@@ -133,7 +148,8 @@ class _Sweep:
             asked, *asker = notes.get(note_id("asked", interrupt.id)) or (began, *path)
             policy, waited = self._policy(tuple(asker)), time.time() - asked
             is_open = note_id("answered", interrupt.id) not in notes
-            if is_open and policy.human_timeout and waited >= policy.human_timeout:
+            is_late = policy.human_timeout and waited >= policy.human_timeout
+            if is_open and is_late and _mode(policy) != "off":
                 thread_id = saved.config["configurable"]["thread_id"]
                 due.append(Overdue(thread_id, "/".join(asker), interrupt, waited, policy))
         return due
@@ -159,18 +175,25 @@ def _questions(
                 yield from _questions(task.state, path)
 
 
-def _has_default(item: Overdue) -> bool:
-    return item.policy.person.default is not UNSET
+def _mode(policy: Policy) -> Mode:
+    return runtime.mode(policy.mode if policy.sets("mode") else None)
+
+
+def _gets_default(item: Overdue) -> bool:
+    return item.policy.person.default is not UNSET and _mode(item.policy) == "enforce"
 
 
 def _mark(item: Overdue) -> str:
-    return note_id("answered" if _has_default(item) else "reported", item.interrupt.id)
+    return note_id("answered" if _gets_default(item) else "reported", item.interrupt.id)
 
 
-def _record(won: list[Overdue]) -> None:
-    for item in won:
-        name = item.node.rpartition("/")[2]
-        item.incident = people.unanswered(name, item.policy, item.waited, current())
-        if not _has_default(item):  # The thread stays parked, and a person may still answer.
-            item.incident.victim, item.incident.steps = None, []
-            reporting.publish(item.incident)
+def _record(item: Overdue) -> None:
+    name = item.node.rpartition("/")[2]
+    if _mode(item.policy) == "observe" and item.policy.person.default is not UNSET:
+        with run_blocks.Block(Work(name, "block", Policy(mode="observe")), None, {}):
+            item.incident = people.unanswered(name, item.policy, item.waited, current())
+        return
+    item.incident = people.unanswered(name, item.policy, item.waited, current())
+    if not _gets_default(item):  # The thread stays parked, and a person may still answer.
+        item.incident.victim, item.incident.steps, item.incident.would_have = None, [], None
+        reporting.publish(item.incident)

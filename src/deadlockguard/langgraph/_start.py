@@ -40,7 +40,7 @@ def start_of(graph: Any, installed: Settings | None) -> Start | None:
     elif own is None and installed is None:
         return None
     else:
-        location = _outermost(own, installed, caller)
+        location = outermost_location(own, installed, caller)
     settings = location.settings
     if settings.mode == "off":
         return None
@@ -63,7 +63,9 @@ class _InstalledLocations:
         self.latest = self.inheriting
 
 
-def _outermost(own: Location | None, installed: Settings | None, caller: Activity | None) -> Any:
+def outermost_location(
+    own: Location | None, installed: Settings | None, caller: Activity | None
+) -> Any:
     if installed is None:
         return own
     locations = runtime.part(_InstalledLocations)
