@@ -144,7 +144,7 @@ def possible_returns(functions: list[object]) -> list[Value]:
 
 
 def _returns_of(function: object) -> list[Value]:
-    owner = type(function.__self__) if type(function) is MethodType else None
+    owner: Any = type(function.__self__) if type(function) is MethodType else None
     if (bare := code_alone(function)) and (owner is None or is_frameworks_own(owner)):
         return _returns_of_code(bare, owner)
     return returned_by(function, [Vague.DATA], (Command, Send))
