@@ -389,6 +389,25 @@ def test_dropped_work(headline):
     assert f"Dropped work: {headline}" in incidents_of(DROPPED[headline]())
 
 
+def test_a_label_that_only_an_or_hears_from_a_method_that_is_no_router():
+    class Essay(Flow):
+        _skip_auto_memory = True
+
+        @start()
+        def draft(self): ...
+
+        @router(or_(draft, "revised"))
+        def check(self):
+            return "weak"
+
+        @listen("weak")
+        def revise(self):
+            return "revised"
+
+    [headline] = incidents_of(Essay)
+    assert headline.endswith("revise → check, which listens to 'revised' and never heard it")
+
+
 def test_branches_that_end_as_meant_drop_nothing():
     ended = []
 

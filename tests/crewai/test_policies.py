@@ -269,3 +269,29 @@ def test_deadlines():
     assert deadlines(dg.guard(Agent(role="r", goal="g", backstory="b", llm=llm()), timeout=3)) == {
         "r": 3
     }
+
+
+@both_modes
+@pytest.mark.parametrize("where", ["crew", "task", "agent"])
+def test_tool_timeout_tells_the_model_and_the_run_goes_on(clock, stuck, native, where):
+    who, limit = using(stuck, native=native), dg.Policy(tool_timeout=60)
+    settings = {"crew": vars(limit), "task": {"per": {"t": limit}}, "agent": {"per": {"a": limit}}}
+    app = dg.guard(crew(task("t", who)), **settings[where])
+    with dg.run() as run:
+        assert past_deadline(clock, stuck, app.kickoff).raw == "done"
+    assert "work was stopped by a timeout" in prompts(who)[1]
+    assert (stuck.calls, outcomes(run)) == (1, [("timeout", "skipped")])
+    assert "past its tool_timeout of 60" in run.incidents[0].headline
+
+
+def test_a_tools_own_policy_wins_over_tool_timeout(clock):
+    who = using(lambda: clock.advance(100) or "in time")
+    dg.guard(crew(task("t", who)), tool_timeout=60, per={"work": dg.Policy(timeout=300)}).kickoff()
+    assert "in time" in prompts(who)[1]
+
+
+def test_tool_timeout_does_not_cap_a_delegation(clock):
+    manager = agent("manager", [delegate("worker"), final("done")])
+    worker = agent("worker", [lambda: clock.advance(100) or final("in time")])
+    dg.guard(managed(manager, [worker]), tool_timeout=60).kickoff()
+    assert "in time" in prompts(manager)[1]

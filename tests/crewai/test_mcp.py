@@ -1,0 +1,98 @@
+"""MCP servers, over stdio and HTTP, with CrewAI's own client."""
+
+import json
+import logging
+import re
+import sys
+import threading
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from crewai.mcp import MCPServerHTTP, MCPServerStdio
+
+import deadlockguard as dg
+from deadlockguard.crewai import is_partial
+from tests.crewai import mcp_server
+from tests.crewai.kit import act, agent, crew, final, last_task, outcomes, prompts, task
+from tests.support import spawn, until
+
+SECRET = "swordfish"
+
+
+@pytest.fixture(params=["stdio", "http"])
+def server(request, tmp_path):
+    log, started = tmp_path / "requests", []
+    log.touch()
+
+    def start(hangs):
+        if request.param == "stdio":
+            arguments = ["-S", mcp_server.__file__, hangs, str(log), SECRET]
+            return MCPServerStdio(command=sys.executable, args=arguments)
+        started.append(ThreadingHTTPServer(("127.0.0.1", 0), mcp_server.http_handler(hangs, log)))
+        threading.Thread(target=started[-1].serve_forever, args=(0.01,), daemon=True).start()
+        return MCPServerHTTP(url=f"http://127.0.0.1:{started[-1].server_port}/{SECRET}")
+
+    start.heard = lambda method: log.read_text().count(method)
+    start.was_closed = Path(f"{log}.closed").exists
+    yield start
+    for each in started:
+        each.shutdown()
+        each.server_close()
+
+
+def researcher(config):
+    def script(number):
+        name = re.search(r"Tool Name: (.*)", prompts(who)[-1])
+        return final("done") if number else act(name[1], q="cat")
+
+    who = agent("researcher", script, mcps=[config])
+    return who
+
+
+def once_heard(clock, server, method, kickoff):
+    result = spawn(kickoff)
+    until(lambda: server.heard(method) or result.done())
+    clock.advance(100)
+    return result.result(20)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"per": {"lookup": dg.Policy(timeout=60, fallback=dg.SKIP)}}, {"tool_timeout": 60}],
+    ids=["per", "tool_timeout"],
+)
+def test_a_hung_tool_is_stopped_by_its_own_name_and_not_called_again(
+    clock, server, settings, caplog
+):
+    who = researcher(server("call"))
+    with dg.run() as run:
+        app = dg.guard(crew(task("t", who)), **settings)
+        assert once_heard(clock, server, "tools/call", app.kickoff).raw == "done"
+    assert "lookup was stopped" in prompts(who)[1]
+    assert [(i.victim, i.action) for i in run.incidents] == [("lookup", "skipped")]
+    assert SECRET not in json.dumps(run.incidents[0].to_dict()) + str(run.incidents[0])
+    assert "matches no" not in caplog.text
+    clock.run_until(lambda: server.was_closed() and not dg.stuck_threads())
+    assert server.heard("tools/call") == 1
+
+
+def test_a_server_that_never_starts_is_named_and_its_task_takes_its_fallback(clock, server):
+    who = researcher(server("start"))
+    app = dg.guard(crew(task("t", who), last_task()), timeout=60, fallback=lambda: "stand-in")
+    with dg.run() as run:
+        first, last = once_heard(clock, server, "initialize", app.kickoff).tasks_output
+    assert (first.raw, is_partial(first), last.raw, prompts(who)) == ("stand-in", True, "ok", [])
+    assert outcomes(run) == [("timeout", "fallback")]
+    assert run.incidents[0].chain == ["t's tools", "MCP start-up"]
+    assert SECRET not in json.dumps(run.incidents[0].to_dict())
+    clock.run_until(lambda: not dg.stuck_threads())
+
+
+def test_a_key_that_matches_nothing_is_reported_once_the_tools_are_known(server, caplog):
+    who = researcher(server("nowhere"))
+    per = {key: dg.Policy(timeout=50) for key in ("lokup", "t/lookup", "researcher")}
+    with caplog.at_level(logging.WARNING, "deadlockguard"):
+        assert dg.guard(crew(task("t", who)), per=per).kickoff().raw == "done"
+    assert re.findall(r"per has the key '(.*)', which", caplog.text) == ["lokup"]
+    assert "a small cat" in prompts(who)[1]

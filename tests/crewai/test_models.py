@@ -1,0 +1,222 @@
+"""Model calls, through CrewAI's real providers and LiteLLM, on the loopback provider."""
+
+import importlib.util
+import itertools
+import json
+
+import pytest
+from crewai import LLM, Agent
+from crewai.flow import start
+
+import deadlockguard as dg
+from deadlockguard.crewai import is_partial
+from deadlockguard.demo.provider import HANG, Provider, Reply
+from tests.crewai.kit import (
+    act,
+    agent,
+    as_tool,
+    both_entries,
+    crew,
+    final,
+    flow,
+    last_task,
+    llm,
+    needs_flows,
+    needs_native,
+    outcomes,
+    past_deadline,
+    prompts,
+    task,
+    using,
+)
+from tests.crewai.test_deadlocks import kick_off
+from tests.support import spawn, until
+
+CLIENTS = {
+    "openai": lambda p, **more: LLM(model="openai/gpt-4o", base_url=p.url, **more),
+    "anthropic": lambda p, **more: LLM(
+        model="anthropic/claude-sonnet-4-5", base_url=p.root, **more
+    ),
+    "litellm": lambda p, **more: LLM(
+        model="openai/gpt-4o", base_url=p.url, is_litellm=True, **more
+    ),
+}
+
+
+@pytest.fixture(params=CLIENTS)
+def client(request, monkeypatch):
+    if importlib.util.find_spec(request.param) is None:
+        pytest.skip(f"{request.param} is not installed")
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    return lambda provider, **more: CLIENTS[request.param](provider, api_key="none", **more)
+
+
+def worker(model, work=str, **fields):
+    return Agent(role="a", goal="g", backstory="b", llm=model, tools=[as_tool(work)], **fields)
+
+
+def calls_work(x="1"):
+    return Reply(calls=[("work", {"x": x})], usage=(100, 10))
+
+
+@needs_native
+@pytest.mark.parametrize("stream", [False, True])
+def test_healthy_requests_are_unchanged_and_counted_once(client, stream):
+    bodies = []
+    for guard in (lambda app: app), dg.guard:
+        with Provider([calls_work(), Reply("Done.", usage=(100, 10))]) as provider, dg.run() as run:
+            app = guard(crew(task("t", worker(client(provider, stream=stream)))))
+            assert app.kickoff().raw == "Done."
+        bodies.append([request.content for request in provider.requests[:1]])
+    assert bodies[0] == bodies[1]
+    assert (run.usage.calls, run.usage.tokens, run.incidents) == (2, 220, [])
+
+
+@needs_native
+@both_entries
+def test_a_request_that_hangs_once_is_retried_and_no_tool_runs_twice(clock, client, entry):
+    runs = []
+    with Provider([calls_work(), HANG, "Done."]) as provider, dg.run() as run:
+        who = worker(client(provider), lambda: runs.append(1))
+        result = spawn(kick_off, dg.guard(crew(task("t", who)), model_timeout=60), entry)
+        until(lambda: len(provider.requests) == 2)
+        clock.advance(61)
+        assert result.result(30).raw == "Done."
+    assert (runs, outcomes(run)) == ([1], [("timeout", "retried")])
+
+
+@needs_native
+def test_a_model_that_always_hangs_gives_the_fallback_and_no_tool_runs_twice(clock, client):
+    runs = []
+    with Provider([calls_work(), HANG]) as provider:
+        who = worker(client(provider, max_retries=0), lambda: runs.append(1))
+        app = dg.guard(crew(task("t", who)), model_timeout=60, fallback=lambda: "stand-in")
+        result = spawn(app.kickoff)
+        until(lambda: len(provider.requests) == 2)
+        clock.advance(61)
+        assert result.result(30).raw == "stand-in"
+    assert (runs, len(provider.requests)) == ([1], 2)
+
+
+def test_a_stopped_task_says_what_it_waited_for_and_closes_its_request(clock, client):
+    with Provider(HANG) as provider:
+        result = spawn(dg.guard(crew(task("t", worker(client(provider)))), timeout=60).kickoff)
+        until(lambda: provider.requests)
+        clock.advance(61)
+        report = str(result.exception(20))
+        clock.run_until(lambda: not provider.open_requests and not dg.stuck_threads())
+    assert "t → a → a's model" in report and "first byte from 127.0.0.1" in report
+    assert len(provider.requests) == 1
+
+
+def test_model_timeout_retries_a_model_of_the_users_own_and_not_its_tools(clock, stuck):
+    runs = []
+    tools = [as_tool(lambda: runs.append(1))]
+    who = agent("a", [act("work", x="1"), stuck, final("done")], tools=tools)
+    with dg.run() as run:
+        result = spawn(dg.guard(crew(task("t", who)), model_timeout=60, retries=1).kickoff)
+        until(lambda: stuck.calls)
+        clock.advance(61)
+        clock.run_until(result.done, step=0.1)
+    assert (result.result().raw, runs, outcomes(run)) == ("done", [1], [("timeout", "retried")])
+
+
+def test_empty_tokens_are_not_progress(clock, stuck):
+    def stream():
+        for _ in range(5):
+            clock.advance(40)
+            who.llm._emit_stream_chunk_event("")
+        return final("late")
+
+    who = agent("a", [stream])
+    with pytest.raises(dg.StallError, match="idle_timeout"):
+        dg.guard(crew(task("t", who)), idle_timeout=60).kickoff()
+
+
+def busy(**fields):
+    """An agent that gets on with work that has no end, and answers if it is told to."""
+    words = (f"fact about {a}{b}" for a, b in itertools.product("bcdfg", ("at", "og", "ird")))
+
+    def script(number):
+        return final("so far") if "last turn" in prompts(who)[-1] else act("work", x=str(number))
+
+    who = agent("a", script, tools=[as_tool(lambda: next(words))], **fields)
+    return who
+
+
+@pytest.mark.parametrize("budget", [{"max_model_calls": 3}, {"max_tokens": 30}])
+def test_a_budget_stops_a_crew_before_the_next_call(budget):
+    who = busy()
+    with dg.run() as run, pytest.raises(dg.BudgetError):
+        dg.guard(crew(task("t", who)), **budget).kickoff()
+    assert (len(prompts(who)), run.usage.tokens, run.usage.estimated) == (3, 30, False)
+
+
+def test_a_budget_covers_the_crews_that_a_tool_starts():
+    inner = busy()
+    outer = using(lambda: crew(task("inner", inner)).kickoff().raw)
+    with pytest.raises(dg.BudgetError):
+        dg.guard(crew(task("t", outer)), max_model_calls=3).kickoff()
+    assert (len(prompts(outer)), len(prompts(inner))) == (1, 2)
+
+
+@needs_flows
+def test_a_budget_covers_a_flows_own_calls():
+    model = llm()
+    app = flow(s=(start(), lambda: [model.call(f"Say {n}.") for n in range(5)]))()
+    with pytest.raises(dg.BudgetError):
+        dg.guard(app, max_model_calls=2).kickoff()
+    assert len(model.prompts) == 2
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_last_turn_is_the_result_and_is_marked_but_not_stored(is_alone):
+    who, settings = busy(), {"max_model_calls": 3, "wrap_up": True}
+    with dg.run() as run:
+        if is_alone:
+            result = dg.guard(who, **settings).kickoff("Go.")
+        else:
+            result = dg.guard(crew(task("t", who)), **settings).kickoff().tasks_output[0]
+        assert dg.used_fallback("a" if is_alone else "t")
+    assert (result.raw, is_partial(result), len(prompts(who))) == ("so far", True, 4)
+    assert outcomes(run) == [("budget", "fallback")]
+    assert "last turn" not in json.dumps(result.messages, default=str)
+
+
+def test_a_last_turn_runs_no_tool():
+    runs = []
+    who = agent("a", lambda n: act("work", x=str(n)), tools=[as_tool(lambda: runs.append(1))])
+    with pytest.raises(dg.BudgetError):
+        dg.guard(crew(task("t", who)), max_model_calls=2, wrap_up=True).kickoff()
+    assert (len(prompts(who)), len(runs)) == (3, 2)
+
+
+@needs_native
+def test_a_last_turn_offers_a_real_provider_no_tools(client):
+    def script(request):
+        return "So far." if "last turn" in request.text else calls_work(str(request.number))
+
+    with Provider(script) as provider:
+        app = dg.guard(crew(task("t", worker(client(provider)))), max_model_calls=2, wrap_up=True)
+        assert app.kickoff().raw == "So far."
+    assert [bool(request.tools) for request in provider.requests] == [True, True, False]
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_an_answer_that_is_cut_off_is_reported_or_asked_for_again(client, retries):
+    replies = [Reply("Final Answer: It is", finish="length"), "Final Answer: It is four."]
+    with Provider(replies) as provider, dg.run() as run:
+        who = Agent(role="a", goal="g", backstory="b", llm=client(provider))
+        result = dg.guard(crew(task("t", who)), retries=retries).kickoff()
+    assert result.raw.endswith("It is four." if retries else "It is")
+    assert outcomes(run) == [("dropped_work", "retried" if retries else "reported")]
+    assert "cut off" in run.incidents[0].headline
+
+
+def test_incidents_carry_the_crews_name(clock, stuck):
+    app = dg.guard(crew(task("t", agent("a", [stuck])), last_task(), name="support"), timeout=60)
+    with dg.run(labels={"order": "17"}), pytest.raises(dg.StallError) as raised:
+        past_deadline(clock, stuck, app.kickoff)
+    incident = raised.value.incident
+    assert incident.chain[:2] == ["support", "t"]
+    assert (incident.labels["graph"], incident.labels["order"]) == ("support", "17")
