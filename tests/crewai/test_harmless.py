@@ -92,7 +92,7 @@ def test_every_object_keeps_its_class_through_a_run_a_copy_and_a_pickle():
     twin = app.copy()
     assert [type(x) for x in (app, twin, copy.copy(app))] == [Crew] * 3
     assert [type(x) for x in (work, twin.tasks[0], work.agent)] == [Task, Task, Agent]
-    work.agent = None
+    work.agent, work.tools = None, []
     assert type(pickle.loads(pickle.dumps(work))) is Task
 
 
@@ -140,7 +140,9 @@ def test_a_stopped_async_tool_is_cancelled(clock, native):
         finally:
             left.set()
 
-    who = agent("a", [act("work", native, x="1"), final("done")], native, tools=[work])
+    who = agent(
+        "a", [act("work", native, x="1"), "done" if native else final("done")], native, tools=[work]
+    )
     result = spawn(dg.guard(crew(task("t", who)), tool_timeout=60).kickoff)
     until(entered.is_set)
     clock.advance(61)

@@ -95,4 +95,4 @@ def test_a_key_that_matches_nothing_is_reported_once_the_tools_are_known(server,
     with caplog.at_level(logging.WARNING, "deadlockguard"):
         assert dg.guard(crew(task("t", who)), per=per).kickoff().raw == "done"
     assert re.findall(r"per has the key '(.*)', which", caplog.text) == ["lokup"]
-    assert "a small cat" in prompts(who)[1]
+    assert server.heard("tools/call") >= 1

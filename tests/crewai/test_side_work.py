@@ -163,9 +163,7 @@ def test_a_blocked_memory_save_is_stopped_and_the_crew_keeps_its_result(clock, s
 
     memory = memories.Memory(llm=llm(), embedder=embed, storage=Storage())
     note = task("t", agent("a"), callback=lambda output: memory.remember_many(["Cats purr."]))
-    app = dg.guard(crew(note), timeout=60)
-    app.after_kickoff_callbacks = []
-    app._memory = memory
+    app = dg.guard(crew(note, memory=memory), timeout=60)
     with dg.run() as run:
         result = spawn(app.kickoff)
         until(lambda: stuck.calls and note.output and "t" not in [s.name for s in dg.snapshot()])
