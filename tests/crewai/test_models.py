@@ -162,7 +162,7 @@ def busy(**fields):
     words = (f"fact about {a}{b}" for a, b in itertools.product("bcdfg", ("at", "og", "ird")))
 
     def script(number):
-        return final("so far") if "last turn" in prompts(who)[-1] else act("work", x=str(number))
+        return final("so far") if "no more tools" in prompts(who)[-1] else act("work", x=str(number))
 
     who = agent("a", script, tools=[as_tool(lambda: next(words))], **fields)
     return who
@@ -204,7 +204,7 @@ def test_a_last_turn_is_the_result_and_is_marked_but_not_stored(is_alone):
         assert dg.used_fallback("a" if is_alone else "t")
     assert (result.raw, is_partial(result), len(prompts(who))) == ("so far", True, 4)
     assert outcomes(run) == [("budget", "fallback")]
-    assert "last turn" not in json.dumps(result.messages, default=str)
+    assert "no more tools" not in json.dumps(result.messages, default=str)
 
 
 def test_a_last_turn_runs_no_tool():
@@ -218,7 +218,7 @@ def test_a_last_turn_runs_no_tool():
 @needs_native
 def test_a_last_turn_offers_a_real_provider_no_tools(client):
     def script(request):
-        return "So far." if "last turn" in request.text else calls_work(str(request.number))
+        return "So far." if "no more tools" in request.text else calls_work(str(request.number))
 
     with serving(script) as provider:
         app = dg.guard(crew(task("t", worker(client(provider)))), max_model_calls=2, wrap_up=True)
