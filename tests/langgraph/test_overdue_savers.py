@@ -17,11 +17,13 @@ from langgraph.types import Command, interrupt
 import deadlockguard as dg
 from deadlockguard._core.runtime import runtime
 from deadlockguard.langgraph import _claims, _parked, aresume_overdue, resume_overdue
-from tests.langgraph.kit import graph
+from tests.langgraph.kit import HAS_ASYNC_CONFIG, graph
 from tests.langgraph.postgres import postgres_server
 from tests.support import spawn
 
 HOUR = 3600
+# On Python 3.10, LangGraph cannot serve `interrupt()` in an async run.
+SYNC_AND_ASYNC = [False, True] if HAS_ASYNC_CONFIG else [False]
 NOTE = "__deadlockguard__"
 
 
@@ -205,6 +207,22 @@ def test_with_the_mode_off_nothing_is_done(later, monkeypatch):
         assert (resume_overdue(app), asyncio.run(aresume_overdue(app)), paid) == ([], [], [])
 
 
+def test_each_of_a_subgraphs_questions_gets_one_default(later):
+    def ask(state):
+        return {"log": [interrupt(number) for number in range(3)]}
+
+    nodes = {"sub": graph("S>ask", {"ask": ask})}
+    plain = graph("S>sub", nodes, checkpointer=InMemorySaver())
+    app = dg.guard(plain, human_timeout=HOUR, person=dg.Person(default="no"))
+    app.invoke({}, thread("1"))
+    for number in range(3):
+        assert resume_overdue(app) == []
+        later(HOUR)
+        [item] = resume_overdue(app)
+        assert (item.interrupt.value, item.resumed) == (number, True)
+    assert item.result == {"log": ["no"] * 3}
+
+
 def released_note(saver, name, subject, value):
     """Park a thread, and leave a note on it as the first release wrote them."""
     plain = graph("S>approve", {"approve": lambda state: interrupt("Pay?")}, checkpointer=saver)
@@ -254,12 +272,15 @@ def resumed(found):
     return {item.thread_id for item in found if item.resumed and not item.error}
 
 
-@pytest.mark.parametrize("saver", [Capped(True, 5), Capped(False, 1000)], ids=["before", "limit"])
-def test_old_threads_are_found_past_a_cap(later, saver):
+@pytest.mark.parametrize("cap", [(True, 5), (False, 1000)], ids=["before", "limit"])
+@pytest.mark.parametrize("is_async", SYNC_AND_ASYNC)
+def test_old_threads_are_found_past_a_cap(later, cap, is_async):
+    saver = Capped(*cap)
+    sweep = (lambda app: asyncio.run(aresume_overdue(app))) if is_async else resume_overdue
     app, _ = payments(saver)
     parked = park_some(app)
     later(HOUR)
-    assert resumed(asyncio.run(aresume_overdue(app))) == parked
+    assert resumed(sweep(app)) == parked
 
 
 def test_a_cap_that_cannot_be_passed_is_reported(later, caplog):
@@ -340,7 +361,7 @@ def test_sqlite(later, loads):
     check_only_parked_threads_are_loaded(saver, later, loads)
 
 
-@pytest.mark.parametrize("is_async", [True, False])
+@pytest.mark.parametrize("is_async", SYNC_AND_ASYNC)
 def test_async_sqlite(later, loads, is_async):
     check_an_async_saver(AsyncSqliteSaver.from_conn_string(":memory:"), later, loads, is_async)
 
@@ -355,7 +376,7 @@ def test_postgres(database, later, loads, pipeline):
         check_only_parked_threads_are_loaded(saver, later, loads)
 
 
-@pytest.mark.parametrize("is_async", [True, False])
+@pytest.mark.parametrize("is_async", SYNC_AND_ASYNC)
 def test_async_postgres(database, later, loads, is_async):
     from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 

@@ -460,8 +460,12 @@ def being_answered(runner: Runner) -> list[str]:
     return [each for each in asked if isinstance(answer, dict) and each in answer] or asked
 
 
+def written_keys(runner: Runner) -> set[str]:
+    """Return the keys of the pending writes of the run's latest checkpoint."""
+    return {pending[0] for pending in _loop(runner).checkpoint_pending_writes}
+
+
 def write_once(runner: Runner, key: str, write: tuple[str, Any]) -> None:
     """Save a pending write under `key`, when and as the run saves those of its tasks."""
-    loop = _loop(runner)
-    if all(pending[0] != key for pending in loop.checkpoint_pending_writes):
-        loop.put_writes(key, [write])
+    if key not in written_keys(runner):
+        _loop(runner).put_writes(key, [write])

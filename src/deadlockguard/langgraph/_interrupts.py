@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import time
 import uuid
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 from langgraph.errors import GraphInterrupt
@@ -31,8 +32,21 @@ if TYPE_CHECKING:
 NOTE = "__deadlockguard__"
 
 
-def note_id(subject: str, interrupt_id: str) -> str:
-    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{NOTE}{subject}{interrupt_id}"))
+def note_id(subject: str, question: str) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{NOTE}{subject}{question}"))
+
+
+def question_of(interrupt_id: str, notes: Container[str], *, is_next: bool = False) -> str:
+    """Return the name that notes give to an interrupt's latest question, or to its next one.
+
+    Before LangGraph 1.2, all the questions that one node asks have the same id. The first is known
+    by that id, and later ones are numbered.
+    """
+    number = 0
+    while note_id("asked", f"{interrupt_id}#{number + 1}") in notes:
+        number += 1
+    number += is_next
+    return f"{interrupt_id}#{number}" if number else interrupt_id
 
 
 def note_questions(graph_run: GraphRun, activity: Activity, pause: GraphInterrupt) -> None:
@@ -52,11 +66,16 @@ def note_questions(graph_run: GraphRun, activity: Activity, pause: GraphInterrup
         _dropped.lost_interrupt(activity)
     elif graph_run.prepared.times_people:
         for interrupt in asked:
-            location = (
-                location_of(graph_run.askers.get(interrupt.id)) or graph_run.prepared.location
-            )
-            path = location.path[len(graph_run.prepared.location.path) :]
-            _compat.write_once(runner, note_id("asked", interrupt.id), (NOTE, [time.time(), *path]))
+            _note_asked(graph_run, runner, interrupt.id)
+
+
+def _note_asked(graph_run: GraphRun, runner: _compat.Runner, interrupt_id: str) -> None:
+    outermost = graph_run.prepared.location
+    location = location_of(graph_run.askers.get(interrupt_id)) or outermost
+    was_answered = interrupt_id in _compat.being_answered(runner)
+    question = question_of(interrupt_id, _compat.written_keys(runner), is_next=was_answered)
+    note = [time.time(), *location.path[len(outermost.path) :]]
+    _compat.write_once(runner, note_id("asked", question), (NOTE, note))
 
 
 def was_swallowed(graph_run: GraphRun, activity: Activity) -> bool:
@@ -71,7 +90,8 @@ def notes_of_answers(runner: _compat.Runner, graph_run: GraphRun) -> list[tuple[
     if not ids or _compat.is_nested(runner) or not graph_run.prepared.times_people:
         return []
     saver, at = _compat.checkpoint_of(runner)
-    keys = [note_id(subject, each) for each in ids for subject in ("person", "answered")]
+    questions = [question_of(each, _compat.written_keys(runner)) for each in ids]
+    keys = [note_id(subject, each) for each in questions for subject in ("person", "answered")]
     return [(saver, at, [(NOTE, "person")], key) for key in keys]
 
 

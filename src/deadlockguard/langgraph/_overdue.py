@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -18,14 +19,17 @@ from deadlockguard._core.work import Work
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import DEFAULT, UNSET, Mode, Policy
 from deadlockguard._waits import people
-from deadlockguard.langgraph import _outline
+from deadlockguard.langgraph import _compat, _outline
 from deadlockguard.langgraph._claims import mark_once, notes_of
-from deadlockguard.langgraph._interrupts import note_id
+from deadlockguard.langgraph._interrupts import note_id, question_of
 from deadlockguard.langgraph._location import Location
 from deadlockguard.langgraph._parked import parked_threads
 from deadlockguard.langgraph._saver_io import AsyncIO, SaverIO, SyncIO, finish
 from deadlockguard.langgraph._start import outermost_location
 from deadlockguard.langgraph._wrapping import GUARD
+
+# This channel of the checkpoint format holds the answers that a task has had.
+_RESUME = "__resume__"
 
 
 @dataclass
@@ -108,11 +112,13 @@ class _Sweep:
             return []
         due = self._due(saved, await self._io.call(self._app, "get_state", thread, subgraphs=True))
         self.found += due
-        marks = {_mark(item): note_id("person", item.interrupt.id) for item in due}
-        if marks.keys() <= notes_of(saved).keys():
+        notes = notes_of(saved)
+        questions = [(item, question_of(item.interrupt.id, notes)) for item in due]
+        marks = {_mark(item, asked): note_id("person", asked) for item, asked in questions}
+        if marks.keys() <= notes.keys():
             return []
         won = await mark_once(self._io, saved, marks)
-        return [item for item in due if _mark(item) in won]
+        return [item for item, asked in questions if _mark(item, asked) in won]
 
     def run(self, thread_id: str) -> Any:
         name, on_incident = self._app.get_name(), self._location.settings.on_incident
@@ -143,11 +149,12 @@ class _Sweep:
     def _due(self, saved: CheckpointTuple, state: StateSnapshot) -> list[Overdue]:
         due, notes = [], notes_of(saved)
         began = datetime.fromisoformat(saved.checkpoint["ts"]).timestamp()
-        for path, interrupt in dict(_questions(state, ())).values():
+        for path, interrupt in dict(_questions(state, (), _asking_again(saved))).values():
+            question = question_of(interrupt.id, notes)
             # Without a note, the time is that of the step in which it was asked.
-            asked, *asker = notes.get(note_id("asked", interrupt.id)) or (began, *path)
+            asked, *asker = notes.get(note_id("asked", question)) or (began, *path)
             policy, waited = self._policy(tuple(asker)), time.time() - asked
-            is_open = note_id("answered", interrupt.id) not in notes
+            is_open = note_id("answered", question) not in notes
             is_late = policy.human_timeout and waited >= policy.human_timeout
             if is_open and is_late and _mode(policy) != "off":
                 thread_id = saved.config["configurable"]["thread_id"]
@@ -163,16 +170,27 @@ class _Sweep:
         return own.over(wide)
 
 
+def _asking_again(saved: CheckpointTuple) -> set[str]:
+    """Return the tasks that have had an answer and written nothing since but another question.
+
+    Before LangGraph 1.2, a thread's state shows these as finished.
+    """
+    channels = defaultdict(set)
+    for task_id, channel, _ in saved.pending_writes or ():
+        channels[task_id].add(channel)
+    return {id for id, written in channels.items() if written == {_compat.INTERRUPT, _RESUME}}
+
+
 def _questions(
-    state: StateSnapshot, above: tuple[str, ...]
+    state: StateSnapshot, above: tuple[str, ...], asking_again: set[str]
 ) -> Iterator[tuple[str, tuple[tuple[str, ...], Interrupt]]]:
     """Yield each open interrupt by its id, with the path of the node that asked it."""
     for task in state.tasks:
         path = (*above, task.name)
-        if task.name in state.next or task.result is None:
+        if task.name in state.next or task.result is None or task.id in asking_again:
             yield from ((each.id, (path, each)) for each in task.interrupts)
             if isinstance(task.state, StateSnapshot):
-                yield from _questions(task.state, path)
+                yield from _questions(task.state, path, asking_again)
 
 
 def _mode(policy: Policy) -> Mode:
@@ -183,8 +201,8 @@ def _gets_default(item: Overdue) -> bool:
     return item.policy.person.default is not UNSET and _mode(item.policy) == "enforce"
 
 
-def _mark(item: Overdue) -> str:
-    return note_id("answered" if _gets_default(item) else "reported", item.interrupt.id)
+def _mark(item: Overdue, question: str) -> str:
+    return note_id("answered" if _gets_default(item) else "reported", question)
 
 
 def _record(item: Overdue) -> None:
