@@ -184,7 +184,8 @@ LOST = {
 @pytest.mark.parametrize("case", LOST)
 def test_a_route_to_no_node_is_reported(case, go, run):
     go(LOST[case]().compile(), {})
-    assert dropped(run) == [["a", "bb"]]
+    assert dropped(run) == [["a", "its route"]]
+    assert "bb" not in str(run.incidents[0].to_dict() | {"id": None})  # A model may have said it.
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -335,7 +336,7 @@ def test_a_run_inside_the_async_sqlite_savers_listing():
             await graph("S>a", checkpointer=saver).ainvoke({}, THREAD)
             listing = saver.alist(THREAD)
             await anext(listing)
-            with pytest.raises(dg.StallError, match="aget_tuple"):
+            with pytest.raises(dg.StallError, match="checkpointer read"):
                 await dg.guard(graph("S>a", checkpointer=saver), run_timeout=0.3).ainvoke(
                     {}, THREAD
                 )

@@ -17,7 +17,7 @@ from langgraph.graph import MessagesState, StateGraph
 
 import deadlockguard as dg
 from deadlockguard.demo.provider import HANG, Provider, Reply
-from tests.langgraph.kit import HELLO, THREAD, Model, build, graph, seen
+from tests.langgraph.kit import HELLO, THREAD, WAYS, Model, build, graph, seen
 from tests.support import spawn, until
 
 search = tool("search", description="Searches.")(lambda: "nothing")
@@ -43,12 +43,13 @@ BACKED_UP = {
 
 @pytest.mark.parametrize("how", BACKED_UP)
 def test_model_timeout_lets_a_backup_model_answer(go, clock, run, how):
-    with Provider([HANG, "From the backup."]) as provider:
-        app = dg.guard(BACKED_UP[how](client(provider), client(provider)), model_timeout=60)
+    with Provider(HANG) as provider:
+        app = dg.guard(BACKED_UP[how](client(provider), Model()), model_timeout=0.2)
         outcome = spawn(go, app, HELLO)
-        until(lambda: provider.requests)
-        clock.advance(61)
-        assert outcome.result()["messages"][-1].content == "From the backup."
+        if (go, how) == (WAYS["ainvoke"], "middleware"):  # A sync request uses its socket's timer.
+            until(lambda: provider.requests)
+            clock.advance(1)
+        assert outcome.result()["messages"][-1].content == "done"
     assert [incident.kind for incident in run.incidents] == ["timeout"]
 
 

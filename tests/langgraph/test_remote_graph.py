@@ -45,7 +45,7 @@ def server():
 
 def send(server, state):
     """Send an event, and wait until the node has heard it."""
-    idle = lambda: [a.idle for a in dg.snapshot() if a.name == "remote"]  # noqa: E731
+    idle = lambda: [a.silent_for for a in dg.snapshot() if a.name == "remote"]  # noqa: E731
     server.events.put(state)
     until(lambda: idle() == [0])
 

@@ -27,9 +27,11 @@ def as_tool_class(work):
 
 
 def as_task(work):
+    job = task(lambda: work(), name="work")
+
     @entrypoint()
     async def flow(input):
-        return await task(lambda: work(), name="work")()
+        return await job()
 
     return flow
 
@@ -109,7 +111,7 @@ def test_time_in_the_executors_queue_is_not_the_nodes(clock, run):
     app = dg.guard(
         graph("S>a S>b S>c", dict.fromkeys("abc", lambda s: clock.advance(40))), timeout=60
     )
-    assert (serve(ThreadPoolExecutor(1), app), run.incidents) == ([{"log": []}], [])
+    assert (serve(ThreadPoolExecutor(1), app), run.incidents) == ([None], [])
 
 
 @needs_async_config

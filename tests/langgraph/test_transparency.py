@@ -344,7 +344,7 @@ def test_bad_arguments_say_what_is_valid():
         dg.guard(app, per={"b": dg.Policy()})
     with pytest.raises(TypeError, match=r"call compile\(\) first"):
         dg.guard(build("S>a"))
-    with pytest.raises(TypeError, match="Valid settings: timeout"):
+    with pytest.raises(TypeError, match=r"Valid settings: .*\btimeout"):
         GuardedStateGraph(State, timout=1)
     with pytest.raises(ValueError, match="above zero"):
         GuardedStateGraph(State, timeout=-1)

@@ -8,6 +8,7 @@ from typing import Any
 from langgraph.constants import START
 
 from deadlockguard._api.validation import enforce
+from deadlockguard._core.durations import identity_of
 from deadlockguard._core.orchestrator import RoundRobin
 from deadlockguard._model.graphs import loops
 from deadlockguard._model.topology import Habits
@@ -58,6 +59,13 @@ class PreparedGraph:
         names = self.topology.nodes
         self.is_acyclic = bool(names) and not found and all(map(self.topology.is_read, names))
         self.nodes = {name: self._guard(name, node) for name, node in graph.nodes.items()}
+
+    @cached_property
+    def identity(self) -> str:
+        """Return the name under which the durations of a graph with no name are learned."""
+        holders = (tool_node_in(self.graph.nodes[name].bound) for name in self.tool_nodes)
+        tools = [name for holder in holders if holder for name in holder.tools_by_name]
+        return identity_of(None, [*self.nodes, *tools])
 
     @cached_property
     def holders(self) -> dict[str, set[str]]:

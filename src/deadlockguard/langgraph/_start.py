@@ -15,6 +15,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.errors import GraphRecursionError
 
 from deadlockguard._core.activity import Activity, current, here
+from deadlockguard._core.durations import identity_of
 from deadlockguard._core.generators import relaying
 from deadlockguard._core.runtime import runtime
 from deadlockguard._core.settings import Settings
@@ -88,8 +89,9 @@ class Start:
         self, graph: Any, prepared: PreparedGraph, work: Work, own: Location | None = None
     ) -> None:
         self._graph, self._prepared, self.work, self._own = graph, prepared, work, own
-        if work.name != "LangGraph":  # That is the name of a graph whose author gave it none.
-            work.title = work.name
+        # "LangGraph" is the name of a graph whose author gave it none.
+        work.title = None if work.name == "LangGraph" else work.name
+        work.identity = identity_of(work.title, ()) if work.title else prepared.identity
         _models.wrap_models()
         _direct_tools.wrap_tools()
         _remote.wrap_clients()
