@@ -354,7 +354,7 @@ def test_sync_calls_on_the_async_sqlite_savers_own_loop():
             with pytest.raises(asyncio.InvalidStateError):
                 dg.guard(graph("S>a", checkpointer=saver)).invoke({}, THREAD)
             writes = graph("S>a", {"a": lambda state: saver.put_writes(at, [("c", 1)], "t")})
-            with pytest.raises(dg.StallError, match="put_writes"):
+            with pytest.raises(dg.StallError, match="waiting for the checkpointer"):
                 dg.guard(writes, timeout=0.3).invoke({})
             await asyncio.sleep(0.1)  # the abandoned write gets its turn before the saver closes
 
