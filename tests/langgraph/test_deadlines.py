@@ -24,6 +24,7 @@ from tests.langgraph.kit import (
     build,
     graph,
     hangs,
+    needs_async_config,
     says,
     seen,
 )
@@ -182,6 +183,15 @@ def test_a_step_does_not_wait_for_the_task_of_a_stopped_node(go, never):
     app = graph("S>a a>b", {"a": lambda state: stuck().result()})
     app = dg.guard(app, per={"a": dg.Policy(timeout=0.2, fallback=dg.SKIP)})
     assert go(app, {})["log"] == ["b"]
+
+
+@needs_async_config
+def test_nor_for_the_async_task_of_a_stopped_async_node():
+    async def node(state):
+        await task(hangs)(1)
+
+    app = dg.guard(graph("S>a a>b", {"a": node}), per={"a": dg.Policy(timeout=0.2, fallback=dg.SKIP)})
+    assert WAYS["ainvoke"](app, {})["log"] == ["b"]
 
 
 def test_run_timeout(any_way, never):

@@ -7,7 +7,7 @@ wrappers only pass the call on.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
     AbstractContextManager,
     aclosing,
@@ -16,6 +16,7 @@ from contextlib import (
     nullcontext,
     suppress,
 )
+from functools import partial
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel, BaseLLM
@@ -25,14 +26,19 @@ from langchain_core.outputs import LLMResult
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables.config import var_child_runnable_config
 
-from deadlockguard._core.activity import current
+from deadlockguard._core import calls
+from deadlockguard._core.activity import Activity, current, here
 from deadlockguard._core.generators import relaying
-from deadlockguard._core.work import Args, Kwargs
+from deadlockguard._core.work import Args, Kwargs, Work
+from deadlockguard._model.policy import Policy
 from deadlockguard._providers.calls import ModelCall
 from deadlockguard._providers.replies import Completion
 from deadlockguard.langgraph._listener import model_call
 from deadlockguard.langgraph._task_context import task_of
 from deadlockguard.langgraph._wrapping import wrap_method
+
+#: A client's error leaves its activity as a value, or the core would put ours in its place.
+_Outcome = tuple[Any, Exception | None]
 
 _TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call")
 _FINISH_REASONS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
@@ -52,7 +58,7 @@ def _around_generate(original: Any) -> Any:
             return original(self, *args, **kwargs)
         with call, call.listening():
             while True:
-                result = original(self, [call.prompt], *args[1:], **call.options)
+                result = call.run(partial(original, self, [call.prompt], *args[1:], **call.options))
                 if not call.finish_batch(result):
                     return result
 
@@ -65,7 +71,8 @@ def _around_agenerate(original: Any) -> Any:
             return await original(self, *args, **kwargs)
         with call, call.listening():
             while True:
-                result = await original(self, [call.prompt], *args[1:], **call.options)
+                request = partial(original, self, [call.prompt], *args[1:], **call.options)
+                result = await call.arun(request)
                 if not call.finish_batch(result):
                     return result
 
@@ -175,6 +182,56 @@ class _Call:
             with suppress(ValueError):  # An unfinished coroutine is collected in another context.
                 model_call.reset(token)
 
+    def run(self, request: Callable[[], Any]) -> Any:
+        """Make the request. Under `model_timeout` it is an activity, which can be stopped alone.
+
+        A model with no HTTP request to fail then raises too, so that a backup model can answer.
+        """
+        if (work := self._work()) is None:
+            return request()
+
+        def attempt() -> _Outcome:
+            self._wait_in(here())
+            try:
+                return request(), None
+            except Exception as error:
+                return None, error
+
+        with self._apart():
+            return _unpacked(calls.call(work, attempt, (), {}, movable=True))
+
+    async def arun(self, request: Callable[[], Awaitable[Any]]) -> Any:
+        if (work := self._work()) is None:
+            return await request()
+
+        async def attempt() -> _Outcome:
+            self._wait_in(here())
+            try:
+                return await request(), None
+            except Exception as error:
+                return None, error
+
+        with self._apart():
+            return _unpacked(await calls.acall(work, attempt, (), {}))
+
+    def _work(self) -> Work | None:
+        caller = self.record.activity
+        if caller.setting("model_timeout") is None or caller.observes:
+            return None
+        return Work(caller.name, "model", Policy(in_place=caller.setting("in_place")))
+
+    def _wait_in(self, activity: Activity) -> None:
+        with self.record.paused():
+            self.record.activity = activity
+
+    @contextmanager
+    def _apart(self) -> Iterator[None]:
+        caller = self.record.activity
+        try:
+            yield
+        finally:
+            self._wait_in(caller)
+
     def take(self, chunk: Any) -> None:
         text = _content_of(chunk)
         if text and chunk.id and chunk.id not in self._streamed_ids:
@@ -214,6 +271,13 @@ class _Call:
         self._withdraw()
         self.options = {name: value for name, value in self.options.items() if name != "run_id"}
         return True
+
+
+def _unpacked(outcome: _Outcome) -> Any:
+    result, error = outcome
+    if error is not None:
+        raise error
+    return result
 
 
 def _around_acquire(original: Any) -> Any:

@@ -7,12 +7,13 @@ import concurrent.futures
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from langgraph.config import get_config
 from langgraph.types import RetryPolicy
 
-from deadlockguard._core.activity import active, check_fence, is_running
+from deadlockguard._core.activity import check_fence, here, is_running
 from deadlockguard._core.calls import acall, call
 from deadlockguard._core.deadlock_rules import FREE, Need
 from deadlockguard._core.runtime import mutex
@@ -63,15 +64,18 @@ class _Job:
         self.caller, self.function, self.input, self.turn = caller, function, input, caller.turn
         named = function if hasattr(function, "__name__") else getattr(function, "func", function)
         name = getattr(named, "__name__", type(function).__name__)
-        location = location_of(active.get()) or caller.graph_run.prepared.location
+        location = location_of(here()) or caller.graph_run.prepared.location
         self.work = TaskWork("task", location.inside(name, routes=location.routes), function)
+        # A step waits for its tasks even when their caller has been stopped.
+        callers = takewhile(lambda a: a is not caller.graph_run.root, here().lineage())
+        self._must_move = any(each.work.moves for each in callers)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
     def guarded(self) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
             task, inputs = self._start(args, kwargs)
             try:
-                return call(self.work, perform, inputs, {})
+                return call(self.work, perform, inputs, {}, movable=self._must_move)
             finally:
                 task.end()
 
