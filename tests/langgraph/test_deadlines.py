@@ -190,14 +190,18 @@ def test_nor_for_the_async_task_of_a_stopped_async_node():
     async def node(state):
         await task(hangs)(1)
 
-    app = dg.guard(graph("S>a a>b", {"a": node}), per={"a": dg.Policy(timeout=0.2, fallback=dg.SKIP)})
+    app = dg.guard(
+        graph("S>a a>b", {"a": node}), per={"a": dg.Policy(timeout=0.2, fallback=dg.SKIP)}
+    )
     assert WAYS["ainvoke"](app, {})["log"] == ["b"]
 
 
-def test_run_timeout(any_way, never):
+# A failed `abatch` leaves its other runs to `asyncio.run`, which cancels them before they time out.
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "abatch"])
+def test_run_timeout(way, never):
     app = graph("S>a S>b", {"a": blocks(never), "b": blocks(never)})
     with pytest.raises(dg.StallError, match="run_timeout"):
-        any_way(dg.guard(app, run_timeout=0.1, fallback=dg.SKIP), {})
+        WAYS[way](dg.guard(app, run_timeout=0.1, fallback=dg.SKIP), {})
 
 
 def test_a_slow_consumer_uses_up_no_deadline(clock, run):

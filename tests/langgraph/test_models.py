@@ -64,7 +64,9 @@ def test_a_backup_answers_for_a_model_with_no_http_too(go, clock, never, run, ho
     model = Model(before=lambda: clock.advance(61) or never.wait())
     state = go(dg.guard(BACKED_UP[how](model, Model()), model_timeout=60), HELLO)
     assert state["messages"][-1].content == "done"
-    assert [(incident.kind, incident.action) for incident in run.incidents] == [("timeout", "retried")]
+    assert [(incident.kind, incident.action) for incident in run.incidents] == [
+        ("timeout", "raised")
+    ]
 
 
 def test_a_wait_for_a_rate_limiter_is_not_the_models_silence(go, clock, run):

@@ -84,7 +84,10 @@ class PreparedGraph:
     def _guard(self, name: str, node: Any) -> Any:
         work = self._work(name, node.bound)
         writers = [guard_router(writer, work) for writer in node.flat_writers]
-        changes: dict[str, Any] = {"writers": writers, "retry_policy": without_incidents(node.retry_policy)}
+        changes: dict[str, Any] = {
+            "writers": writers,
+            "retry_policy": without_incidents(node.retry_policy),
+        }
         if _compat.has_code(node):
             changes["bound"] = guard_code(work, node.bound)
         elif name == START and writers:
