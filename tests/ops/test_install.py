@@ -90,6 +90,19 @@ def test_graphs_are_guarded_whenever_they_were_built_and_the_nearest_setting_win
 
 
 @needs_langgraph
+def test_the_adapter_may_be_what_imports_the_framework(project):
+    project.write("graphs.py", GRAPHS)
+    script = """
+        import deadlockguard as dg
+        dg.install(per={"research": dg.Policy(timeout=0.05, fallback=lambda: {"by": "fallback"})})
+        from deadlockguard.langgraph import GuardedStateGraph
+        from graphs import build
+        print(build().invoke({}))
+    """
+    assert run_script(project.path, script) == "{'by': 'fallback'}\n"
+
+
+@needs_langgraph
 def test_run_guards_the_graphs_of_a_test_suite(project):
     project.write("graphs.py", GRAPHS)
     suite = """

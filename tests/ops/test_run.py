@@ -39,7 +39,7 @@ def test_a_program_without_a_framework_loads_next_to_nothing(project):
         print(*(name for name in sys.modules if name.startswith(("deadl", "langg", "crewai"))))
     """)
     state, modules = loaded.splitlines()
-    light = {"deadlockguard", "_api", "exports", "import_hook"}
+    light = {"deadlockguard", "_api", "exports", "_cpython", "import_hook"}
     assert state == "1 []" and {name.rpartition(".")[2] for name in modules.split()} == light
 
 
@@ -61,6 +61,13 @@ def test_a_python_that_cannot_import_us_says_so_if_it_has_anything_to_guard(proj
     assert project.run(*as_a_child).stderr == ""
     next(project.path.glob("bare/lib/*/site-packages")).joinpath("crewai").mkdir()
     assert "cannot import deadlockguard" in project.run(*as_a_child).stderr
+
+
+def test_a_broken_installation_is_named_and_the_program_goes_on(project):
+    project.write("langgraph/__init__.py", "")
+    script = "import sys; sys.modules['typing_extensions'] = None; import langgraph; print('ran')"
+    done = project.run(sys.executable, "-c", script)
+    assert done.stdout == "ran\n" and "NOT guarded. import of typing_extensions" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,10 @@ from typing import Any
 from typing_extensions import Unpack
 
 from deadlockguard._api import config, wiring
-from deadlockguard._api.import_hook import watch_imports
+from deadlockguard._api.exports import adapter
 from deadlockguard._core.runtime import runtime
 from deadlockguard._core.settings import KEYWORDS, GuardFields, Settings
+from deadlockguard._cpython.import_hook import ImportWatcher
 from deadlockguard._model.policy import reject_unknown
 
 #: The module whose presence shows that a framework's graphs, crews or Flows can be run.
@@ -47,18 +48,7 @@ def install(
 
         store_incidents(store)
     runtime.installed = merged
-    frameworks = runtime.part(_Frameworks)
-    watch_imports(frameworks.patch_imported)
-    frameworks.patch_imported()
-
-
-def install_for_run() -> None:
-    """`install`, in a Python that `deadlockguard run` started. The program goes on if it fails."""
-    watch_imports(lambda: None)
-    try:
-        install()
-    except Exception as error:
-        _log.error("deadlockguard run: this process is NOT guarded. %s", error)
+    runtime.part(_Frameworks).patch_imported()
 
 
 def _configured() -> dict[str, Any]:
@@ -68,10 +58,12 @@ def _configured() -> dict[str, Any]:
 
 
 class _Frameworks:
-    """Remembers which frameworks have been patched."""
+    """Has each framework patched once, as soon as it has been imported."""
 
     def __init__(self) -> None:
         self._unpatched = dict(_MARKERS)
+        # An adapter imports its framework, and cannot be asked to patch it until that is over.
+        ImportWatcher([*_MARKERS, "deadlockguard"], self.patch_imported)
 
     def patch_imported(self) -> None:
         for framework, marker in list(self._unpatched.items()):
@@ -82,6 +74,6 @@ class _Frameworks:
 
 def _patch(framework: str) -> None:
     try:
-        wiring.adapter(framework, "_install").install(lambda: runtime.installed)
+        adapter(framework, "_install").install(lambda: runtime.installed)
     except Exception as error:  # It would otherwise fail the program's own import statement.
         _log.error("deadlockguard: %s is NOT guarded in this process. %s", framework, error)

@@ -21,24 +21,29 @@ def _run_the_hidden_sitecustomize():  # type: () -> None
         sys.modules.setdefault("sitecustomize", ours)
 
 
-def _install():  # type: () -> None
-    from deadlockguard._api.install import install_for_run
-
-    install_for_run()
-
-
 def _watch_imports():  # type: () -> None
     try:
-        from deadlockguard._api.import_hook import watch_imports
+        from deadlockguard._cpython.import_hook import ImportWatcher
     except (ImportError, SyntaxError):
         if _was_meant_to_be_guarded():
-            sys.stderr.write(
-                "deadlockguard run: " + sys.executable + " cannot import deadlockguard, so what "
-                "runs in it is NOT guarded. Install deadlockguard in that environment, with "
-                "`uv add deadlockguard` or `pip install deadlockguard`.\n"
-            )
-    else:
-        watch_imports(_install)
+            _warn("cannot import deadlockguard", "Add deadlockguard to that environment.")
+        return
+
+    def install():  # type: () -> None
+        watcher.stop()
+        try:
+            import deadlockguard
+
+            deadlockguard.install()
+        except Exception as error:  # It would otherwise fail the program's own import statement.
+            _warn("cannot start deadlockguard", str(error))
+
+    watcher = ImportWatcher(("langgraph", "crewai", "deadlockguard"), install)
+
+
+def _warn(problem, detail):  # type: (str, str) -> None
+    subject = "deadlockguard run: " + sys.executable + " " + problem
+    sys.stderr.write(subject + ", so what runs in it is NOT guarded. " + detail + "\n")
 
 
 def _was_meant_to_be_guarded():  # type: () -> bool

@@ -1,8 +1,8 @@
-"""Says when the program has imported a framework, or this package, so that neither is forced on it.
+"""Says when the program has imported a package, so that we need not import it ourselves.
 
 The callback runs when the outermost import of a watched package ends. Any earlier, it would meet
-modules that are half executed, because these packages import one another. The module keeps its own
-loader, and no other import is touched.
+modules that are half executed, because watched packages may import one another. The module keeps
+its own loader, and no other import is touched.
 
 Every Python under `deadlockguard run` loads this file, so it imports next to nothing.
 """
@@ -14,33 +14,29 @@ from _thread import get_ident
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Collection, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
 
-_WATCHED = ("langgraph", "crewai", "deadlockguard")
 
+class ImportWatcher:
+    """From when it is made, it calls `callback` after each import from one of `packages`."""
 
-def watch_imports(callback: Callable[[], object]) -> None:
-    """Call `callback`, in place of any earlier one, after each import of a watched package."""
-    for finder in sys.meta_path:
-        if isinstance(finder, _WatchingFinder):
-            finder.callback = callback
-            return
-    sys.meta_path.insert(0, _WatchingFinder(callback))
-
-
-class _WatchingFinder:
-    def __init__(self, callback: Callable[[], object]) -> None:
-        self.callback = callback
-        #: The threads that are inside a watched import.
+    def __init__(self, packages: Collection[str], callback: Callable[[], object]) -> None:
+        self._packages, self.callback = packages, callback
+        #: These threads are inside a watched import.
         self.busy: set[int] = set()
+        sys.meta_path.insert(0, self)
+
+    def stop(self) -> None:
+        # Leaving `sys.meta_path` would make another thread's import skip a finder.
+        self._packages = ()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] not in _WATCHED or get_ident() in self.busy:
+        if name.partition(".")[0] not in self._packages or get_ident() in self.busy:
             return None
         self.busy.add(thread := get_ident())
         try:
@@ -55,7 +51,7 @@ class _WatchingFinder:
 
 
 class _WatchingLoader:
-    def __init__(self, finder: _WatchingFinder, spec: ModuleSpec) -> None:
+    def __init__(self, finder: ImportWatcher, spec: ModuleSpec) -> None:
         self._finder, self._spec = finder, spec
         self._loader: Any = spec.loader
 
