@@ -1,6 +1,7 @@
 """Many runs at once, with faults injected. Exits with 1 unless every one ends as it should.
 
-python benchmarks/soak.py [core] [langgraph] [crewai] [--runs 100000] [--at-once 1000] [--seed 0]
+python benchmarks/soak.py [core] [langgraph] [crewai] [clients]
+                          [--runs 100000] [--at-once 1000] [--seed 0]
 
 With no suite named, it mixes all that are installed. To tell a framework's own growth from the
 guard's, compare `--only healthy` with `--only healthy --unguarded`.
@@ -31,10 +32,15 @@ from deadlockguard._loops import stamps
 from deadlockguard.demo import OFFLINE
 
 #: Each module of scenarios, with the package that it needs. LangChain brings LangGraph.
-SUITES = {"core": "deadlockguard", "langgraph": "langchain", "crewai": "crewai"}
+SUITES = {
+    "core": "deadlockguard",
+    "langgraph": "langchain",
+    "crewai": "crewai",
+    "clients": "openai",
+}
 THREADS = 100
-#: The threads that stay for the life of a process: ours, and those of CrewAI's event bus.
-LASTING = "MainThread", "deadlockguard-watchdog", "CrewAI"
+#: The threads that stay for the life of a process: ours, the provider's and CrewAI's.
+LASTING = "MainThread", "provider", "deadlockguard-watchdog", "CrewAI"
 MOST_NEW_BLOCKS = 2000
 LRU_CACHE = type(functools.cache(int))
 

@@ -11,6 +11,8 @@ from tests.support import run_script
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
 RESULTS = {
+    "hung_model": "Refunds take five days.",
+    "looping_agent": "The handbook is unavailable.",
     "dependency_cycle": "three sources for a guessed scope",
     "contention": "['cached",
     "priority_inversion": "['archiver', 'routine']",

@@ -29,6 +29,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"The demo needs the extra {' or '.join(wanted)} to be installed.", file=sys.stderr)
         return 2
     logging.getLogger("deadlockguard").disabled = True  # The reports are printed below.
+    # CrewAI warns at each call that it cannot count tokens offline.
+    logging.getLogger("crewai.llms.base_llm").disabled = True
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         os.environ.update(OFFLINE, CREWAI_STORAGE_DIR=scratch)
         for name in installed:

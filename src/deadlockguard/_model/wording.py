@@ -18,7 +18,7 @@ _OUTCOMES = {
     "skipped": "It was skipped and the run went on.",
     "default": "Its default was used and the run went on.",
     "refused": "Its request was refused and the run went on.",
-    "corrected": "The agents were told to refocus.",
+    "corrected": "The model was told that it is looping.",
     "serialized": "Activities now run one at a time.",
     "handed_over": "The work was handed to a person.",
     "observed": "Observed only: nothing was done.",
