@@ -51,7 +51,8 @@ def explained(error: BaseException, activity: Activity) -> BaseException:
                 reporting.add_step(cause.incident, "stopped")
             reporting.record(cause.incident, activity)
             return StallError(cause.incident)
-        link = link.__cause__ or link.__context__
+        # CrewAI raises an error from itself, which leaves the real cause only in its context.
+        link = link.__context__ if link.__cause__ in (None, link) else link.__cause__
     return error
 
 
