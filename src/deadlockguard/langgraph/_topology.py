@@ -233,10 +233,8 @@ class _GraphReader:
         return self._returns[key]
 
     def _code_of(self, node: str) -> list[object]:
-        runnables = [branch.path for branch in self._builder.branches.get(node, {}).values()]
-        if node in self._specs:
-            runnables.append(self._specs[node].runnable)
-        return [part for runnable in runnables for part in functions_of(runnable) or [runnable]]
+        runnable = self._specs[node].runnable
+        return functions_of(runnable) or [runnable]
 
     def _mentions_command(self, node: str) -> bool:
         code = self._code_of(node)
@@ -246,7 +244,10 @@ class _GraphReader:
         return self._commands[key]
 
     def _code_habits(self, node: str) -> Habits:
-        code = self._code_of(node)
+        """A node's routers count as its code here, since they too may pause or raise."""
+        routers = [branch.path for branch in self._builder.branches.get(node, {}).values()]
+        code = [part for router in routers for part in functions_of(router) or [router]]
+        code += self._code_of(node) if node in self._specs else []
         key = tuple(map(id, code))
         if key not in self._habits:
             self._habits[key] = habits_of(code)
