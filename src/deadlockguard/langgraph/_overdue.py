@@ -28,9 +28,6 @@ from deadlockguard.langgraph._saver_io import AsyncIO, SaverIO, SyncIO, finish
 from deadlockguard.langgraph._start import outermost_location
 from deadlockguard.langgraph._wrapping import GUARD
 
-# This channel of the checkpoint format holds the answers that a task has had.
-_RESUME = "__resume__"
-
 
 @dataclass
 class Overdue:
@@ -178,7 +175,8 @@ def _asking_again(saved: CheckpointTuple) -> set[str]:
     channels = defaultdict(set)
     for task_id, channel, _ in saved.pending_writes or ():
         channels[task_id].add(channel)
-    return {id for id, written in channels.items() if written == {_compat.INTERRUPT, _RESUME}}
+    asking = {_compat.INTERRUPT, _compat.RESUME}
+    return {task_id for task_id, written in channels.items() if written == asking}
 
 
 def _questions(
