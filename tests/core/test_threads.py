@@ -6,16 +6,20 @@ import queue
 import signal
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import deadlockguard as dg
+from deadlockguard._core import calls, deadlines
 from deadlockguard._core.runtime import runtime
+from deadlockguard._core.work import Work
 from deadlockguard._cpython import blocking, stacks
 from deadlockguard._cpython.frames import locals_of
-from tests.support import Unwakeable, auntil, spawn, until
+from deadlockguard._model.policy import Policy
+from tests.support import Unwakeable, auntil, run_script, spawn, until
 
 
 def test_a_thread_that_a_moved_call_starts_is_a_daemon_only_if_it_would_have_been():
@@ -269,3 +273,89 @@ def test_no_telemetry_code_runs_on_the_watchdog(never, monkeypatch):
     )
     dg.agent_endpoint(never.wait, timeout=0.01, fallback=dg.SKIP)()
     assert until(lambda: threads) == [False]
+
+
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_the_thread_that_replaces_a_stuck_one_comes_and_is_no_daemon(is_queued):
+    gate, running = Unwakeable(), threading.Event()
+
+    @dg.agent_endpoint(timeout=60, fallback=lambda: "fallback")
+    async def stuck():
+        await asyncio.to_thread(lambda: running.set() or gate.wait())
+
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        # After a burst, a pool counts more idle threads than it has.
+        await asyncio.gather(*(asyncio.to_thread(time.sleep, 0.002) for _ in range(10)))
+        first = asyncio.ensure_future(stuck())
+        await auntil(running.is_set)
+        later = asyncio.to_thread(lambda: threading.Thread().daemon)
+        if is_queued:
+            later = asyncio.ensure_future(later)
+            await asyncio.sleep(0)
+        (activity,) = (a for a in list(runtime.live) if a.runs_on is first)
+        spawn(deadlines.time_out, activity, "too slow", time.monotonic())  # as the watchdog does
+        assert await first == "fallback"
+        return await asyncio.wait_for(later, 10)
+
+    try:
+        assert asyncio.run(main()) is False
+    finally:
+        gate.set()
+
+
+def test_the_exit_waits_for_anothers_job_that_a_stopped_call_waited_for(tmp_path):
+    script = """
+        import contextvars, time
+        from concurrent.futures import ThreadPoolExecutor
+        import deadlockguard as dg
+
+        def save():
+            time.sleep(1)
+            print("saved", flush=True)
+
+        pool = ThreadPoolExecutor(1)
+        saving = pool.submit(contextvars.copy_context().run, save)
+        dg.agent_endpoint(lambda: saving.result(), timeout=0.1, fallback=dg.SKIP)()
+    """
+    assert run_script(tmp_path, script) == "saved\n"
+
+
+def test_a_shielded_call_that_others_await_outlives_the_call_that_started_it(clock):
+    @dg.agent_endpoint
+    async def load():
+        started.set()
+        await go_on.wait()
+        dg.heartbeat()
+        return "loaded"
+
+    @dg.agent_endpoint(timeout=5, fallback=lambda: "fallback")
+    async def request():
+        cache[:] = cache or [asyncio.create_task(load())]
+        return await asyncio.shield(cache[0])
+
+    async def main():
+        first = asyncio.ensure_future(request())
+        await started.wait()
+        clock.advance(3)
+        second = asyncio.ensure_future(request())
+        await asyncio.sleep(0)
+        clock.advance(3)
+        assert await first == "fallback"
+        go_on.set()
+        return await second
+
+    cache, started, go_on = [], asyncio.Event(), asyncio.Event()
+    assert asyncio.run(main()) == "loaded"
+
+
+def test_a_call_that_is_stopped_as_it_starts_is_not_made(clock):
+    class SlowToStart(Work):
+        def starting(self, *arguments):
+            clock.advance(6)
+
+    made = []
+    work = SlowToStart("work", own=Policy(timeout=5, in_place=True))
+    with pytest.raises(dg.StallError):
+        calls.call(work, made.append, ("request",), {})
+    assert made == []

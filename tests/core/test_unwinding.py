@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import os
 import queue
+import signal
 import socket
 import subprocess
 import sys
@@ -15,7 +17,9 @@ import pytest
 
 import deadlockguard as dg
 from deadlockguard._cpython import blocking, stacks
-from tests.support import Unwakeable, spawn, until
+from deadlockguard._cpython.unwind import unwind
+from deadlockguard.errors import Abandoned
+from tests.support import Unwakeable, run_script, since_3_11, spawn, until
 
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(100)"]
 
@@ -65,7 +69,21 @@ def own_child():
     child.wait()
 
 
+def batch():
+    with ThreadPoolExecutor(3) as pool:
+        context, wait = contextvars.copy_context, threading.Event().wait
+        for job in [pool.submit(context().run, lambda: wait()) for _ in range(3)]:
+            job.result()
+
+
+def on_a_condition():
+    with (condition := threading.Condition()):
+        condition.wait_for(bool)
+
+
 BLOCKED = {
+    "a pool of its own": batch,
+    "a condition": on_a_condition,
     "an event": lambda: threading.Event().wait(),
     "a queue": lambda: queue.Queue().get(),
     "a future": lambda: Future().result(),
@@ -197,3 +215,179 @@ def test_calls_that_end_just_as_they_are_stopped_never_harm_the_next():
     for number in range(300):
         assert racing(0.001 + number % 30 * 0.0001) in ("done", "fallback")
         time.sleep(0)
+
+
+def test_a_thread_that_has_failed_out_of_the_call_that_was_seen_is_not_touched():
+    ours, theirs = socket.socketpair()
+    threads, moved_on, gate = [], threading.Event(), Unwakeable()
+
+    def create_connection():
+        ours.sendall(bytes(10**7))
+
+    def work():
+        threads.append(threading.get_ident())
+        with pytest.raises(OSError):
+            create_connection()
+        moved_on.set()
+        return gate.wait()
+
+    with ours, theirs:
+        healthy = spawn(work)
+        theirs.recv(1)
+        seen = stacks.frames_of(threads[0])
+        theirs.close()
+        moved_on.wait()
+        unwind(threads[0], seen, Abandoned)
+        gate.set()
+        assert healthy.result(20) is True
+
+
+def test_clean_up_runs_where_the_wake_makes_the_call_fail(clock, server):
+    cleaned = []
+
+    def clean_up():
+        cleaned.append(connections[0].fileno())
+
+    def send():
+        connection = socket.create_connection(server.getsockname())
+        try:
+            connection.sendall(bytes(10**8))
+        finally:
+            clean_up()
+            connection.close()
+
+    call = Call(send)
+    connections = server.accept()[:1]
+    with connections[0] as theirs:
+        theirs.recv(1)
+        call.stop(clock)
+    assert cleaned
+
+
+def test_a_response_of_requests_is_closed_in_the_middle_of_its_stream(clock, server):
+    session, lines = pytest.importorskip("requests").Session(), []
+    session.trust_env = False
+    url = f"http://127.0.0.1:{server.getsockname()[1]}"
+    call = Call(lambda: lines.extend(session.get(url, stream=True).iter_lines()))
+    with server.accept()[0] as theirs:
+        theirs.recv(4096)
+        theirs.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\na\n\r\n")
+        until(lambda: lines)
+        call.stop(clock)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lists its processes in /proc.")
+def test_a_shells_pipeline_is_ended_with_it(clock, tmp_path):
+    os.mkfifo(started := tmp_path / "started")
+    command = f"true | (echo > {started}; exec sleep 45)"
+    call = Call(lambda: subprocess.run(command, shell=True, capture_output=True))
+    started.read_text()
+    call.stop(clock)
+
+
+def test_a_uvloop_of_its_own_is_unwound(clock):
+    uvloop = pytest.importorskip("uvloop")
+    Call(lambda: uvloop.run(asyncio.sleep(100))).stop(clock)
+
+
+def test_a_database_pool_loses_no_connection_to_a_stopped_waiter(clock):
+    # The pool hands a free connection to the first of these that is still waiting.
+    place, got = pytest.importorskip("psycopg_pool.pool").WaitingClient(), []
+    call = Call(lambda: got.append(place.wait(100)))
+    until(lambda: place._cond._waiters)
+    for seconds in 61, 1, 1:
+        clock.advance(seconds)
+    assert call.future.result(20) == "fallback"
+    is_taken = place.set("connection")
+    assert call.ended.wait(20) and got == ["connection"] * is_taken
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_a_job_that_another_caller_waits_for_too_is_neither_unwound_nor_fenced(clock, is_guarded):
+    pool, go_on, cache = ThreadPoolExecutor(1), threading.Event(), []
+
+    def load():
+        go_on.wait()
+        dg.heartbeat()
+        return "loaded"
+
+    def first():
+        function = dg.agent_endpoint(load) if is_guarded else load
+        cache.append(pool.submit(contextvars.copy_context().run, function))
+        cache[0].result()
+
+    call = Call(first)
+    healthy = spawn(until(lambda: cache)[0].result)
+    until(lambda: len(cache[0]._condition._waiters) == 2 and go_on._cond._waiters)
+    call.stop(clock)
+    clock.advance(1)
+    go_on.set()
+    assert healthy.result(20) == "loaded"
+
+
+@since_3_11
+def test_a_task_group_that_meets_the_fence_gives_the_caller_its_fallback(clock):
+    async def child():
+        clock.advance(6)
+        dg.heartbeat()
+
+    async def main():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(child())
+
+    @dg.agent_endpoint(timeout=5, fallback=lambda: "fallback", in_place=True)
+    def work():
+        asyncio.run(main())
+
+    assert work() == "fallback"
+
+
+def test_unwinding_works_under_a_tracer_such_as_coverage(tmp_path):
+    script = """
+        import threading
+        import deadlockguard as dg
+
+        threading.settrace(lambda *event: None)
+        wait = lambda: threading.Event().wait()
+        print(dg.agent_endpoint(wait, timeout=0.05, fallback=lambda: "ok", in_place=True)())
+    """
+    assert run_script(tmp_path, script, timeout=20) == "ok\n"
+
+
+def test_a_program_that_ends_straight_after_a_stop_lets_the_call_clean_up(tmp_path):
+    script = """
+        import threading, time
+        import deadlockguard as dg
+
+        @dg.agent_endpoint(timeout=0.2, fallback=dg.SKIP)
+        def work():
+            try:
+                threading.Event().wait()
+            finally:
+                time.sleep(0.2)
+                print("saved", flush=True)
+
+        work()
+    """
+    assert run_script(tmp_path, script) == "saved\n"
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="It needs POSIX signals.")
+def test_ctrl_c_is_not_lost_in_a_sleep_that_is_being_unwound(tmp_path):
+    script = """
+        import signal, threading, time
+        import deadlockguard as dg
+        from deadlockguard._core.runtime import runtime
+        from deadlockguard._cpython import unwind
+
+        def then_ctrl_c(thread, *rest, unwind=unwind.unwind):
+            return unwind(thread, *rest) and not signal.pthread_kill(thread, signal.SIGINT)
+
+        unwind.unwind = then_ctrl_c
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            dg.agent_endpoint(lambda: time.sleep(15), timeout=0.2, fallback=list, in_place=True)()
+        except KeyboardInterrupt:
+            print("interrupted", runtime.innermost)
+    """
+    assert run_script(tmp_path, script) == "interrupted {}\n"

@@ -16,8 +16,9 @@ from __future__ import annotations
 
 import asyncio
 import enum
+import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import Context, ContextVar, copy_context
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -35,6 +36,9 @@ from deadlockguard._model.durations import AUTO, NEVER
 from deadlockguard._model.incident import Incident, Party
 from deadlockguard._model.policy import DEFAULT, Mode
 from deadlockguard.errors import Abandoned
+
+if sys.version_info < (3, 11):
+    from exceptiongroup import BaseExceptionGroup
 
 if TYPE_CHECKING:
     from deadlockguard._core.work import Work
@@ -89,7 +93,7 @@ class Activity:
             "context",
             "attempt",
         ),
-        *("state", "_verdicts", "lost_at", "awaited", "timer", "_paused", "_covers"),
+        *("state", "_verdicts", "lost_at", "awaited", "shared", "timer", "_paused", "_covers"),
         *(
             "caller",
             "runs_on",
@@ -122,6 +126,8 @@ class Activity:
         self.lost_at = NEVER
         #: These threads and tasks were part of its call when it was stopped.
         self.awaited: Collection[ThreadOrTask] = ()
+        #: It was waiting for these too, but so were other callers.
+        self.shared: Collection[ThreadOrTask] = ()
         self.timer: Timer = Timer(parent.timer if parent else None, after.timer if after else None)
         self._paused: Timer | None = None
         self._covers = work.endpoint
@@ -222,10 +228,15 @@ class Activity:
                 timer = self.timer
                 took = timer.progress - timer.started - timer.excused
                 runtime.durations.add(self.work.kind, self.qualified_name, took)
+        elif isinstance(error, Abandoned) and isinstance(error.__context__, KeyboardInterrupt):
+            # Ctrl-C ended a sleep that was being unwound, and our exception then took its place.
+            raise error.__context__ from None
         elif error is not verdict and (error is None or self._is_from_the_stop(error)):
             raise verdict from None
 
     def _is_from_the_stop(self, error: BaseException) -> bool:
+        if isinstance(error, BaseExceptionGroup):
+            return all(map(self._is_from_the_stop, error.exceptions))
         # Sync code that runs an event loop is unwound by cancelling that loop's main task.
         is_unwound = isinstance(error, asyncio.CancelledError) and not self.is_async
         return is_unwound or isinstance(error, Exception | Abandoned)
@@ -253,10 +264,11 @@ class Activity:
             self.state = _STOPPED
             return True
 
-    def leave_running(self, lost_at: float, awaited: Collection[ThreadOrTask]) -> None:
-        """Note which other threads and tasks were part of the call when it was stopped."""
+    def leave_running(self, lost_at: float, awaited: Mapping[ThreadOrTask, bool]) -> None:
+        """Note for which threads and tasks it was waiting, and whether each of them is shared."""
         self.lost_at = min(self.lost_at, lost_at)
-        self.awaited = {*self.awaited, *awaited}
+        self.awaited = {*self.awaited, *(other for other in awaited if not awaited[other])}
+        self.shared = {*self.shared, *(other for other in awaited if awaited[other])}
 
     def includes(self, runs_on: ThreadOrTask, thread: int = 0) -> bool:
         """Tell whether a thread or task that has this stopped activity's context is its call's."""
@@ -265,7 +277,7 @@ class Activity:
             return True
         if self.work.joins or not self.runs_on:
             return True
-        if not isinstance(self.runs_on, int):
+        if not isinstance(self.runs_on, int) or thread in self.shared:
             return False
         # Sync code cannot be cancelled, so it may go on to run an event loop or to use a pool.
         if thread == self.thread and self.frame is not None:

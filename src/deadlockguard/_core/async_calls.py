@@ -139,7 +139,7 @@ class _Driver(Generator[Any, Any, Any]):
         task = asyncio.get_running_loop().create_task(_finish_alone(self.cr_await, self._awaited))
         tasks.hand_over(self.cr_await, task)
         tasks.hand_over_anyio_scopes(self._task, task, self._scope)
-        self._activity.leave_running(NEVER, [task])
+        self._activity.leave_running(NEVER, {task: False})
         left_behind = runtime.part(_LeftBehind)
         left_behind.add(task)
         task.add_done_callback(left_behind.discard)

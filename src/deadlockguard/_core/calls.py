@@ -14,6 +14,7 @@ from deadlockguard._core.attempts import Attempts, Function, to_its_end
 from deadlockguard._core.sync_calls import worker_for
 from deadlockguard._core.waiting import ablock, block
 from deadlockguard._core.work import Args, Kwargs, Work
+from deadlockguard.errors import Abandoned
 
 __all__ = ["Function", "acall", "call", "to_its_end"]
 
@@ -45,10 +46,14 @@ def call(
                         activity.enter(sys._getframe())
                         token = active.set(activity)
                         try:
+                            if activity.fenced:  # It was stopped before it could be seen here.
+                                raise Abandoned
                             result = function(*args, **kwargs)
                         finally:
-                            active.reset(token)
-                            activity.leave()
+                            try:
+                                active.reset(token)
+                            finally:  # An exception that unwinding left pending lands above.
+                                activity.leave()
                 return attempts.succeeded(result)
     finally:
         attempts.close()

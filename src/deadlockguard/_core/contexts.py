@@ -55,16 +55,24 @@ def waited_for(runs_on: ThreadOrTask) -> list[ThreadOrTask | None]:
     return [threads.get(part) if isinstance(part, Future) else part for part in parts]
 
 
-def all_waited_for(runs_on: ThreadOrTask) -> list[ThreadOrTask]:
-    """Return those, and the ones that they are waiting for in turn."""
-    found: dict[ThreadOrTask, None] = {}
+def all_waited_for(runs_on: ThreadOrTask) -> dict[ThreadOrTask, bool]:
+    """Return those, and the ones that they are waiting for in turn, with whether each is shared."""
+    found: dict[ThreadOrTask, bool] = {}
     unread = [runs_on]
     while unread:
         for other in waited_for(unread.pop()):
             if other and other != runs_on and other not in found:
-                found[other] = None
-                unread.append(other)
-    return list(found)
+                found[other] = is_shared(other)
+                unread += [] if found[other] else [other]
+    return found
+
+
+def is_shared(runs_on: ThreadOrTask) -> bool:
+    """Tell whether the result of a task or a pool's thread is meant for more than one caller."""
+    if not isinstance(runs_on, int):
+        return tasks.is_shielded(runs_on)
+    job = pools.jobs().get(runs_on)
+    return job is not None and job.has_several_waiters()
 
 
 def is_one_call(runs_on: ThreadOrTask, thread: int = 0) -> bool:

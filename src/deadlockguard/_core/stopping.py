@@ -5,7 +5,7 @@ Guarantees:
   on a worker is left behind, and a guarded wait is ended.
 - Blocked sync code is then unwound, at most once for each thread, by the watchdog.
 - Only the stopped call is touched. That is its own thread or task, its guarded calls, and the
-  threads and tasks with its context that it was waiting for.
+  threads and tasks with its context that it was waiting for, unless another caller was as well.
 - In observe mode nothing is stopped, and the incident says what would have been done.
 """
 
@@ -18,13 +18,10 @@ from contextvars import Context
 from deadlockguard._core import clock, contexts, reporting, waiting
 from deadlockguard._core.activity import Activity, active, within
 from deadlockguard._core.runtime import mutex, runtime
-from deadlockguard._core.unwinding import Unwinding
+from deadlockguard._core.unwinding import UNWINDING, Unwinding
 from deadlockguard._cpython import pools
 from deadlockguard._model.incident import Step
 from deadlockguard.errors import Abandoned, IncidentError
-
-#: Code that was told to unwind may hold its locks for this many seconds before waiters give up.
-UNWINDING = 1.0
 
 
 def stop(activity: Activity, error: IncidentError) -> bool:
@@ -79,7 +76,7 @@ def _fence(activity: Activity) -> None:
 
 def _note_awaited(member: Activity) -> None:
     if member.fenced:
-        awaited = contexts.all_waited_for(member.runs_on) if member.runs_on else []
+        awaited = contexts.all_waited_for(member.runs_on) if member.runs_on else {}
         member.leave_running(clock.now() + UNWINDING, awaited)
 
 
@@ -89,7 +86,7 @@ def _is_part_of(member: Activity, child: Activity) -> bool:
         return False
     if not child.caller or member.includes(child.caller, child.thread):
         return True
-    return contexts.is_one_call(child.caller, child.thread)
+    return contexts.is_one_call(child.caller, child.thread) and not contexts.is_shared(child.caller)
 
 
 def _look_again(family: list[Activity]) -> None:
@@ -119,11 +116,15 @@ def _release_threads(family: list[Activity]) -> None:
     awaited = {other for member in stopped for other in member.awaited}
     loops_pools = [pools.default_pool(loop) for loop in contexts.loops_of(stopped)]
     for thread, job in pools.jobs().items():
+        if job.context is None and thread not in awaited:
+            continue
         if not getattr(runtime.innermost.get(thread), "fenced", True):
             continue  # The thread is running a guarded call that goes on.
         owner = None if job.context is None else job.context.get(active)
-        is_own = owner is not None and owner.fenced and within(owner, family[0])
+        if job.context is not None and (owner is None or not owner.fenced):
+            continue  # The job is another caller's.
+        is_own = owner is not None and within(owner, family[0])
         if thread in awaited or (is_own and owner and owner.includes(thread)):
             job.detach(replace=job.serves_a_loop() or job.runs_in(loops_pools))
-        if thread in awaited and is_own and owner and thread not in runtime.innermost:
-            unwinding.add(thread, owner, job)
+            if is_own and owner and thread not in runtime.innermost:
+                unwinding.add(thread, owner, job, is_awaited=thread in awaited)

@@ -89,8 +89,10 @@ def run_here(activity: Activity, function: Callable[..., Any], args: Args, kwarg
     try:
         return function(*args, **kwargs)
     finally:
-        active.reset(token)
-        activity.leave()
+        try:
+            active.reset(token)
+        finally:  # An exception that unwinding left pending lands above.
+            activity.leave()
 
 
 class WorkerCall:

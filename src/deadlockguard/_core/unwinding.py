@@ -2,10 +2,13 @@
 
 A stopped thread may be running, or blocked where it cannot be woken. So it is looked at again,
 less and less often, until it has been unwound or has left the stopped call by itself.
+The exit waits a moment for that, since a worker is a daemon and its clean-up would be cut short.
 """
 
 from __future__ import annotations
 
+import atexit
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -21,6 +24,8 @@ from deadlockguard.errors import Abandoned, IncidentError
 _SOONEST, _LATEST = 0.02, 10.0
 #: Stopped code gets this many seconds to unwind before we do without it.
 _PATIENCE = 0.2
+#: It may hold its locks, and hold up the exit, for this many seconds.
+UNWINDING = 1.0
 
 
 @dataclass
@@ -29,6 +34,8 @@ class _Target:
     activity: Activity
     #: This is the pool's job, if the thread is not the activity's own.
     job: pools.Job | None
+    #: This says whether the stopped call was waiting for that job.
+    is_awaited: bool
     since: float
     due: float = 0.0
     is_unwound: bool = False
@@ -41,38 +48,63 @@ class _Target:
         first = activity.frame if self.job is None else self.job.frame
         return next((frames[i:] for i, frame in enumerate(frames) if frame is first), [])
 
+    def may_serve_others(self) -> bool:
+        """Tell whether it may be a worker that the call only started, on a pool that lives on."""
+        return not (self.job is None or self.is_awaited or self.job.is_in_a_closing_pool())
+
 
 class Unwinding:
     def __init__(self) -> None:
         self._targets: dict[tuple[int, Activity], _Target] = {}
+        #: This is when the latest target was added, by the real clock.
+        self._added_at = 0.0
+        self._waits_at_exit = False
 
     def in_child(self) -> None:
         self._targets.clear()
 
-    def add(self, thread: int, activity: Activity, job: pools.Job | None = None) -> None:
+    def add(
+        self,
+        thread: int,
+        activity: Activity,
+        job: pools.Job | None = None,
+        *,
+        is_awaited: bool = True,
+    ) -> None:
         now = clock.now()
-        self._targets.setdefault((thread, activity), _Target(thread, activity, job, now))
+        target = _Target(thread, activity, job, is_awaited, now)
+        self._targets.setdefault((thread, activity), target).is_awaited |= is_awaited
+        self._added_at = time.monotonic()
+        if not self._waits_at_exit:
+            self._waits_at_exit = True
+            atexit.register(self._wait_for_clean_up)
         runtime.watchdog.wake_by(now)
+
+    def _wait_for_clean_up(self) -> None:
+        end = self._added_at + UNWINDING
+        while self._targets and time.monotonic() < end:
+            time.sleep(_SOONEST / 4)
 
     def __call__(self, now: float) -> float:
         due = [target for target in list(self._targets.values()) if target.due <= now]
         innermost = stacks.innermost_frames() if due else {}
-        for target in due:
-            target.due = now + min(max((now - target.since) / 4, _SOONEST), _LATEST)
-            frames = stacks.thread_frames(innermost.get(target.thread))
-            if self._is_done_with(target, target.own_frames(frames), now):
-                del self._targets[target.thread, target.activity]
+        with pools.one_reading():
+            for target in due:
+                target.due = now + min(max((now - target.since) / 4, _SOONEST), _LATEST)
+                frames = stacks.thread_frames(innermost.get(target.thread))
+                if self._is_done_with(target, target.own_frames(frames), now):
+                    del self._targets[target.thread, target.activity]
         return min((target.due for target in list(self._targets.values())), default=NEVER)
 
     def _is_done_with(self, target: _Target, frames: list[FrameType], now: float) -> bool:
-        if frames and not target.is_unwound:
+        if frames and not target.is_unwound and not target.may_serve_others():
             self._unwind(target, frames)
         _close_requests(target.activity)
         if not frames or now - target.since < _PATIENCE:
             return not frames
         if target.job is None:
             release_caller(target.activity)
-        return target.is_unwound
+        return target.is_unwound and now - target.since >= UNWINDING
 
     def _unwind(self, target: _Target, frames: list[FrameType]) -> None:
         from deadlockguard._cpython.unwind import unwind  # It loads ctypes, which few runs need.

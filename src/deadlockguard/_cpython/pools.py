@@ -47,8 +47,18 @@ class Job:
 
     def serves_a_loop(self) -> bool:
         """Tell whether an event loop awaits this call through `run_in_executor`."""
+        return self._awaiting_loops() > 0
+
+    def _awaiting_loops(self) -> int:
         callbacks = list(self.future._done_callbacks)  # type: ignore[attr-defined]
-        return any(getattr(c, "__module__", "") == "asyncio.futures" for c in callbacks)
+        return sum(getattr(c, "__module__", "") == "asyncio.futures" for c in callbacks)
+
+    def has_several_waiters(self) -> bool:
+        future: Any = self.future
+        return len(future._condition._waiters) + len(future._waiters) + self._awaiting_loops() > 1
+
+    def is_in_a_closing_pool(self) -> bool:
+        return bool(getattr(self._pool(), "_shutdown", False))
 
     def runs_in(self, pools: list[Any]) -> bool:
         return any(pool is not None and pool is self._pool() for pool in pools)
@@ -64,10 +74,11 @@ class Job:
         work_queue = locals_of(self._pool_frame).get("work_queue")
         _set_joined_at_exit(thread, None)
         if replace:
-            pool._threads = {other for other in list(pool._threads) if other is not thread}
+            # This is atomic, and leaves alone the set over which a shutdown may be iterating.
+            pool._threads = pool._threads - {thread}
         self._item.future.add_done_callback(partial(self._returned, work_queue, replace))
-        if replace and not pool._work_queue.empty():
-            _start_thread(pool)
+        if replace:
+            _make_up_for(thread, pool)
 
     def fail(self, error: BaseException) -> None:
         """Give whoever waits for this call `error`, since it may never return."""
@@ -90,19 +101,22 @@ class Job:
             return
         _set_joined_at_exit(self._thread, work_queue)
         if was_replaced and (pool := self._pool()) is not None:
-            pool._threads = {*pool._threads, self._thread}
+            pool._threads = pool._threads | {self._thread}
+
+
+def _make_up_for(thread: threading.Thread, pool: Any) -> None:
+    # Before Python 3.12 a pool overcounts its idle threads, and would leave later calls to them.
+    while pool._idle_semaphore.acquire(blocking=False):
+        pass
+    if not pool._work_queue.empty():
+        # A thread that the watchdog started would be a daemon, and so would those that it starts.
+        with contextlib.suppress(RuntimeError):  # The process is exiting.
+            threading.Thread(target=_start_thread, args=(pool,), daemon=thread.daemon).start()
 
 
 def _start_thread(pool: Any) -> None:
-    if pool._shutdown_lock.acquire(timeout=0.05):
-        try:
-            while pool._idle_semaphore.acquire(blocking=False):
-                pass  # The pool overcounts its idle threads, and work is queued, so it has none.
-            pool._adjust_thread_count()
-        except RuntimeError:
-            pass  # The process is exiting.
-        finally:
-            pool._shutdown_lock.release()
+    with pool._shutdown_lock, contextlib.suppress(RuntimeError):  # The process is exiting.
+        pool._adjust_thread_count()
     if pool._shutdown:
         pool._work_queue.put(None)
 
@@ -150,7 +164,8 @@ def thread_contexts() -> dict[int, Context]:
 @contextlib.contextmanager
 def one_reading() -> Iterator[None]:
     """Read the pools' stacks at most once in this block, for stops that come together."""
-    token = _reading.set([])
+    earlier = _reading.get()
+    token = _reading.set([] if earlier is None else earlier)
     try:
         yield
     finally:

@@ -122,6 +122,12 @@ def _callbacks(future: asyncio.Future[Any]) -> list[tuple[Callable[..., Any], Co
     return list(future._callbacks or ())
 
 
+def is_shielded(task: asyncio.Task[Any]) -> bool:
+    """Tell whether a task is awaited through `asyncio.shield`, so as to outlive its waiter."""
+    names = (getattr(callback, "__qualname__", "") for callback, _ in _callbacks(task))
+    return any(name.startswith("shield.") for name in names)
+
+
 def force_awake(task: asyncio.Task[Any]) -> None:
     """On its own loop: resume a task now, although what it awaits has not finished."""
     awaited = awaited_by(task)

@@ -2,11 +2,11 @@
 
 Guarantees:
 - The exception is raised in the frame that was seen blocked, or not at all. No other thread can
-  run between our last look at that frame and the request, and Python delivers the exception as the
+  run between our last look at the thread and the request, and Python delivers the exception as the
   blocked call returns. So it cannot land in whatever the thread does next.
 - Nothing that other work may share is closed or killed. A thread that could be woken only in that
   way is left as it is.
-- No other waiter on a `Condition` loses a notification.
+- No other waiter on a `Condition` loses a notification, and no library is left with a dead waiter.
 - Clean-up that is already under way is not interrupted.
 """
 
@@ -14,6 +14,8 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -21,40 +23,51 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
+from operator import methodcaller
+from pathlib import Path
 from types import FrameType
 
-from deadlockguard._cpython import blocking, stacks, tasks
+from deadlockguard._cpython import blocking, collector, stacks, tasks
 from deadlockguard._cpython.frames import callee_of, keeps_to_itself, locals_of
 
 _CONDITION_WAIT = threading.Condition.wait.__code__
+_CONDITION_WAITS = (_CONDITION_WAIT, threading.Condition.wait_for.__code__)
 _THREAD_START = threading.Thread.start.__code__
 _PLAIN_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 #: In these, a connection carries one request at a time. An HTTP/2 connection carries many.
-_ONE_REQUEST = ("http.client", "urllib3.connection", "httpcore._sync.", "httpcore2._sync.")
+_ONE_REQUEST = ("http.client", "urllib3.", "httpcore._sync.", "httpcore2._sync.")
+#: These speak HTTP/2 for httpcore, and for the fork of urllib3 that installs under the same name.
+_MANY_REQUESTS = (".http2", ".hface")
 _SOCKET_MAKERS = frozenset({"socket", "create_connection"})
+#: These return when their socket is shut down. The others fail.
+_READS = ("recv", "read")
 
 Raise = Callable[[], bool]
 
 
 def unwind(thread: int, frames: list[FrameType], error: type[BaseException]) -> bool:
     """Raise `error` in a thread whose stack ends in `frames`. Return False if that is not safe."""
-    if not frames or not _may_interrupt(thread, frames, error):
+    if not frames:
         return False
-    innermost = frames[-1]
-    interrupt = partial(_raise_in, thread, innermost, innermost.f_lasti, error)
+    innermost, offset = frames[-1], frames[-1].f_lasti
+
+    def interrupt() -> bool:
+        return _may_interrupt(thread, frames, error) and _raise_in(thread, innermost, offset, error)
+
     if innermost.f_code is _CONDITION_WAIT:
-        return _from_condition(innermost, interrupt)
+        return not _is_a_librarys_wait(frames) and _from_condition(innermost, interrupt)
     if child := _own_process(frames):
-        return interrupt() and _wake(child.kill)
+        return interrupt() and _wake(partial(_kill, child))
     if blocking.blocked_in(frames) == blocking.SLEEP:
         return interrupt()
-    if connection := _own_socket(frames):
-        # The plain method leaves alone the TLS state, which the blocked thread is still using.
-        shut_down = partial(socket.SocketType.shutdown, connection, socket.SHUT_RDWR)
-        return interrupt() and _wake(shut_down)
-    if stacks.module_of(innermost) == "selectors" and (main := tasks.main_task(frames)):
-        return _wake(partial(main.get_loop().call_soon_threadsafe, main.cancel))
-    return False
+    if connection := blocking.socket_in(innermost):
+        return _from_socket(connection, frames, interrupt)
+    main = tasks.main_task(frames)
+    if main is None or asyncio.current_task(main.get_loop()) is not None:
+        return False
+    cancel = partial(main.get_loop().call_soon_threadsafe, main.cancel)
+    return _may_interrupt(thread, frames, error) and _wake(cancel)
 
 
 def _may_interrupt(thread: int, frames: list[FrameType], error: type[BaseException]) -> bool:
@@ -78,14 +91,19 @@ class _Flushed(BaseException):
 def _raise_in(thread: int, frame: FrameType, offset: int, error: type[BaseException]) -> bool:
     request = ctypes.pythonapi.PyThreadState_SetAsyncExc
     target, exception = ctypes.c_ulong(thread), ctypes.py_object(error)
-    # Python switches threads only after a call or a jump back, so this line is atomic.
-    if not (frame.f_lasti == offset and request(target, exception)):
-        return False
-    if sys.version_info < (3, 13):
-        # The request slows every thread down until some thread has taken such an exception, and
-        # one that sleeps may take long. It still gets its own when it wakes.
-        with suppress(_Flushed):
-            request(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(_Flushed))
+    this_thread, flush = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(_Flushed)
+    # A frame that has been left keeps its last offset, so we must also see that it is still the
+    # innermost. Python switches threads only after a call or a jump back, and unpacking is neither.
+    look = map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
+    with collector.paused(), suppress(_Flushed):
+        # This is one line, because a tracer is called between lines.
+        if not ([*look] == [frame] and frame.f_lasti == offset and request(target, exception)):
+            return False
+        if sys.version_info < (3, 13):
+            # The request slows every thread down until some thread has taken such an exception,
+            # and one that sleeps may take long. It still gets its own when it wakes. Until then
+            # we must call no Python function, at whose start a traced Python 3.11 would spin.
+            request(this_thread, flush)
             for _ in range(100):
                 pass
     return True
@@ -95,6 +113,16 @@ def _wake(action: Callable[[], object]) -> bool:
     with suppress(OSError, RuntimeError):  # It has just ended by itself.
         action()
     return True
+
+
+def _is_a_librarys_wait(frames: list[FrameType]) -> bool:
+    """Tell whether a library waits on a `Condition` of its own, rather than on an event or queue.
+
+    It then keeps its own list of waiters, which it may not tidy after such an exception. psycopg's
+    pool would hand a connection to the dead waiter, and never get it back.
+    """
+    caller = next(f for f in reversed(frames) if f.f_code not in _CONDITION_WAITS)
+    return stacks.origin(caller.f_code.co_filename) == "library"
 
 
 def _from_condition(frame: FrameType, interrupt: Raise) -> bool:
@@ -130,17 +158,47 @@ def _own_process(frames: list[FrameType]) -> subprocess.Popen[bytes] | None:
     return None
 
 
-def _own_socket(frames: list[FrameType]) -> socket.socket | None:
-    """Return the socket that the thread is blocked on, if no other work can be using it."""
-    connection: socket.socket | None = blocking.socket_in(frames[-1])
-    if connection is None:
-        return None
-    if frames[-1].f_code.co_name == "create_connection":
-        return connection
+def _kill(child: subprocess.Popen[bytes]) -> None:
+    """Kill a child, and what it runs. The commands of a shell would keep its pipes open."""
+    started = _descendants(child.pid) if child.returncode is None else []
+    child.kill()
+    for process in started:
+        with suppress(OSError):  # It has just ended.
+            os.kill(process, signal.SIGKILL)
+
+
+def _descendants(root: int) -> list[int]:
+    """On Linux, return those in its process group. A server that it starts leaves that group."""
+    children: dict[int, list[int]] = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # It has just ended.
+            parent, group = (entry / "stat").read_bytes().rpartition(b")")[2].split()[1:3]
+            if int(group) == os.getpgid(root):
+                children.setdefault(int(parent), []).append(int(entry.name))
+    found = [root]
+    for process in found:
+        found += children.pop(process, [])
+    return found[1:]
+
+
+def _from_socket(connection: socket.socket, frames: list[FrameType], interrupt: Raise) -> bool:
+    # The plain method leaves alone the TLS state, which the blocked thread is still using.
+    shut_down = partial(socket.SocketType.shutdown, connection, socket.SHUT_RDWR)
+    if frames[-1].f_code.co_name == "create_connection" or _carries_one_request(frames):
+        return interrupt() and _wake(shut_down)
+    callers = [frame for frame in frames if stacks.is_theirs(frame.f_code)]
+    if not callers or not keeps_to_itself(callers[-1], connection, _SOCKET_MAKERS):
+        return False
+    if callee_of(frames[-1]).name.startswith(_READS):
+        return interrupt() and _wake(shut_down)
+    # A call that fails takes no exception, which would then cut its caller's clean-up short.
+    # So the socket's own error has to do.
+    _wake(shut_down)
+    return False
+
+
+def _carries_one_request(frames: list[FrameType]) -> bool:
     users = (i for i, f in enumerate(frames) if stacks.origin(f.f_code.co_filename) == "user")
     modules = [stacks.module_of(frame) for frame in frames[max(users, default=0) :]]
-    if any(module.startswith(_ONE_REQUEST) for module in modules):
-        return None if any(module.endswith("http2") for module in modules) else connection
-    callers = [frame for frame in frames if stacks.is_theirs(frame.f_code)]
-    is_own = bool(callers) and keeps_to_itself(callers[-1], connection, _SOCKET_MAKERS)
-    return connection if is_own else None
+    is_http = any(module.startswith(_ONE_REQUEST) for module in modules)
+    return is_http and not any(module.endswith(_MANY_REQUESTS) for module in modules)
