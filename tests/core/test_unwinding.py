@@ -70,9 +70,9 @@ def own_child():
 
 
 def batch():
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(2) as pool:
         context, wait = contextvars.copy_context, threading.Event().wait
-        for job in [pool.submit(context().run, lambda: wait()) for _ in range(3)]:
+        for job in [pool.submit(context().run, lambda: wait()) for _ in range(5)]:
             job.result()
 
 

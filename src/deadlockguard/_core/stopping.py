@@ -16,7 +16,7 @@ from contextlib import suppress
 from contextvars import Context
 
 from deadlockguard._core import clock, contexts, reporting, waiting
-from deadlockguard._core.activity import Activity, active, within
+from deadlockguard._core.activity import Activity
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.unwinding import UNWINDING, Unwinding
 from deadlockguard._cpython import pools
@@ -112,19 +112,6 @@ def _release_threads(family: list[Activity]) -> None:
     unwinding = runtime.part(Unwinding)
     for member in stopped:
         if member.requests or (member.frame and (member.moved or not member.is_async)):
-            unwinding.add(member.thread, member)
+            unwinding.add(member)
     awaited = {other for member in stopped for other in member.awaited}
-    loops_pools = [pools.default_pool(loop) for loop in contexts.loops_of(stopped)]
-    for thread, job in pools.jobs().items():
-        if job.context is None and thread not in awaited:
-            continue
-        if not getattr(runtime.innermost.get(thread), "fenced", True):
-            continue  # The thread is running a guarded call that goes on.
-        owner = None if job.context is None else job.context.get(active)
-        if job.context is not None and (owner is None or not owner.fenced):
-            continue  # The job is another caller's.
-        is_own = owner is not None and within(owner, family[0])
-        if thread in awaited or (is_own and owner and owner.includes(thread)):
-            job.detach(replace=job.serves_a_loop() or job.runs_in(loops_pools))
-            if is_own and owner and thread not in runtime.innermost:
-                unwinding.add(thread, owner, job, is_awaited=thread in awaited)
+    unwinding.add_jobs(family[0], awaited, contexts.loops_of(stopped))

@@ -1,22 +1,25 @@
 """The watchdog's duty of ending the threads and requests of stopped calls.
 
 A stopped thread may be running, or blocked where it cannot be woken. So it is looked at again,
-less and less often, until it has been unwound or has left the stopped call by itself.
+less and less often, until it has left the stopped call.
 The exit waits a moment for that, since a worker is a daemon and its clean-up would be cut short.
 """
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
 
 from deadlockguard._core import clock
-from deadlockguard._core.activity import Activity, is_running
+from deadlockguard._core.activity import Activity, active, is_running, within
 from deadlockguard._core.runtime import mutex, runtime
-from deadlockguard._cpython import pools, stacks
+from deadlockguard._cpython import pools, stacks, tasks
+from deadlockguard._cpython.thread_or_task import ThreadOrTask
 from deadlockguard._model.durations import NEVER
 from deadlockguard.errors import Abandoned, IncidentError
 
@@ -33,12 +36,16 @@ class _Target:
     thread: int
     activity: Activity
     #: This is the pool's job, if the thread is not the activity's own.
-    job: pools.Job | None
+    job: pools.Job | None = None
     #: This says whether the stopped call was waiting for that job.
-    is_awaited: bool
-    since: float
+    is_awaited: bool = False
+    since: float = 0.0
     due: float = 0.0
     is_unwound: bool = False
+
+    @property
+    def key(self) -> tuple[int, object]:
+        return self.thread, self.activity if self.job is None else self.job.future
 
     def own_frames(self, frames: list[FrameType]) -> list[FrameType]:
         """Return the frames of the stopped call, or none if the thread has left it."""
@@ -55,7 +62,7 @@ class _Target:
 
 class Unwinding:
     def __init__(self) -> None:
-        self._targets: dict[tuple[int, Activity], _Target] = {}
+        self._targets: dict[tuple[int, object], _Target] = {}
         #: This is when the latest target was added, by the real clock.
         self._added_at = 0.0
         self._waits_at_exit = False
@@ -63,22 +70,38 @@ class Unwinding:
     def in_child(self) -> None:
         self._targets.clear()
 
-    def add(
+    def add(self, activity: Activity) -> None:
+        self._add(_Target(activity.thread, activity))
+
+    def add_jobs(
         self,
-        thread: int,
-        activity: Activity,
-        job: pools.Job | None = None,
-        *,
-        is_awaited: bool = True,
+        stopped: Activity,
+        awaited: Collection[ThreadOrTask] = (),
+        loops: Collection[asyncio.AbstractEventLoop] = (),
     ) -> None:
-        now = clock.now()
-        target = _Target(thread, activity, job, is_awaited, now)
-        self._targets.setdefault((thread, activity), target).is_awaited |= is_awaited
-        self._added_at = time.monotonic()
+        """Keep the jobs of a stopped call from holding up their pools and the exit."""
+        loops_pools = [pools.default_pool(loop) for loop in loops]
+        for thread, job in pools.jobs().items():
+            if job.context is None and thread not in awaited:
+                continue
+            if not getattr(runtime.innermost.get(thread), "fenced", True):
+                continue  # The thread is running a guarded call that goes on.
+            owner = None if job.context is None else job.context.get(active)
+            if job.context is not None and (owner is None or not owner.fenced):
+                continue  # The job is another caller's.
+            owner = owner if within(owner, stopped) else None
+            if thread in awaited or (owner and owner.includes(thread)):
+                job.detach(replace=job.serves_a_loop() or job.runs_in(loops_pools))
+                if owner and thread not in runtime.innermost:
+                    self._add(_Target(thread, owner, job, thread in awaited))
+
+    def _add(self, target: _Target) -> None:
+        target.since, self._added_at = clock.now(), time.monotonic()
+        self._targets.setdefault(target.key, target)
         if not self._waits_at_exit:
             self._waits_at_exit = True
             atexit.register(self._wait_for_clean_up)
-        runtime.watchdog.wake_by(now)
+        runtime.watchdog.wake_by(target.since)
 
     def _wait_for_clean_up(self) -> None:
         end = self._added_at + UNWINDING
@@ -93,18 +116,19 @@ class Unwinding:
                 target.due = now + min(max((now - target.since) / 4, _SOONEST), _LATEST)
                 frames = stacks.thread_frames(innermost.get(target.thread))
                 if self._is_done_with(target, target.own_frames(frames), now):
-                    del self._targets[target.thread, target.activity]
+                    del self._targets[target.key]
         return min((target.due for target in list(self._targets.values())), default=NEVER)
 
     def _is_done_with(self, target: _Target, frames: list[FrameType], now: float) -> bool:
+        if target.job is None and tasks.joined_in(frames, timed=True):
+            with mutex:  # The jobs that it had queued start only as the others end.
+                self.add_jobs(target.activity)
         if frames and not target.is_unwound and not target.may_serve_others():
             self._unwind(target, frames)
         _close_requests(target.activity)
-        if not frames or now - target.since < _PATIENCE:
-            return not frames
-        if target.job is None:
+        if frames and target.job is None and now - target.since >= _PATIENCE:
             release_caller(target.activity)
-        return target.is_unwound and now - target.since >= UNWINDING
+        return not frames
 
     def _unwind(self, target: _Target, frames: list[FrameType]) -> None:
         from deadlockguard._cpython.unwind import unwind  # It loads ctypes, which few runs need.
@@ -116,7 +140,8 @@ class Unwinding:
         if not called or _is_our_own_wait(called[-1], frames[0]):
             return
         if unwind(target.thread, frames, Abandoned):
-            for caller in (target.activity, *(inner.lineage() if inner else ())):
+            target.is_unwound = True
+            for caller in inner.lineage() if inner else ():
                 if same := self._targets.get((target.thread, caller)):
                     same.is_unwound = True
 
