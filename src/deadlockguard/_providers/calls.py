@@ -282,7 +282,7 @@ class ModelCall:
     def _end(self) -> None:
         self._is_over = True
         reply = self._reply
-        live.model_finished(self.activity, reply and reply.message, self._charge)
+        live.model_finished(self.activity, reply.message if reply else None, self._charge)
         if reply is not None and self.advice is not None and self.advice.last:
             agent = agent_of(self.activity)
             agent.run.mark_fallback(agent.name, self.advice.incident, is_running=True)
