@@ -367,3 +367,14 @@ def test_a_reader_that_is_stuck_is_not_blamed_on_the_provider(provider, clock, n
     stuck.wait()
     clock.advance(61)
     assert "not reading its open stream" in str(call.exception())
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1beta/models/m:countTokens"])
+def test_model_timeout_binds_embeddings_and_counts_of_tokens(provider, path):
+    def look_up():
+        httpx.post(provider.root + path, json={"model": "m", "input": "Hi"}, timeout=None)
+
+    provider.script = HANG
+    with dg.run() as run, pytest.raises(dg.StallError, match="model_timeout"):
+        guarded(look_up, model_timeout=0.1)()
+    assert run.usage == dg.Usage()

@@ -111,7 +111,7 @@ def test_a_stream_that_its_reader_leaves_early_is_charged_and_is_no_incident(pro
     [
         ("/channels/1/messages", {"content": "hello"}),
         ("/v1/embeddings", {"model": "m", "input": "hello"}),
-        ("/v1/messages/count_tokens", {"model": "m", "messages": ASK}),
+        ("/v1/responses/input_tokens", {"model": "m", "input": ASK}),
         ("/survey/responses", [1, 2]),
     ],
 )
@@ -243,3 +243,18 @@ def test_a_batch_whose_item_is_in_the_system_prompt_is_no_loop(provider, library
     with dg.run() as run, library.Client() as client:
         guarded(batch, max_repeats=4)()
     assert (run.usage.calls, run.incidents) == (30, [])
+
+
+def test_pricing_never_imports_httpx2_while_calls_may_be_in_flight(tmp_path):
+    pytest.importorskip("genai_prices")
+    pytest.importorskip("httpx")
+    script = """
+        import sys
+        import deadlockguard as dg
+
+        dg.agent_endpoint(print)
+        assert "httpx2" not in sys.modules
+        import httpx
+        print("httpx2" in sys.modules, "genai_prices" in sys.modules)
+    """
+    assert run_script(tmp_path, script).split() == ["True", "False"]

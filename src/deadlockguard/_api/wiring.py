@@ -20,7 +20,7 @@ from deadlockguard._core.unwinding import Unwinding
 from deadlockguard._core.waiting import WaitReview
 from deadlockguard._history import store, telemetry, writer
 from deadlockguard._loops.sleepers import Sleepers
-from deadlockguard._providers import http
+from deadlockguard._providers import http, prices
 from deadlockguard._providers.alarms import Alarms
 from deadlockguard._waits import lock_queue
 from deadlockguard._waits.plain import claims
@@ -67,6 +67,9 @@ def _guarding(settings: Settings | None) -> None:
         from deadlockguard._loops import live
 
         live.prepare(settings.semantic)
+    http.watch()
+    if settings is not None and settings.policy.max_cost is not None:
+        prices.load()
     sharing.prepare()
     writer.current().prepare()
 

@@ -73,7 +73,7 @@ class Ledger:
     """The running total of a run or an activity.
 
     A call counts when it starts and its tokens count when it ends. Loading the price list takes
-    over half a second, so charges wait unpriced until `usage` is read or many have gathered.
+    a tenth of a second, so charges wait unpriced until `usage` is read or many have gathered.
     The caller holds the runtime's mutex to change `calls` or to `add`, and never for the rest.
     """
 

@@ -378,3 +378,23 @@ class ModelCall:
         incident = self.timeout(limit, self.describe(), self.fix())
         incident.victim = self.activity.name
         stopping.stop(self.activity, StallError(incident))
+
+
+class Lookup(ModelCall):
+    """A request for embeddings or for a count of tokens.
+
+    It hangs when its provider does, so `model_timeout` binds it. It is no turn of an agent, so it
+    counts towards no budget and no loop.
+    """
+
+    def admit(self, calls: int) -> None:
+        self._note_what_followed_timeouts()
+
+    def charge(self, reply: Completion, characters: int = 0) -> None:
+        """Nothing is charged."""
+
+    def _name(self) -> str:
+        return f"{super()._name()} {(self.url or '').rpartition('/')[2]}"
+
+    def _end(self) -> None:
+        self._is_over = True

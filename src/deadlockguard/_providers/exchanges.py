@@ -309,10 +309,10 @@ class ModelExchange(Exchange):
     def opened(self, response: Any, decode: Callable[[bytes], bytes] | None) -> None:
         super().opened(response, decode)
         self._is_answer = response.is_success
-        if self._is_answer:
-            self._reader = reader_for(response.headers.get("content-type", ""))
-        else:
+        if not self._is_answer:
             self.ended()
+        elif self.call.prompt.api is not None:
+            self._reader = reader_for(response.headers.get("content-type", ""))
 
     def received(self, chunk: bytes) -> None:
         check_fence()

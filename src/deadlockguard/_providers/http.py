@@ -1,7 +1,7 @@
 """Wraps the public `send` of httpx and httpx2, through which the providers' SDKs call models.
 
 Guarantees:
-- Neither library is imported here. Each is wrapped once, whenever the program imports it.
+- Each library is wrapped once, whenever it is imported. A program that uses neither loads neither.
 - Outside an activity, and in mode "off", a call goes straight through.
 - Requests and responses keep their bytes, but for a correction or a wrap-up in a request's body.
 - A stopped call sends no further request.
@@ -17,43 +17,44 @@ from typing import Any
 
 from deadlockguard._core.activity import Activity, check_fence, current
 from deadlockguard._core.runtime import mutex, runtime
-from deadlockguard._providers.imports import ImportWatcher
+from deadlockguard._cpython.import_hook import ImportWatcher
+from deadlockguard._providers import prices
 
 _LIBRARIES = ("httpx", "httpx2")
 
 
-class _Wrapped:
+class _Libraries:
     def __init__(self) -> None:
-        self.pending = set(_LIBRARIES)
-        self.clients: set[type] = set()
         self.watcher: ImportWatcher | None = None
+        self._pending = list(_LIBRARIES)
+        self._clients: set[type] = set()
+
+    def wrap_those_imported(self) -> None:
+        for name in _LIBRARIES:
+            if name in self._pending and (library := sys.modules.get(name)) is not None:
+                self._wrap(name, library)
+
+    def _wrap(self, name: str, library: ModuleType) -> None:
+        sync, async_ = getattr(library, "Client", None), getattr(library, "AsyncClient", None)
+        if not (isinstance(sync, type) and isinstance(async_, type)):
+            return  # Another thread is still importing it.
+        prices.import_early()
+        with mutex:
+            self._pending = [each for each in self._pending if each != name]
+            if sync not in self._clients:  # One library can be made an alias of the other.
+                self._clients.add(sync)
+                sync.send = _sync_send(library, sync.send)  # type: ignore[attr-defined]
+                async_.send = _async_send(library, async_.send)  # type: ignore[attr-defined]
 
 
 def watch() -> None:
     """Wrap both libraries, now or when they are imported. It is quick after the first call."""
-    wrapped = runtime.part(_Wrapped)
-    if wrapped.watcher is None:
+    libraries = runtime.part(_Libraries)
+    if libraries.watcher is None:
         with mutex:
-            if wrapped.watcher is None:
-                wrapped.watcher = ImportWatcher(wrapped.pending, _wrap)
-                sys.meta_path.insert(0, wrapped.watcher)
-    for name in _LIBRARIES:
-        # Another thread may have been in the middle of the import when the watcher was put in.
-        if name in wrapped.pending and (library := sys.modules.get(name)) is not None:
-            _wrap(library, name)
-
-
-def _wrap(library: ModuleType, name: str | None = None) -> None:
-    wrapped = runtime.part(_Wrapped)
-    client, async_client = getattr(library, "Client", None), getattr(library, "AsyncClient", None)
-    if not (isinstance(client, type) and isinstance(async_client, type)):
-        return
-    with mutex:
-        wrapped.pending.discard(name or library.__name__)
-        if client not in wrapped.clients:  # One library can be made an alias of the other.
-            wrapped.clients.add(client)
-            client.send = _sync_send(library, client.send)  # type: ignore[attr-defined]
-            async_client.send = _async_send(library, async_client.send)  # type: ignore[attr-defined]
+            if libraries.watcher is None:
+                libraries.watcher = ImportWatcher(_LIBRARIES, libraries.wrap_those_imported)
+    libraries.wrap_those_imported()
 
 
 def _watched(request: Any) -> Activity | None:

@@ -21,6 +21,9 @@ _PATHS = re.compile(
     r"|(?P<bedrock>/converse(?:-stream)?)"
     r"|(?P<ollama>/api/chat|/api/generate))/?$"
 )
+_LOOKUPS = re.compile(
+    r"(?:/count_tokens|/input_tokens|:countTokens|/embeddings|/api/embed|:(?:batchE|e)mbedContents?)$"
+)
 # Azure, Google and Bedrock name the model in the path.
 _MODEL_IN_PATH = re.compile(r"/(?:deployments/([^/]+)/|models/([^/]+):\w+$|model/(.+)/[\w-]+$)")
 _HISTORIES = ("messages", "contents", "input", "prompt")
@@ -38,7 +41,7 @@ class Prompt:
     #: These are the names of the tools that are offered and that take JSON.
     tools: list[str]
     max_tokens: int | None = None
-    #: Only a request that was seen over HTTP has these.
+    #: Only a request for a reply that was seen over HTTP has these.
     api: Api | None = None
     body: Json | None = None
 
@@ -58,7 +61,12 @@ def api_of(path: str) -> Api | None:
     return match and match.lastgroup  # type: ignore[return-value]
 
 
-def read_prompt(api: Api, path: str, content: bytes) -> Prompt | None:
+def is_lookup(path: str) -> bool:
+    """Tell whether a request asks a model for embeddings or for a count of tokens."""
+    return _LOOKUPS.search(path) is not None
+
+
+def read_prompt(api: Api | None, path: str, content: bytes) -> Prompt | None:
     """Return None for a request that only has the path of a model's, such as a chat service's."""
     try:
         body = json.loads(content)
@@ -68,7 +76,11 @@ def read_prompt(api: Api, path: str, content: bytes) -> Prompt | None:
         return None
     model = body.get("model") or _model_in(path)
     history = next((body[key] for key in _HISTORIES if key in body), None)
-    if not isinstance(model, str) or history is None:
+    if not isinstance(model, str):
+        return None
+    if api is None:
+        return Prompt(model, [], [])
+    if history is None:
         return None
     cap = next((body[key] for key in _CAPS if isinstance(body.get(key), int)), None)
     return Prompt(model, as_messages(history), _tool_names(body), cap, api, body)

@@ -21,9 +21,9 @@ from typing import Any
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.runtime import runtime
 from deadlockguard._cpython.thread_or_task import running_loop
-from deadlockguard._providers.calls import ModelCall
+from deadlockguard._providers.calls import Lookup, ModelCall
 from deadlockguard._providers.exchanges import Exchange, ModelExchange, earlier_attempt
-from deadlockguard._providers.prompts import Prompt, amended, api_of, read_prompt
+from deadlockguard._providers.prompts import Prompt, amended, api_of, is_lookup, read_prompt
 from deadlockguard.errors import Abandoned, StallError
 
 _PHASES = ("connect", "read", "write", "pool")
@@ -60,7 +60,10 @@ def _begin(activity: Activity, request: Any, real: Any) -> Exchange:
         return Exchange(activity, request, earlier)
     url = request.url
     address = f"{url.scheme}://{url.host}{url.path}"
-    call = ModelCall.claim(activity, prompt, address)
+    if prompt.api is None:
+        call: ModelCall | None = Lookup(activity, prompt, url=address)
+    else:
+        call = ModelCall.claim(activity, prompt, address)
     if call is None and isinstance(earlier, ModelExchange) and not earlier.call.is_announced:
         # OpenAI's and Anthropic's SDKs say when it is their caller that tries again.
         call = None if request.headers.get("x-stainless-retry-count") == "0" else earlier.call
@@ -74,9 +77,11 @@ def _begin(activity: Activity, request: Any, real: Any) -> Exchange:
 
 
 def _prompt_of(request: Any) -> Prompt | None:
+    if request.method != "POST":
+        return None
     path = request.url.path
-    api = api_of(path) if request.method == "POST" else None
-    if api is None:
+    api = api_of(path)
+    if api is None and not is_lookup(path):
         return None
     try:
         return read_prompt(api, path, request.content)

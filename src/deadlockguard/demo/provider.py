@@ -186,6 +186,9 @@ class _Connection(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         headers = {name.lower(): value for name, value in self.headers.items()}
         content = self.rfile.read(int(headers.get("content-length", 0)))
+        if "/count_tokens" in self.path:  # Some clients ask this before each call.
+            self._send_json(Reply(), {"input_tokens": len(content) // 4})
+            return
         request = self.provider._record(self.path, headers, content)
         try:
             self._answer(request, self.provider._reply_to(request))
