@@ -5,6 +5,7 @@ import json
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import dynamic_prompt
 from langchain_core.tools import tool
 from langgraph.errors import GraphRecursionError
 
@@ -134,6 +135,18 @@ def test_a_slow_tool_is_no_excuse(clock):
     slow = tool("search", description="Search.")(lambda query: clock.advance(30) or "At six.")
     with pytest.raises(dg.LivelockError, match="got the same result"):
         dg.guard(create_agent(stubborn(), [slow]), max_repeats=4).invoke(HI)
+
+
+@pytest.mark.parametrize(
+    ("system", "expected"),
+    [("It is 10:00:{:02}.", [CORRECTED]), ("You have used {} steps.", [REPORTED])],
+)
+def test_a_system_prompt_that_changes_does_not_hide_a_loop(system, expected):
+    model = stubborn(20)
+    prompt = dynamic_prompt(lambda request: system.format(model.calls))
+    with dg.run() as run:
+        dg.guard(create_agent(model, [search], middleware=[prompt])).invoke(HI)
+    assert outcomes(run) == expected
 
 
 def test_a_count_of_calls_in_the_state_does_not_hide_a_loop():

@@ -6,7 +6,8 @@ from functools import partial
 
 import pytest
 from langchain.agents import create_agent
-from langchain_core.messages import AIMessage
+from langchain.tools import ToolRuntime
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Command, Send
@@ -106,6 +107,21 @@ def test_a_supervisor_that_delegates_the_same_work(output_mode):
     team = create_supervisor([worker], model=model, output_mode=output_mode).compile()
     assert stopped(team).chain == ["supervisor", "w", "supervisor"]
     assert model.calls in (25, 26)
+
+
+def test_handoffs_that_give_a_new_reason_each_time():
+    def member(name, other):
+        @tool(f"transfer_to_{other}", description="Hand off.")
+        def hand_off(reason: str, runtime: ToolRuntime):
+            answer = ToolMessage(f"Handed off: {reason}", tool_call_id=runtime.tool_call_id)
+            update = {"messages": [*runtime.state["messages"], answer]}
+            return Command(goto=other, graph=Command.PARENT, update=update)
+
+        model = scripted(lambda n: calling(hand_off.name, {"reason": prose(n)}))
+        return create_agent(model, [hand_off], name=name)
+
+    builder = StateGraph(State).add_node("a", member("a", "b")).add_node("b", member("b", "a"))
+    assert stopped(builder.add_edge(START, "a").compile(), max_repeats=6).chain == ["a", "b", "a"]
 
 
 def test_agents_that_undo_each_others_revisions():

@@ -27,7 +27,8 @@ def responses(provider, result):
     client, history = openai.OpenAI(base_url=provider.url, api_key="x"), [user("Go.")]
     while (reply := client.responses.create(model="m", input=history)).output[-1].type != "message":
         call = reply.output[-1].call_id
-        history += [*reply.output, dict(type="function_call_output", call_id=call, output=result())]
+        answer = {"type": "function_call_output", "call_id": call, "output": result()}
+        history += [*reply.output, answer]
     return reply.output_text
 
 

@@ -44,6 +44,8 @@ STALE = {
     "an empty list": lambda n: Call("search", {"q": prose(n, 2)}, []),
     "empty results": lambda n: Call("search", {"q": n}, {"results": [], "took": n}),
     "a text that it has had": lambda n: Call("search", {"q": prose(n, 2)}, prose(99, 30)),
+    "a search that gives None": lambda n: Call("find_user", {"name": prose(n, 1)}, None),
+    "a word that may be a status": lambda n: Call("search", {}, "Trail running shoes, $80"),
     "a failing write": lambda n: Call("save", {"row": n}, "Permission denied"),
 }
 SUSPECT = {
@@ -63,6 +65,9 @@ PROGRESS = {
     "an echo that sounds bad": lambda n: Call(
         "file", {"title": f"Error {n}"}, f"Filed the ticket Error {n}"
     ),
+    "a check that passes": lambda n: Call("review", {"file": n}, "No security issues found"),
+    "a list of no faults": lambda n: Call("lint_file", {"file": n}, []),
+    "a wordy success": lambda n: Call("do", {"row": n}, f"Successfully done. {prose(0, 30)}"),
     "no errors": lambda n: Call("validate", {"row": n}, {"valid": True, "errors": []}),
     "jobs that are queued": lambda n: Call("start", {"job": n}, "queued"),
     "paging": lambda n: Call("page", {"n": n}, [{"id": 10 * n + k} for k in range(10)]),
@@ -77,6 +82,8 @@ PROGRESS = {
 POLLING = {
     "pending": lambda n: Call("job", {"id": 1}, {"status": "PENDING"}),
     "a time": lambda n: Call("job", {"id": 1}, f"Still running at 10:{n:02}, 40% done"),
+    "a status": lambda n: Call("job", {"id": 1}, "Job 1: running"),
+    "a sentence": lambda n: Call("job", {"id": 1}, "The export has not finished yet."),
     "seen asleep": lambda n: Call("inbox", {}, [], slept=True),
     "a tool that waits": lambda n: Call("wait", {"seconds": n}, f"Waited {n} seconds"),
 }

@@ -280,7 +280,7 @@ class Loop:
 
     def _incident(self, activity: Activity, ending: str = "", *, is_proof: bool = True) -> Incident:
         count, agent = self.count, self._agent(activity)
-        detail = f"{count.stale if is_proof else count.suspect} laps"
+        detail = f"{count.suspect} laps"
         fix = _CHECK_LOOP if is_proof else _CHECK_PROGRESS
         if count.tools:
             detail += f": {count.describe(agent)}"

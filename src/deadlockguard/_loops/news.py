@@ -17,6 +17,7 @@ REWORDED = "that only reword earlier ones"
 HIDDEN_STATE = "with the same input and output"
 
 _LAPS_KEPT = 2_000
+_DIGITS = b"0123456789"
 _REWORDING = 0.1  # Saying the same thing again may bring this share of new words.
 _GROWTH = 20  # A draft that is this many characters longer than ever before has gained matter.
 
@@ -51,7 +52,7 @@ class LapMemory:
         return Judgement(by_calls.kind if kind == "stale" else kind, by_calls.causes)
 
     def _judge_calls(self, lap: Lap) -> Judgement | None:
-        if lap.asks:
+        if self._last_key == 0:  # Later prompts may quote what the loop itself has made up.
             self._calls.set_task("\n".join(lap.prompts))
         if not lap.calls:
             return self._calls.judge(lap.quoted_calls) if lap.quoted_calls else None
@@ -72,6 +73,9 @@ class LapMemory:
         if is_exchange:
             if same_prompts:
                 return "stale"
+            # A prompt may count down the steps or tokens that are left.
+            if not lap.answers and repeats((_wording_of(lap.prompts), lap.aside)):
+                return self._doubt(COUNTER)
         elif repeats(key):
             if not lap.model_calls:
                 return self._doubt(NO_MODEL)
@@ -111,6 +115,10 @@ class LapMemory:
             self._longest_reply = longest
         has_changed, self._last_replies = hash(lap.replies) != self._last_replies, hash(lap.replies)
         return has_changed and is_familiar and not (self.had_input or has_grown)
+
+
+def _wording_of(texts: tuple[str, ...]) -> int:
+    return hash(frozenset(text.encode(errors="replace").translate(None, _DIGITS) for text in texts))
 
 
 def _words_in(texts: tuple[str, ...] | list[str]) -> set[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from deadlockguard._loops import results
@@ -13,6 +14,7 @@ from deadlockguard._model.messages import as_text, read_messages, result_text
 
 _STATUS = 60  # A value that only gives a status has at most this many characters.
 _STATUS_FIELDS = 4
+_HANDS_OFF = re.compile("transfer|hand_?off", re.IGNORECASE)
 
 
 def read_step(
@@ -32,7 +34,13 @@ def read_call(name: str, step: StepRecord, result: Any, *, slept: bool) -> None:
     """Make a tool's record into one call, beside those that were made under it."""
     try:
         text, failed, unseen = _parts_of(result)
-        step.calls += (Call(name, as_text(step.arguments), text, failed, slept),)
+        arguments = as_text(step.arguments)
+        if is_command(result) and result.graph and _HANDS_OFF.search(name):
+            # The reason given for a handoff is prose. Work that it hands on shows in the prompts.
+            arguments, text = "", result.goto if isinstance(result.goto, str) else text
+        step.calls += (Call(name, arguments, text, failed, slept),)
+        if not step.model_calls:  # A graph that the tool ran may have got on with something.
+            step.aside += step.output
         if unseen:
             step.aside += StepReader(name).read(None, (unseen,), step.state).exact
     except Exception:  # The user's own objects may raise when they are read.

@@ -48,7 +48,8 @@ def last_written_exchange(messages: list[Any]) -> Exchange | None:
     if found is None:
         return None
     name, arguments, result = found.groups()
-    call = _call(call_of(name, arguments.strip()), ToolResult(None, name, result.strip()), ())
+    result = result.strip().partition("\n\n\n")[0]  # Now and then a reminder follows it.
+    call = _call(call_of(name, arguments.strip()), ToolResult(None, name, result), ())
     return Exchange((call,), None, None)
 
 

@@ -30,15 +30,21 @@ _FAILURE = re.compile(
     rf"|\b(?:success|ok){_IS}false|\b(?:exit|return)[ _]?(?:code|status)\W{{1,4}}[1-9]"
 )
 _FINDS = r"(?:results?|match(?:es)?|hits|items|documents|docs|rows|records|entries|files|data)"
+# To find none of these is a check that has passed, and no fruitless search.
+_FAULTS = "issue|problem|error|warning|violation|vulnerabilit|threat|conflict|duplicate"
 _EMPTY = re.compile(
     rf"^\W*\[\s*\]\W*$|\b{_FINDS}{_IS}\[\s*\]|\b(?:no|0) (?:\w+ ){{0,3}}{_FINDS}\b"
-    r"|\bno (?:\w+ ){1,3}found|\bnothing (?:was )?found|\bfound nothing"
+    rf"|\bno (?:(?!{_FAULTS})\w+ ){{1,3}}found|\bnothing (?:was )?found|\bfound nothing"
 )
+# These words have other uses, as in "running shoes", so they count only where a status stands.
+_BUSY = "(?:running|processing|waiting|working|provisioning|building|deploying|starting|scheduled)"
 _PENDING = re.compile(
-    r"\b(?:pending|queued|in.(?:progress|queue)|running|processing|waiting|provisioning|building"
-    r"|deploying|starting|not.(?:yet|ready|done|finished|completed?)|still \w+ing|check back)\b"
-    rf"|\byet\W*$|\b(?:done|ready|finished|completed?){_IS}false"
+    r"\b(?:pending|queued|in.(?:progress|queue)|not.(?:yet|ready|done|finished|completed?))\b"
+    rf"|(?:^|[:=]|\b(?:is|are|still|currently))\W*{_BUSY}\b|\b{_BUSY}\W*(?:$|\d)"
+    rf"|\byet(?:$|[^\w ])|\b(?:check back|please wait)"
+    rf"|\b(?:done|ready|finished|completed?){_IS}false"
 )
+_DONE = re.compile(r"\b(?:successfully|saved|stored|created|updated|deleted|sent|accepted)\b")
 _SHARE_DONE = re.compile(rf"\d+ ?%|\d+ ?(?:/|of) ?\d+|(?:progress|percent)\w*{_IS}[\d.]+")
 _NOISE = re.compile(
     r"\b0x[0-9a-f]{6,}"
@@ -75,6 +81,10 @@ def says_failure(text: str) -> bool:
 
 def says_pending(text: str) -> bool:
     return _PENDING.search(text) is not None
+
+
+def says_done(text: str) -> bool:
+    return len(text) <= _BRIEF and _DONE.search(text) is not None
 
 
 def stage_of(text: str) -> int:

@@ -37,12 +37,15 @@ _LONGEST = 20_000  # Only this many characters at each end of a result are searc
 _LISTS_KEPT = 8
 _TOOLS_NAMED = 3
 
-_WRITES = re.compile(
+# A tool that writes or checks something may rightly give every item the same answer.
+_ACTS = re.compile(
     "add|append|apply|approve|archive|assign|cancel|close|copy|create|delete|drop|edit|emit|index"
-    "|insert|label|log|mark|move|notify|patch|post|publish|push|put|record|remove|rename|reply|save"
-    "|send|set|store|submit|tag|update|upload|upsert|write",
+    "|ingest|insert|label|log|mark|move|notify|patch|post|process|publish|push|put|record|remove"
+    "|rename|reply|save|send|set|store|submit|tag|update|upload|upsert|write"
+    "|audit|check|classify|lint|moderate|scan|validate|verify",
     re.IGNORECASE,
 )
+_SEARCHES = re.compile("find|grep|lookup|retrieve|retriever|search", re.IGNORECASE)
 _WRITING_STATEMENT = re.compile(
     r"\b(?:insert into|delete from|update \S+\s+set|(?:create|alter|drop) (?:table|index|view))\b",
     re.IGNORECASE,
@@ -67,7 +70,7 @@ class Call:
 @dataclass(frozen=True, slots=True)
 class Judgement:
     kind: Kind
-    #: These are the tools of the calls that brought no news, each with the cause, such as `SAME_ERROR`.
+    #: This holds the tool and the cause of each call without news, such as `SAME_ERROR`.
     causes: tuple[tuple[str, str], ...] = ()
 
 
@@ -132,7 +135,7 @@ class CallMemory:
             stage = results.stage_of(text) if outcome == "pending" else results.content_of(text)
             was_at_stage = self._seen.repeats((call.name, stage))
             return POLLING if was_at_stage and (is_repeat or is_wait(call.name)) else PROGRESS
-        if outcome == "failure" or (outcome == "empty" and not _is_write(call)):
+        if outcome == "failure" or (outcome == "empty" and not _acts(call)):
             return self._judge_fruitless(call, text, is_repeat, outcome == "failure")
         content = hash((results.content_of(text), middle))
         judgement = self._judge_success(call, key, text, content, is_repeat)
@@ -165,13 +168,11 @@ class CallMemory:
         if is_repeat:
             is_alike = new_words <= _REWORDED * len(words)
             return Judgement("suspect", ((call.name, LITTLE_NEW),)) if is_alike else PROGRESS
-        if was_alike and not _is_write(call):
+        if was_alike and not _acts(call):
             return Judgement("suspect", same.causes)
-        if not was_had or _is_write(call) or self._is_listed(_values_of(call.arguments)):
+        if not was_had or _acts(call) or self._is_listed(_values_of(call.arguments)):
             return PROGRESS
-        if not text.strip():  # A search finds nothing and a command succeeds in the same silence.
-            return Judgement("suspect", ((call.name, NOTHING),))
-        return same if len(words) >= _SUBSTANTIAL else PROGRESS
+        return _judge_known_answer(call.name, text, len(words))
 
     def _is_listed(self, values: list[str]) -> bool:
         """Whether a call takes up an item that the task or an earlier result listed."""
@@ -233,14 +234,33 @@ class StaleCount:
         return f"{agent} called {' and '.join(tools)} {times} times and {self.cause}"
 
 
+def _judge_known_answer(name: str, text: str, words: int) -> Judgement:
+    """Judge a new call that succeeds with an answer that an earlier call has had."""
+    if _searches(name):
+        if text.strip() in ("", "null", "none", "{}"):
+            return Judgement("stale", ((name, NOTHING),))
+        is_substantial = words >= _SUBSTANTIAL // 2
+    elif not text.strip():  # In a shell, a search fails and a write succeeds in the same silence.
+        return Judgement("suspect", ((name, NOTHING),))
+    else:
+        is_substantial = words >= _SUBSTANTIAL and not results.says_done(text)
+    return Judgement("stale", ((name, SAME_RESULT),)) if is_substantial else PROGRESS
+
+
 def is_wait(name: str) -> bool:
     """Whether the name of a tool or step says that it is there to wait."""
     return any(map(_WAITS.fullmatch, _name_parts(name)))
 
 
-def _is_write(call: Call) -> bool:
-    """Whether a call changes something, so that an unchanging answer only acknowledges it."""
-    if any(map(_WRITES.fullmatch, _name_parts(call.name)[:2])):
+def _searches(name: str) -> bool:
+    return any(map(_SEARCHES.fullmatch, _name_parts(name)))
+
+
+def _acts(call: Call) -> bool:
+    """Whether a call writes or checks, so that an unchanging answer only acknowledges it."""
+    if _searches(call.name):
+        return False
+    if any(map(_ACTS.fullmatch, _name_parts(call.name)[:2])):
         return True
     return any(map(_WRITING_STATEMENT.search, _values_of(call.arguments)))
 
