@@ -226,7 +226,7 @@ def test_the_size_of_an_event_loops_pool_is_known_once_it_has_one():
 
 def test_pools_can_be_read_while_one_starts_a_thread(never):
     def at_every_line(frame, event, arg):
-        if len(started) < 10 and frame.f_code.co_filename == weakref.__file__:
+        if len(started) < 10 and frame.f_code.co_filename in (pools.__file__, weakref.__file__):
             start_a_thread()
         return at_every_line
 

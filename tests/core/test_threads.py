@@ -15,8 +15,9 @@ import pytest
 import deadlockguard as dg
 from deadlockguard._core import calls, deadlines
 from deadlockguard._core.runtime import runtime
-from deadlockguard._core.work import Work
-from deadlockguard._cpython import blocking, stacks
+from deadlockguard._core.settings import Settings
+from deadlockguard._core.work import Work, run_work
+from deadlockguard._cpython import blocking, pools, stacks
 from deadlockguard._cpython.frames import locals_of
 from deadlockguard._model.policy import Policy
 from tests.support import Unwakeable, auntil, run_script, spawn, until
@@ -304,6 +305,22 @@ def test_the_thread_that_replaces_a_stuck_one_comes_and_is_no_daemon(is_queued):
         gate.set()
 
 
+def test_a_job_that_is_detached_can_still_be_failed_and_its_pool_keeps_its_size():
+    gate, threads, pool = Unwakeable(), [], ThreadPoolExecutor(1)
+    future = pool.submit(lambda: threads.append(threading.current_thread()) or gate.wait())
+    (stuck,) = until(lambda: threads)
+    try:
+        for replace in False, True, True:
+            pools.jobs()[stuck.ident].detach(replace=replace)
+        pools.jobs()[stuck.ident].fail(error := ValueError())
+        assert future.exception(20) is error
+        successor = pool.submit(threading.current_thread).result(20)
+    finally:
+        gate.set()
+    until(lambda: not stuck.is_alive())
+    assert pool._threads == {successor}
+
+
 def test_the_exit_waits_for_anothers_job_that_a_stopped_call_waited_for(tmp_path):
     script = """
         import contextvars, time
@@ -347,6 +364,32 @@ def test_a_shielded_call_that_others_await_outlives_the_call_that_started_it(clo
 
     cache, started, go_on = [], asyncio.Event(), asyncio.Event()
     assert asyncio.run(main()) == "loaded"
+
+
+def test_what_a_cancelled_run_leaves_running_keeps_the_runs_deadline(clock):
+    started, ended = threading.Event(), threading.Event()
+
+    @dg.agent_endpoint
+    def node():
+        try:
+            started.set()
+            threading.Event().wait(20)
+        finally:
+            ended.set()
+
+    async def main():
+        work = run_work("graph", Settings(run_timeout=5))
+        run = asyncio.ensure_future(calls.acall(work, asyncio.to_thread, (node,), {}))
+        await auntil(started.is_set)
+        run.cancel()
+        await asyncio.wait([run])
+        clock.advance(4)
+        assert not ended.wait(0.05)
+        clock.run_until(ended.is_set)
+        assert any(incident.victim == "node" for incident in block.incidents)
+
+    with dg.run() as block:
+        asyncio.run(main())
 
 
 def test_a_call_that_is_stopped_as_it_starts_is_not_made(clock):

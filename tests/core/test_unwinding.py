@@ -177,6 +177,45 @@ def test_clean_up_that_blocks_is_not_interrupted_again(clock):
     assert call.ended.wait(20) and cleaned == [True]
 
 
+def test_clean_up_after_the_fence_is_not_interrupted_while_it_handles_an_error(clock):
+    gate, go_on, cleaned = Unwakeable(), threading.Event(), []
+
+    def blocked():
+        try:
+            gate.wait()
+            dg.heartbeat()
+        finally:
+            try:
+                raise ConnectionError
+            except ConnectionError:
+                cleaned.append(go_on.wait())
+
+    call = Call(blocked)
+    clock.advance(61)
+    gate.set()
+    until(lambda: go_on._cond._waiters)
+    for _ in range(10):
+        clock.advance(1)
+    go_on.set()
+    assert call.ended.wait(20) and cleaned == [True]
+
+
+def test_a_call_that_answers_for_a_stopped_one_is_unwound_in_its_turn(clock):
+    @dg.agent_endpoint(timeout=5, in_place=True)
+    def hang():
+        threading.Event().wait()
+
+    def caller():
+        try:
+            hang()
+        except dg.StallError:
+            hang()
+
+    call = spawn(caller)
+    clock.run_until(call.done, step=1)
+    assert isinstance(call.exception(), dg.StallError)
+
+
 def test_a_pool_job_that_it_waits_for_is_unwound_but_not_anothers(clock):
     pool, shared, ended = ThreadPoolExecutor(2), threading.Event(), threading.Event()
     started, others = threading.Event(), pool.submit(shared.wait)

@@ -228,11 +228,20 @@ class Activity:
                 timer = self.timer
                 took = timer.progress - timer.started - timer.excused
                 runtime.durations.add(self.work.kind, self.qualified_name, took)
+            elif error is not None and self.work.kind == "run":
+                self._pass_on_deadline()
         elif isinstance(error, Abandoned) and isinstance(error.__context__, KeyboardInterrupt):
             # Ctrl-C ended a sleep that was being unwound, and our exception then took its place.
             raise error.__context__ from None
         elif error is not verdict and (error is None or self._is_from_the_stop(error)):
             raise verdict from None
+
+    def _pass_on_deadline(self) -> None:
+        """Keep a bound on the sync code that a cancelled or failed run leaves running."""
+        for child in list(self.children):
+            if self.timer.deadline < child.timer.deadline and not child.work.outlives_caller:
+                child.timer.limit, child.timer.deadline = self.timer.limit, self.timer.deadline
+                child.timer.schedule()
 
     def _is_from_the_stop(self, error: BaseException) -> bool:
         if isinstance(error, BaseExceptionGroup):

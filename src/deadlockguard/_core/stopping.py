@@ -84,6 +84,8 @@ def _is_part_of(member: Activity, child: Activity) -> bool:
     """Tell a call's own child from one that a batcher or worker, started by it, is running."""
     if child.work.outlives_caller:
         return False
+    if child.work.kind == "task":
+        return True  # The framework waits for it, wherever it runs.
     if not child.caller or member.includes(child.caller, child.thread):
         return True
     return contexts.is_one_call(child.caller, child.thread) and not contexts.is_shared(child.caller)

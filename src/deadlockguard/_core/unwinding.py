@@ -37,8 +37,6 @@ class _Target:
     activity: Activity
     #: This is the pool's job, if the thread is not the activity's own.
     job: pools.Job | None = None
-    #: This says whether the stopped call was waiting for that job.
-    is_awaited: bool = False
     since: float = 0.0
     due: float = 0.0
     is_unwound: bool = False
@@ -54,10 +52,6 @@ class _Target:
             return []
         first = activity.frame if self.job is None else self.job.frame
         return next((frames[i:] for i, frame in enumerate(frames) if frame is first), [])
-
-    def may_serve_others(self) -> bool:
-        """Tell whether it may be a worker that the call only started, on a pool that lives on."""
-        return not (self.job is None or self.is_awaited or self.job.is_in_a_closing_pool())
 
 
 class Unwinding:
@@ -92,12 +86,16 @@ class Unwinding:
             owner = owner if within(owner, stopped) else None
             if thread in awaited or (owner and owner.includes(thread)):
                 job.detach(replace=job.serves_a_loop() or job.runs_in(loops_pools))
-                if owner and thread not in runtime.innermost:
-                    self._add(_Target(thread, owner, job, thread in awaited))
+                # Any other job may be a worker that the call only started, and that serves others.
+                ends_with_it = thread in awaited or job.is_in_a_closing_pool()
+                if owner and ends_with_it and thread not in runtime.innermost:
+                    self._add(_Target(thread, owner, job))
 
     def _add(self, target: _Target) -> None:
+        if target.key in self._targets:
+            return
         target.since, self._added_at = clock.now(), time.monotonic()
-        self._targets.setdefault(target.key, target)
+        self._targets[target.key] = target
         if not self._waits_at_exit:
             self._waits_at_exit = True
             atexit.register(self._wait_for_clean_up)
@@ -120,10 +118,10 @@ class Unwinding:
         return min((target.due for target in list(self._targets.values())), default=NEVER)
 
     def _is_done_with(self, target: _Target, frames: list[FrameType], now: float) -> bool:
-        if target.job is None and tasks.joined_in(frames, timed=True):
-            with mutex:  # The jobs that it had queued start only as the others end.
+        if tasks.joined_in(frames, timed=True):
+            with mutex:  # It may be closing a pool, whose queued jobs start as the others end.
                 self.add_jobs(target.activity)
-        if frames and not target.is_unwound and not target.may_serve_others():
+        if frames and not target.is_unwound:
             self._unwind(target, frames)
         _close_requests(target.activity)
         if frames and target.job is None and now - target.since >= _PATIENCE:

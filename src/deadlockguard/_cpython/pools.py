@@ -71,12 +71,14 @@ class Job:
         thread, pool = self._thread, self._pool()
         if self._item.future.done() or pool is None:
             return
-        work_queue = locals_of(self._pool_frame).get("work_queue")
+        replace = replace and thread in pool._threads
+        if not replace and thread not in standard._threads_queues:
+            return  # It has been done.
         _set_joined_at_exit(thread, None)
         if replace:
             # This is atomic, and leaves alone the set over which a shutdown may be iterating.
             pool._threads = pool._threads - {thread}
-        self._item.future.add_done_callback(partial(self._returned, work_queue, replace))
+        self._item.future.add_done_callback(self._returned)
         if replace:
             _make_up_for(thread, pool)
 
@@ -91,17 +93,21 @@ class Job:
         self.detach(replace=True)
         self.future.set_exception(error)
 
-    def _returned(self, work_queue: Any, was_replaced: bool, future: object) -> None:
-        if was_replaced and threading.current_thread() is self._thread:
+    def _returned(self, future: object) -> None:
+        thread, pool = self._thread, self._pool()
+        if future is not self._item.future:  # That one was failed, and the call goes on.
+            self._item.future.add_done_callback(self._returned)
+        elif pool is None:
+            return  # The thread is about to end.
+        elif thread not in pool._threads and threading.current_thread() is thread:
             # The pool's loop takes these to mean that its pool has gone, and ends the thread.
             closed: queue.SimpleQueue[None] = queue.SimpleQueue()
             closed.put(None)
             set_local(self._pool_frame, "work_queue", closed)
             set_local(self._pool_frame, "executor_reference", lambda: None)
-            return
-        _set_joined_at_exit(self._thread, work_queue)
-        if was_replaced and (pool := self._pool()) is not None:
-            pool._threads = pool._threads | {self._thread}
+        else:
+            _set_joined_at_exit(thread, pool._work_queue)
+            pool._threads = pool._threads | {thread}
 
 
 def _make_up_for(thread: threading.Thread, pool: Any) -> None:
@@ -177,13 +183,13 @@ def jobs() -> dict[int, Job]:
     earlier = _reading.get()
     if earlier:
         return earlier[0]
-    # Iterating over the weak dictionary itself fails if a pool starts a thread meanwhile.
-    references = standard._threads_queues.keyrefs()  # type: ignore[attr-defined]
-    innermost = stacks.innermost_frames() if references else {}
+    threads = [t for t in threading.enumerate() if getattr(t, "_target", None) is standard._worker]
+    innermost = stacks.innermost_frames() if threads else {}
     found = {}
-    for thread in filter(None, (reference() for reference in references)):
-        if job := job_in(thread, stacks.thread_frames(innermost.get(thread.ident))):
-            found[thread.ident] = job
+    for thread in threads:
+        ident = thread.ident or 0
+        if job := job_in(thread, stacks.thread_frames(innermost.get(ident))):
+            found[ident] = job
     if earlier is not None:
         earlier.append(found)
     return found

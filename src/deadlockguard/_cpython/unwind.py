@@ -73,15 +73,25 @@ def unwind(thread: int, frames: list[FrameType], error: type[BaseException]) -> 
 def _may_interrupt(thread: int, frames: list[FrameType], error: type[BaseException]) -> bool:
     if not getattr(sys, "_is_gil_enabled", lambda: True)() or thread == threading.get_ident():
         return False
-    handled: object = sys._current_exceptions().get(thread)
-    handled = handled[1] if isinstance(handled, tuple) else handled
-    if isinstance(handled, (error, asyncio.CancelledError)):
+    if _is_cleaning_up(thread, frames, (error, asyncio.CancelledError)):
         return False
     # A module that is half imported, or a thread that is half started, would harm other work.
     return not any(
         frame.f_code is _THREAD_START or frame.f_code.co_filename.startswith("<frozen importlib")
         for frame in frames
     )
+
+
+def _is_cleaning_up(thread: int, frames: list[FrameType], after: tuple[type, ...]) -> bool:
+    """Tell whether one of these frames is handling such an error, or another that came of it."""
+    handled: object = sys._current_exceptions().get(thread)
+    handled = handled[1] if isinstance(handled, tuple) else handled
+    while isinstance(handled, BaseException):
+        reached = handled.__traceback__
+        if isinstance(handled, after) and reached is not None and reached.tb_frame in frames:
+            return True
+        handled = handled.__context__
+    return False
 
 
 class _Flushed(BaseException):
