@@ -234,6 +234,7 @@ def test_middleware_and_guard_together(go, search, run, stricter):
     assert seen(run) == [("timeout", "search", "skipped")]
 
 
+@pytest.mark.usefixtures("with_config")
 def test_middleware_adds_no_node_and_refuses_what_it_cannot_do(go):
     middleware = GuardMiddleware(per={"serach": soon()})
     agent = create_agent(Model(), [quick], middleware=[middleware])

@@ -189,6 +189,7 @@ def test_a_route_to_no_node_is_reported(case, go, run):
 
 
 @pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.usefixtures("with_config")
 def test_a_swallowed_interrupt_is_reported(go, run, nested):
     sub = graph("S>x", {"x": interrupt})
 

@@ -27,6 +27,7 @@ from tests.langgraph.kit import (
     needs_async_config,
     says,
     seen,
+    since,
 )
 from tests.support import run_script
 
@@ -210,14 +211,14 @@ def test_a_slow_consumer_uses_up_no_deadline(clock, run):
     assert not run.incidents
 
 
-@pytest.mark.parametrize("sign", ["token", "writer", "heartbeat"])
+@pytest.mark.parametrize("sign", ["token", "writer", pytest.param("heartbeat", marks=since(1, 2))])
 def test_progress_postpones_idle_timeout(go, clock, run, sign):
     def node(state, writer, runtime):
         tokens = GenericFakeChatModel(messages=iter(["a b c d e"])).stream("hello")
         signs = {
             "token": tokens.__next__,
             "writer": lambda: writer(1),
-            "heartbeat": runtime.heartbeat,
+            "heartbeat": lambda: runtime.heartbeat(),
         }
         for _ in range(5):
             clock.advance(6)
@@ -301,6 +302,7 @@ def test_the_process_exits_with_work_stuck_everywhere(tmp_path):
     assert run_script(tmp_path, script).split() == ["1", "1", "stopped"]
 
 
+@since(1, 2)
 def test_deadlines_lists_every_leaf():
     sub = graph("S>x x>y", {"y": hangs}, {"y": {"timeout": 5}})
     builder = build("S>a a>sub sub>hidden", {"sub": sub, "hidden": lambda state: sub.invoke({})})
@@ -311,6 +313,7 @@ def test_deadlines_lists_every_leaf():
     assert set(deadlines(dg.guard(builder.compile(), idle_timeout=7)).values()) == {7}
 
 
+@since(1, 2)
 def test_deadlines_leaves_a_builder_as_it_is():
     builder = build("a>b", builder=GuardedStateGraph(State, per={"a": dg.Policy(timeout=3)}))
     builder.set_node_defaults(timeout=5, error_handler=hangs)

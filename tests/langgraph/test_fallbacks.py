@@ -13,7 +13,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import CachePolicy, Command, RetryPolicy, interrupt
 
 import deadlockguard as dg
-from tests.langgraph.kit import SOON, THREAD, Model, blocks, build, graph, hangs, says
+from tests.langgraph.kit import SOON, THREAD, Model, blocks, build, graph, hangs, says, since
 from tests.support import spawn
 
 AT_ONCE = RetryPolicy(initial_interval=0, jitter=False, retry_on=Exception)
@@ -62,6 +62,7 @@ def test_a_command_nodes_fallback_routes(go, never):
     assert go(dg.guard(commanding(never), per={"boss": policy}), {})["log"] == ["b"]
 
 
+@since(1, 2)
 def test_the_users_errors_are_retried_and_handled_as_before(go, run):
     calls = []
 
@@ -92,6 +93,7 @@ def test_nor_those_of_a_task_or_an_entrypoint(go, flaky):
     assert node.calls == 1
 
 
+@since(1, 2)
 def test_a_hung_error_handler_has_a_deadline(go, never):
     app = graph("S>a", {"a": lambda state: 1 / 0}, {"a": {"error_handler": blocks(never)}})
     with pytest.raises(dg.StallError):

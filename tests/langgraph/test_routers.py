@@ -1,4 +1,4 @@
-"""A router is the same whether it shares its node's activity, has its own, or is traced."""
+"""A router has its node's limits, and is the same whether or not it is traced."""
 
 import asyncio
 import contextvars
@@ -20,7 +20,17 @@ from pydantic import AfterValidator, BaseModel
 
 import deadlockguard as dg
 from deadlockguard.langgraph._task_context import TaskContext
-from tests.langgraph.kit import HELLO, THREAD, WAYS, Model, build, graph, says, seen
+from tests.langgraph.kit import (
+    HELLO,
+    THREAD,
+    WAYS,
+    Model,
+    build,
+    graph,
+    needs_async_config,
+    says,
+    seen,
+)
 from tests.support import spawn
 
 
@@ -30,7 +40,7 @@ class Handler(BaseCallbackHandler):
 
 @pytest.fixture(params=["untraced", "traced"])
 def route(request, go):
-    """Runs a graph in each of the ways that take another path to its router."""
+    """Runs a graph sync and async, with and without a callback handler."""
     traced = {"callbacks": [Handler()]} if request.param == "traced" else {}
     return lambda app, input=None, config=(): go(app, input or {}, traced | dict(config))
 
@@ -138,6 +148,7 @@ def test_context_variables_go_neither_in_from_its_node_nor_out(route, limits):
     assert [*found, variable.get()] == ["outer"] * 4
 
 
+@needs_async_config
 def test_an_async_router_has_a_task_of_its_own():
     async def router(state):
         tasks.append(asyncio.current_task())

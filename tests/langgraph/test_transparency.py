@@ -27,7 +27,20 @@ from pydantic import BaseModel
 
 import deadlockguard as dg
 from deadlockguard.langgraph import GuardedStateGraph
-from tests.langgraph.kit import HELLO, SOON, THREAD, WAYS, Model, State, blocks, build, graph, says
+from tests.langgraph.kit import (
+    HELLO,
+    SOON,
+    THREAD,
+    WAYS,
+    Model,
+    State,
+    blocks,
+    build,
+    graph,
+    needs_async_config,
+    says,
+    since,
+)
 from tests.support import run_script, until
 
 
@@ -112,6 +125,7 @@ def test_streams(guard):
     assert chunks(guard(varied())) == chunks(varied())
 
 
+@needs_async_config
 def test_events(guard):
     async def events(app):
         return sorted(
@@ -161,13 +175,14 @@ def test_schemas_and_drawing(guard):
     typed = build(
         "S>a", {"a": lambda state: {"n": state.n + 1}}, builder=StateGraph(Typed)
     ).compile()
-    assert guard(typed).invoke({"n": 1}, version="v2").value == Typed(n=2)
+    assert guard(typed).invoke({"n": 1}, version="v2") == typed.invoke({"n": 1}, version="v2")
     assert guard(typed).get_input_jsonschema() == typed.get_input_jsonschema()
     app = varied()
     assert guard(app).get_graph(xray=True).draw_mermaid() == app.get_graph(xray=True).draw_mermaid()
 
 
 @pytest.mark.parametrize("guarded_first", [False, True])
+@pytest.mark.usefixtures("with_config")
 def test_a_checkpoint_resumes_on_the_other_side(guard, go, guarded_first):
     sub = graph("S>x x>ask", {"ask": lambda state: says(interrupt("ok?"))(state)})
     app = graph("S>a a>b", {"a": lambda state: sub.invoke({})}, checkpointer=InMemorySaver())
@@ -195,6 +210,8 @@ def test_the_cache_is_shared_with_the_unguarded_graph(guard, go):
     assert calls == ["node", "task"]
 
 
+@since(1, 2)
+@needs_async_config
 def test_langgraphs_own_timeout_still_works(guard):
     async def slow(state):
         await task(asyncio.sleep)(0)
@@ -297,10 +314,10 @@ def test_the_guard_survives_pickling_into_a_process_that_has_guarded_nothing(tmp
         __import__("threading").Event().wait()
 
     app = StateGraph(dict).add_node(stuck).add_edge("__start__", "stuck").compile()
-    app = dg.guard(app, timeout=SOON, fallback=lambda: {"answer": "spare"})
+    app = dg.guard(app, timeout=SOON, fallback=lambda: print("spare"))
     (file := tmp_path / "graph").write_bytes(pytest.importorskip("cloudpickle").dumps(app))
-    script = f"import pickle; print(*pickle.load(open({str(file)!r}, 'rb')).stream({{}}))"
-    assert run_script(tmp_path, script) == "{'stuck': {'answer': 'spare'}}\n"
+    script = f"import pickle; pickle.load(open({str(file)!r}, 'rb')).invoke({{}})"
+    assert run_script(tmp_path, script) == "spare\n"
 
 
 @pytest.mark.parametrize("is_marked", [False, True], ids=["plain", "functools.wraps"])

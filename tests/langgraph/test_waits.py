@@ -13,10 +13,11 @@ from langgraph.func import entrypoint, task
 from langgraph.types import RetryPolicy, interrupt
 
 import deadlockguard as dg
-from tests.langgraph.kit import HELLO, THREAD, WAYS, Model, graph, says, seen
+from tests.langgraph.kit import HELLO, THREAD, VERSION, WAYS, Model, graph, says, seen
 from tests.support import is_waiting, until
 
-POOL = min(32, os.cpu_count() + 4)
+#: Before LangGraph 1.3, an entrypoint's stream takes one thread of the pool.
+POOL = min(32, os.cpu_count() + 4) - (VERSION < (1, 3))
 ONE_SLOT = {"max_concurrency": 1}
 
 

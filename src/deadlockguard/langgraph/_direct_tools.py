@@ -11,7 +11,7 @@ from typing import Any
 from langchain_core.runnables.config import run_in_executor
 from langchain_core.tools import BaseTool
 
-from deadlockguard._core.activity import current
+from deadlockguard._core.activity import check_fence, current
 from deadlockguard._core.calls import acall, call
 from deadlockguard._core.work import Args, Kwargs, Work, endpoint_of
 from deadlockguard._model.incident import Incident
@@ -49,6 +49,7 @@ def _around_ainvoke(original: Any) -> Any:
 
 def _work_for(tool: BaseTool) -> Work | None:
     """Return None if no setting concerns this call, or if it is an activity already."""
+    check_fence()
     caller = current()
     location = location_of(caller)
     if caller is None or location is None or (caller.work.kind, caller.name) == ("tool", tool.name):
