@@ -4,6 +4,7 @@
 
 CrewAI's own time varies by more than the guard takes. So each round runs the plain and the
 guarded object one after the other, and the figure is the median difference in CPU time.
+The plain object also passes through the wrappers on CrewAI's classes, which do nothing for it.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 import pytest
 
+import deadlockguard as dg
 from tests.crewai.kit import Stuck
 
 
@@ -8,6 +9,13 @@ def stuck():
     call = Stuck()
     yield call
     call.release()
+
+
+@pytest.fixture
+def all_unwound():
+    """Return a check that this test has left no thread stuck, whatever earlier tests have left."""
+    before = dg.stuck_threads()
+    return lambda: dg.stuck_threads() <= before
 
 
 @pytest.fixture(autouse=True)

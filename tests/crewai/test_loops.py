@@ -99,9 +99,7 @@ def test_bulk_writes_are_left_alone(native):
 
 def test_a_delegation_that_brings_nothing_new_names_the_coworker():
     answer = final("The editors that I know of are Alder, Birch, Cedar and Damson. " * 4)
-    manager = agent(
-        "manager", lambda n: delegate("researcher", f"List editors{' please' * (n % 2)}")
-    )
+    manager = agent("manager", lambda n: delegate("researcher", f"List editors{' please' * n}"))
     with pytest.raises(dg.LivelockError, match=r"manager.*researcher"):
         dg.guard(managed(manager, [agent("researcher", [answer])]), max_repeats=6).kickoff()
     assert len(prompts(manager)) < 12

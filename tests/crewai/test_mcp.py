@@ -63,7 +63,7 @@ def once_heard(clock, server, method, kickoff):
     ids=["per", "tool_timeout"],
 )
 def test_a_hung_tool_is_stopped_by_its_own_name_and_not_called_again(
-    clock, server, settings, caplog
+    clock, server, all_unwound, settings, caplog
 ):
     who = researcher(server("call"))
     with dg.run() as run:
@@ -73,11 +73,13 @@ def test_a_hung_tool_is_stopped_by_its_own_name_and_not_called_again(
     assert [(i.victim, i.action) for i in run.incidents] == [("lookup", "skipped")]
     assert SECRET not in json.dumps(run.incidents[0].to_dict()) + str(run.incidents[0])
     assert "matches no" not in caplog.text
-    clock.run_until(lambda: server.was_closed() and not dg.stuck_threads())
+    clock.run_until(lambda: server.was_closed() and all_unwound())
     assert server.heard("tools/call") == 1
 
 
-def test_a_server_that_never_starts_is_named_and_its_task_takes_its_fallback(clock, server):
+def test_a_server_that_never_starts_is_named_and_its_task_takes_its_fallback(
+    clock, server, all_unwound
+):
     who = researcher(server("start"))
     app = dg.guard(crew(task("t", who), last_task()), timeout=60, fallback=lambda: "stand-in")
     with dg.run() as run:
@@ -86,7 +88,7 @@ def test_a_server_that_never_starts_is_named_and_its_task_takes_its_fallback(clo
     assert outcomes(run) == [("timeout", "fallback")]
     assert run.incidents[0].chain == ["t's tools", "MCP start-up"]
     assert SECRET not in json.dumps(run.incidents[0].to_dict())
-    clock.run_until(lambda: not dg.stuck_threads())
+    clock.run_until(all_unwound)
 
 
 def test_a_key_that_matches_nothing_is_reported_once_the_tools_are_known(server, caplog):

@@ -122,13 +122,13 @@ def test_a_model_that_always_hangs_gives_the_fallback_and_is_not_asked_again(cli
     assert len(provider.calls) == 1
 
 
-def test_a_stopped_task_says_what_it_waited_for_and_closes_its_request(clock, client):
+def test_a_stopped_task_says_what_it_waited_for_and_closes_its_request(clock, client, all_unwound):
     with serving([HANG]) as provider:
         result = spawn(dg.guard(crew(task("t", worker(client(provider)))), timeout=60).kickoff)
         until(lambda: provider.calls)
         clock.advance(61)
         report = str(result.exception(20))
-        clock.run_until(lambda: not provider.open_requests and not dg.stuck_threads())
+        clock.run_until(lambda: not provider.open_requests and all_unwound())
     assert "t → a → a's model" in report and "first byte from 127.0.0.1" in report
     assert len(provider.calls) == 1
 
@@ -162,7 +162,9 @@ def busy(**fields):
     words = (f"fact about {a}{b}" for a, b in itertools.product("bcdfg", ("at", "og", "ird")))
 
     def script(number):
-        return final("so far") if "no more tools" in prompts(who)[-1] else act("work", x=str(number))
+        return (
+            final("so far") if "no more tools" in prompts(who)[-1] else act("work", x=str(number))
+        )
 
     who = agent("a", script, tools=[as_tool(lambda: next(words))], **fields)
     return who

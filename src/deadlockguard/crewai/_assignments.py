@@ -100,11 +100,12 @@ class AgentStep(Assignment):
         above = activity.parent.work if activity.parent else None
         if isinstance(above, Assignment) and above.task is self.task is not None:
             above.answer, above.wrapped_up = result, self.wrapped_up
+        name = self.name if self.task is None else name_of(self.task)
+        mark = None if self.wrapped_up is None else _outputs.mark(name, self.wrapped_up)
         if self.task is not None:
-            mark = self.wrapped_up and _outputs.mark(name_of(self.task), self.wrapped_up)
             _outputs.owe_mark(self.task, mark)
-        elif self.wrapped_up is not None:
-            _outputs.marked(result, _outputs.mark(self.name, self.wrapped_up))
+        elif mark is not None:
+            _outputs.marked(result, mark)
 
 
 class Job(AgentStep):

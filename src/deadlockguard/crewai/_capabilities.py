@@ -121,6 +121,11 @@ def _probe_review() -> None:
     need("reset_provider")(need("set_provider")(need("get_provider")()))
 
 
+def _probe_flow_questions() -> None:
+    need("ConsoleProvider")
+    _has("Flow", "_request_human_feedback")
+
+
 def _probe_failure_events() -> None:
     _compat.set_open_events(_compat.open_events())
 
@@ -289,7 +294,7 @@ FLOW_QUESTIONS = Capability(
         _method("Flow._resolve_feedback_provider", "feedback_definition"),
         _method("Flow._collapse_to_outcome", "feedback", "outcomes"),
     ),
-    lambda: (need("ConsoleProvider"), _has("Flow", "_request_human_feedback")),
+    _probe_flow_questions,
     within=FLOWS,
 )
 METHOD_ORDER = Capability(

@@ -23,7 +23,7 @@ class GuardedCrew(Crew):
 
         build_guarded(type(self), data, build)
 
-    def copy(self, *args: Any, **kwargs: Any) -> Crew:
+    def copy(self, *args: Any, **kwargs: Any) -> Crew:  # type: ignore[override]
         """Return a guarded copy. CrewAI's own copy is a plain `Crew`, whatever the original is."""
         copy, cls = super().copy(*args, **kwargs), type(self)
         parts = ("model_fields", "__private_attributes__")

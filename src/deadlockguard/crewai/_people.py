@@ -163,7 +163,7 @@ def input_provider(flow: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) ->
     provider = proceed(*args, **kwargs)
     if is_enforced() and isinstance(provider, _compat.need("ConsoleProvider")):
         provider = copy.copy(provider)
-        vars(provider)["request_input"] = _at_console(provider.request_input)
+        provider.request_input = _at_console(provider.request_input)
     return provider
 
 

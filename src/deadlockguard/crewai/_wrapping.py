@@ -51,7 +51,8 @@ def cover(obj: T) -> T:
 
 def cover_subclasses(cls: type) -> None:
     """Do so for every subclass of `cls` that has been defined by now."""
-    for subclass in type.__subclasses__(cls):
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
         _cover_class(subclass)
         cover_subclasses(subclass)
 
