@@ -46,6 +46,9 @@ STALE = {
     "a text that it has had": lambda n: Call("search", {"q": prose(n, 2)}, prose(99, 30)),
     "a search that gives None": lambda n: Call("find_user", {"name": prose(n, 1)}, None),
     "a word that may be a status": lambda n: Call("search", {}, "Trail running shoes, $80"),
+    "the same hits for a new query": lambda n: Call(
+        "search", {"q": prose(n, 2)}, {"query": prose(n, 2), "results": [prose(99, 30)]}
+    ),
     "a failing write": lambda n: Call("save", {"row": n}, "Permission denied"),
 }
 SUSPECT = {
@@ -134,8 +137,16 @@ def test_news_in_one_call_of_a_lap_is_progress():
     assert {memory.judge(lap).kind for lap in laps} == {"progress"}
 
 
-def test_the_count_falls_by_one_for_progress():
-    assert count(lambda n: Call("a", {"n": max(n, 9)}, "ok"), laps=13).stale == 7
+def test_the_counts_fall_with_progress():
+    laps = count(lambda n: Call("a", {"n": max(n, 9)}, "ok"), laps=13)
+    assert (laps.stale, laps.suspect) == (4, 7)
+
+
+def test_two_unchanging_calls_for_each_new_one_are_never_proof():
+    def call(n):
+        return [Call("turn", {}, "ok"), Call("focus", {}, "ok"), Call("read", {}, prose(n))][n % 3]
+
+    assert count(call, laps=300).stale == 1
 
 
 def test_the_cause_names_the_tool_and_holds_no_data():

@@ -15,17 +15,17 @@ from dataclasses import dataclass
 
 from deadlockguard._loops.turns import Turn, has_digit, jaccard
 
-#: The cosine of two turns, or None where there is no time left to embed them.
+#: This gives the cosine of two turns, or None where there is no time left to embed them.
 Likeness = Callable[[Turn, Turn], float | None]
 
-_WINDOW = 8  # turns of each agent that are scored
-_MEMORY = 4  # and that a new turn is compared with
+_WINDOW = 8  # This many turns of each agent are scored.
+_MEMORY = 4  # A new turn is compared with this many.
 _WORDS_REMEMBERED = 200_000
-_SUBSTANTIAL = 12  # distinct words that nobody repeats three times by chance
-_VERBATIM = 0.95  # the Jaccard index of such a repeat
-_DRAFT = 25  # distinct words from which a copy with new words is a revision
-_LIST = 6  # distinct words in a request that may hold a list
-_REWORDING = 8  # new words that saying the same thing another way may take
+_SUBSTANTIAL = 12  # Nobody repeats this many distinct words three times by chance.
+_VERBATIM = 0.95  # Such a repeat has at least this Jaccard index.
+_DRAFT = 25  # From this many distinct words on, a copy with new words is a revision.
+_LIST = 6  # A request with this many distinct words may hold a list.
+_REWORDING = 8  # Saying the same thing in another way may take this many new words.
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,15 +37,15 @@ class Rule:
     cosine: float = 0.55
     #: A turn brings nothing if no more than this share of its words is new to the run.
     novelty: float = 0.35
-    #: The Jaccard index from which a turn is a copy.
+    #: A turn is a copy from this Jaccard index on.
     copy: float = 0.7
-    #: The score of a loop. A fruitless echo adds 3, another echo adds 1, any other turn takes 1.
+    #: A loop has this score. A fruitless echo adds 3, another echo 1, and any other turn takes 1.
     bar: int = 11
 
 
 @dataclass(slots=True)
-class Loop:
-    #: Those who take part, the one that circles first.
+class CirclingTurns:
+    #: These agents take part, and the one that circles comes first.
     agents: list[str]
     turns: list[Turn]
 
@@ -55,7 +55,7 @@ class _Said:
     """A turn, and how it stands to those around it."""
 
     turn: Turn
-    #: How many numbers and identifiers it has that are new to the run.
+    #: It has this many numbers and identifiers that are new to the run.
     facts: int
     #: It has words that its agent has not used lately.
     varies: bool
@@ -66,7 +66,7 @@ class _Said:
     fruitless: bool = False
     #: It refuses a request that had no new facts in it.
     rebuffs: bool = False
-    #: The agent on the other side of a fruitless echo or a rebuff.
+    #: This agent is on the other side of a fruitless echo or a rebuff.
     partner: str | None = None
 
 
@@ -79,7 +79,7 @@ class Circling:
         self._seen: set[bytes] = set()
         self._seen_earlier: set[bytes] = set()
 
-    def feed(self, turn: Turn, words: set[bytes]) -> Loop | None:
+    def feed(self, turn: Turn, words: set[bytes]) -> CirclingTurns | None:
         """Take the next turn, and return the loop that it shows, if any."""
         recent = self._recent.setdefault(turn.agent, deque(maxlen=_WINDOW))
         earlier = list(recent)[-_MEMORY:]
@@ -108,7 +108,7 @@ class Circling:
             return said
         before, reworded = earlier[-1], len(new) <= _REWORDING
         if turn.terms < before.turn.terms and len(words) >= _LIST and not before.refused:
-            said.stale = False  # the same request with less left in it: working down a list
+            said.stale = False  # A request with less left in it is working down a list.
         elif familiar and said.stale:
             said.echo = True
         elif (said.stale or reworded) and self._means_the_same(turn, earlier):
@@ -138,7 +138,7 @@ class Circling:
             if not said.turn.is_document
         )
 
-    def _echoing(self, recent: deque[_Said]) -> Loop | None:
+    def _echoing(self, recent: deque[_Said]) -> CirclingTurns | None:
         score = 0
         stretch: list[_Said] = []
         for said in recent:
@@ -149,8 +149,8 @@ class Circling:
                 stretch.append(said)
         return _loop(stretch) if score >= self._rule.bar else None
 
-    def _rebuffing(self, recent: deque[_Said]) -> Loop | None:
-        """The same refusal for the third time, with no news from its agent in between."""
+    def _rebuffing(self, recent: deque[_Said]) -> CirclingTurns | None:
+        """Find the same refusal for the third time, with no news from its agent in between."""
         last = recent[-1]
         if not last.rebuffs or last.facts:
             return None
@@ -167,7 +167,7 @@ def _pair(asked: _Said, answer: _Said) -> None:
     """Judge a turn by the one that follows it."""
     refused = asked.refused = answer.turn.refuses and answer.facts <= 3
     if asked.turn.is_call and asked.varies and not refused:
-        asked.echo = False  # one tool over many names
+        asked.echo = False  # One tool is being called for many names.
     acted = answer.turn.is_call and answer.varies
     if asked.echo and (refused or (answer.stale and not acted)):
         asked.fruitless, asked.partner = True, answer.turn.agent
@@ -176,12 +176,12 @@ def _pair(asked: _Said, answer: _Said) -> None:
         answer.partner = asked.turn.agent
 
 
-def _copying(said: _Said, copies: list[_Said]) -> Loop | None:
-    """The third copy of a turn, if the second led nowhere or it is too long for chance."""
+def _copying(said: _Said, copies: list[_Said]) -> CirclingTurns | None:
+    """Find the third copy of a turn, if the second led nowhere or it is too long for chance."""
     if len(copies) < 2 or not said.echo or (said.varies and not said.turn.is_document):
         return None
     terms = said.turn.terms
-    verbatim = copies  # documents do not share most of their pairs of words by chance
+    verbatim = copies  # Documents do not share most of their pairs of words by chance.
     if not said.turn.is_document:
         verbatim = [copy for copy in copies if jaccard(terms, copy.turn.terms) >= _VERBATIM]
     if (copies[-1].fruitless and verbatim) or (len(verbatim) >= 2 and len(terms) >= _SUBSTANTIAL):
@@ -189,7 +189,7 @@ def _copying(said: _Said, copies: list[_Said]) -> Loop | None:
     return None
 
 
-def _loop(stretch: list[_Said]) -> Loop:
+def _loop(stretch: list[_Said]) -> CirclingTurns:
     partners = [said.partner for said in stretch if said.partner is not None]
     agents = dict.fromkeys([stretch[0].turn.agent, *partners])
-    return Loop(list(agents), [said.turn for said in stretch])
+    return CirclingTurns(list(agents), [said.turn for said in stretch])

@@ -84,7 +84,7 @@ def _local(name: str) -> Embeddings:
 
 
 def _fetch(name: str, candidates: tuple[str, ...]) -> str:
-    """The path of the first of these files that the folder, the cache or the hub has."""
+    """Return the path of the first of these files that the folder, the cache or the hub has."""
     if Path(name).is_dir():
         paths: list[object] = [str(p) for file in candidates if (p := Path(name, file)).is_file()]
     else:

@@ -294,7 +294,7 @@ def _packed(value: Any) -> bytes | None:
 
 
 def _new_items(items: list[Any], before: object, ends: Ends, key: object) -> list[Any]:
-    """The items that a list has gained, or all of them if it has not simply grown."""
+    """Return the items that a list has gained, or all of them if it has not simply grown."""
     if len(items) < 2:
         return items
     ended = ends.get(key)

@@ -71,7 +71,7 @@ class Loop:
         self._is_conversation = branch.is_conversation
         self._talk, self._rejecter = talk, rejecter
         self._memory = LapMemory()
-        self._laps = self._growth = self._width = 0
+        self._laps = self._growth = 0
         self._has_reported_growth = False
         #: These are the laps that a fallback was meant to end, and how many have come back since.
         self._answered: set[int] = set()
@@ -99,16 +99,19 @@ class Loop:
 
     def end_lap(self, lap: Lap, activity: Activity) -> None:
         """Judge the lap that `activity` follows, and decide what its loop deserves."""
-        self._settle_advice(activity)
+        if self._advice is not None:
+            self._settle_advice(activity)
         if self._stop is not None:  # A whole lap has passed, and the fallback's step never came.
             self._stop.waits_for_fallback = False
         judgement = self._memory.judge(lap)
-        judgement, repeats = self._with_meaning(lap, judgement)
+        if self._talk is not None:
+            judgement = self._with_meaning(self._talk, lap, judgement)
+        self.count.add(judgement)
+        self._growth = self._growth + 1 if 0 < self.last.width < lap.width else 0
         self._laps += 1
-        self._watch_width(lap, activity)
         self.last = lap
-        for _ in range(repeats):
-            self.count.add(judgement)
+        if self._growth >= _GROWING_LAPS and lap.width >= _WIDE:
+            self._report_growth(lap, activity)
         if judgement.kind == "progress":
             self._returns, self._polling_since = 0, None
             if self.count.suspect == 1 and self._since is not None:
@@ -120,16 +123,16 @@ class Loop:
         else:
             self._escalate(judgement, activity)
 
-    def _with_meaning(self, lap: Lap, judgement: Judgement) -> tuple[Judgement, int]:
-        """Return the judgement after `semantic`, and the number of laps that it stands for."""
-        if self._talk is None:
-            return judgement, 1
+    def _with_meaning(self, talk: Talk, lap: Lap, judgement: Judgement) -> Judgement:
+        """Return the judgement after `semantic`, which may also find earlier laps stale."""
         is_talk = lap.replies and not (lap.calls or lap.quoted_calls or lap.aside)
         if not is_talk or judgement.kind == "polling" or self._memory.had_input:
-            self._talk.interrupt()
-            return judgement, 1
-        laps = self._talk.hear(lap.speakers)
-        return (Judgement("stale"), laps) if laps and judgement.kind != "stale" else (judgement, 1)
+            talk.interrupt()
+            return judgement
+        laps, stale = talk.hear(lap.speakers), Judgement("stale")
+        for _ in range(self.count.stale, laps):
+            self.count.add(stale)
+        return stale if laps else judgement
 
     def _remember(self, lap: Lap, judgement: Judgement) -> None:
         self._since = self._since or lap.began
@@ -201,10 +204,8 @@ class Loop:
         elif self._is_first("polling"):
             (reporting.report if idle is None else reporting.observe)(incident, activity)
 
-    def _watch_width(self, lap: Lap, activity: Activity) -> None:
-        self._growth = self._growth + 1 if 0 < self._width < lap.width else 0
-        self._width = lap.width
-        if self._growth >= _GROWING_LAPS and lap.width >= _WIDE and not self._has_reported_growth:
+    def _report_growth(self, lap: Lap, activity: Activity) -> None:
+        if not self._has_reported_growth:
             self._has_reported_growth = True
             names, detail = [*lap.turns][:_NAMES_SHOWN], f"grown to {lap.width} steps a lap"
             incident = Incident("livelock", [*names, names[0]], detail=detail, fix=_CHECK_PROGRESS)

@@ -59,11 +59,29 @@ class Tally:
     def absorb(self, other: Tally) -> None:
         self.output += other.output
         self.output_alike += other.output_alike
-        for field in vars(other).keys() & _OCCASIONAL:
-            setattr(self, field, _OCCASIONAL[field](getattr(self, field), getattr(other, field)))
+        self.aside += other.aside
+        self.shows_state |= other.shows_state
+        if other.counts_in_words or other.waits or other.policies:
+            self.counts_in_words |= other.counts_in_words
+            self.waits |= other.waits
+            self.policies |= other.policies
+        if other.model_calls or other.calls or other.replies or other.charges:
+            self._absorb_calls(other)
+
+    def _absorb_calls(self, other: Tally) -> None:
+        self.model_calls += other.model_calls
+        self.prompt += other.prompt
+        self.prompt_alike += other.prompt_alike
+        self.asks |= other.asks
+        self.answers |= other.answers
+        self.prompts = _latest(self.prompts, other.prompts)
+        self.replies = _latest(self.replies, other.replies)
+        self.calls += other.calls
+        self.quoted_calls += other.quoted_calls
         if len(self.calls) > _KEPT or len(self.quoted_calls) > _KEPT:
             self.calls = self.quoted_calls = ()
             self.mark_new()
+        self.charges += other.charges
         if len(self.charges) > _KEPT:
             self.charges = (self.usage(),)
 
@@ -77,16 +95,6 @@ class Tally:
 
 def _latest(some: tuple[str, ...], more: tuple[str, ...]) -> tuple[str, ...]:
     return (some + more)[-_KEPT:]
-
-
-#: This says how to add up each field that most steps never set.
-_OCCASIONAL: dict[str, Any] = {
-    **dict.fromkeys(("prompt", "prompt_alike", "aside", "model_calls"), int.__add__),
-    **dict.fromkeys(("asks", "answers", "shows_state", "counts_in_words", "waits"), bool.__or__),
-    **dict.fromkeys(("calls", "quoted_calls", "charges"), tuple.__add__),
-    **dict.fromkeys(("prompts", "replies"), _latest),
-    "policies": frozenset.__or__,
-}
 
 
 class StepRecord(Tally):
@@ -104,6 +112,8 @@ class StepRecord(Tally):
     calls_model = False
     #: A tool ran directly under it, so the model calls under it may be only that tool's.
     runs_tools = False
+    #: The watchdog looks whether it is asleep.
+    is_watched = False
     #: These are the branches of its children, and of the conversations that its own code holds.
     branches: dict[Hashable, Branch] | None = None
     #: This is what has happened since its last model call.
@@ -140,10 +150,13 @@ class Branch:
     def __init__(self, *, is_conversation: bool = False) -> None:
         self.is_conversation = is_conversation
         self.lap = Lap()
-        self.readers: dict[str, StepReader] = {}
+        self._readers: dict[str, StepReader] = {}
         self._running: dict[str, Activity] = {}
         #: The first lap's steps are also kept apart, because some only lead up to the loop.
         self._opening: list[tuple[str, StepRecord]] | None = []
+
+    def reader_of(self, name: str) -> StepReader:
+        return self._readers.get(name) or self._readers.setdefault(name, StepReader(name))
 
     def comes_round(self, name: str, turn: Hashable) -> bool:
         """Tell whether this step begins a new lap, and is no sibling of one in the current lap."""
@@ -168,16 +181,16 @@ class Branch:
         """Count a finished step in the current lap."""
         self.lap.absorb(step)
         self.lap.unfinished -= 1
-        self.note_speaker(name, step)
+        if step.calls_model or (step.model_calls and not step.runs_tools):
+            self._note_speaker(name, step)
         self._running.pop(name, None)
         if self._opening is not None:
             self._opening.append((name, step))
 
-    def note_speaker(self, name: str, step: StepRecord) -> None:
+    def _note_speaker(self, name: str, step: StepRecord) -> None:
         lap = self.lap
-        if step.calls_model or (step.model_calls and not step.runs_tools):
-            lap.speakers[name] = _latest(lap.speakers.get(name, ()), step.replies)
-            lap.model_step = name if step.calls_model and len(lap.speakers) == 1 else None
+        lap.speakers[name] = _latest(lap.speakers.get(name, ()), step.replies)
+        lap.model_step = name if step.calls_model and len(lap.speakers) == 1 else None
 
     def close_lap(self, name: str | None = None) -> Lap:
         """End the current lap, because the step `name` has come round."""

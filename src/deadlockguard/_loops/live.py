@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from deadlockguard._core.runtime import runtime
 from deadlockguard._loops import nesting, outputs, prompts
-from deadlockguard._loops.fingerprint import StepReader, unique
+from deadlockguard._loops.fingerprint import unique
 from deadlockguard._loops.judging import WRAP_UP as WRAP_UP
 from deadlockguard._loops.judging import Advice as Advice
 from deadlockguard._loops.judging import Loop
@@ -72,12 +72,15 @@ def started(
         totals.count_step(activity)
     nesting.check(activity, step, state if arguments is None else arguments)
     is_read = not once or (outer is not None and (outer.branch or outer.outer) is not None)
-    if parent is not None and is_read and not _is_call(activity):
+    if parent is not None and _is_call(activity):
+        for around in _branches_at(_host_of(parent).lap):
+            _watch_for_sleep(activity, step, around.loop)
+    elif parent is not None and is_read:
         with totals.mutex:
             step.branch = _branch_of(parent, branch)
             _enter(step.branch, activity, turn)
+        _watch_for_sleep(activity, step, step.branch.loop)
     activity.lap = step
-    _watch_for_sleep(activity, step)
 
 
 def finished(activity: Activity, *results: Any) -> None:
@@ -85,12 +88,12 @@ def finished(activity: Activity, *results: Any) -> None:
     step: StepRecord | None = activity.lap
     if step is None or not step.is_open or activity.fenced:
         return
-    slept = runtime.part(Sleepers).has_slept(activity)
+    slept = step.is_watched and runtime.part(Sleepers).has_slept(activity)
     is_call = _is_call(activity)
     if is_call:
         outputs.read_call(activity.name, step, results[0], slept=slept)
     elif step.branch is not None:
-        reader = step.branch.readers.setdefault(activity.name, StepReader(activity.name))
+        reader = step.branch.reader_of(activity.name)
         outputs.read_step(reader, step, results, waits=slept or is_wait(activity.name))
     if activity.note:  # A heartbeat with a new note is progress that the output need not show.
         step.aside += hash(activity.note)
@@ -98,6 +101,8 @@ def finished(activity: Activity, *results: Any) -> None:
         step.policies |= {activity.work.own}
     step.is_open = False
     step.state = step.arguments = step.given = step.branches = step.unclaimed = None
+    if step.branch is None and step.outer is None and not is_call:
+        return
     with totals_of(activity.run).mutex:
         if step.branch is not None:
             step.branch.add(activity.name, step)
@@ -332,13 +337,8 @@ def _advice_for(activity: Activity) -> Advice | None:
     return None
 
 
-def _watch_for_sleep(activity: Activity, step: StepRecord) -> None:
-    """Have the watchdog look at a step whose loop's last lap brought no news."""
-    branches: Collection[Branch] = [step.branch] if step.branch else ()
-    if activity.parent is not None and _is_call(activity):
-        branches = list(_branches_at(_host_of(activity.parent).lap))
-    for branch in branches:
-        if branch.loop is not None and branch.loop.count.last != "progress":
-            calls_model = branch.loop.last.model_calls > 0
-            return runtime.part(Sleepers).watch(activity, loop_calls_model=calls_model)
-    return None
+def _watch_for_sleep(activity: Activity, step: StepRecord, loop: Loop | None) -> None:
+    """Have the watchdog look at a step if its loop's last lap brought no news."""
+    if loop is not None and loop.count.last != "progress":
+        step.is_watched = True
+        runtime.part(Sleepers).watch(activity, loop_calls_model=loop.last.model_calls > 0)

@@ -40,7 +40,9 @@ class LapMemory:
         self.had_input = False
 
     def judge(self, lap: Lap) -> Judgement:
-        by_calls = self._judge_calls(lap)
+        if self._last_key == 0:  # Later prompts may quote what the loop itself has made up.
+            self._calls.set_task("\n".join(lap.prompts))
+        by_calls = self._judge_calls(lap) if lap.calls or lap.quoted_calls else None
         is_exchange = by_calls is not None and lap.model_calls > 0 and not lap.asks
         kind = self._judge_rest(lap, is_exchange, has_calls=by_calls is not None)
         if kind == "progress" or by_calls is PROGRESS:
@@ -51,11 +53,9 @@ class LapMemory:
             return Judgement(kind)
         return Judgement(by_calls.kind if kind == "stale" else kind, by_calls.causes)
 
-    def _judge_calls(self, lap: Lap) -> Judgement | None:
-        if self._last_key == 0:  # Later prompts may quote what the loop itself has made up.
-            self._calls.set_task("\n".join(lap.prompts))
+    def _judge_calls(self, lap: Lap) -> Judgement:
         if not lap.calls:
-            return self._calls.judge(lap.quoted_calls) if lap.quoted_calls else None
+            return self._calls.judge(lap.quoted_calls)
         # A call that ran as an activity comes back in the next request, where it is no new call.
         self._tools_run.update(call.name for call in lap.calls)
         judgement = self._calls.judge(lap.calls)
@@ -64,9 +64,11 @@ class LapMemory:
 
     def _judge_rest(self, lap: Lap, is_exchange: bool, *, has_calls: bool) -> Kind:
         repeats = self._seen.repeats
-        same_prompts = repeats((lap.prompt_alike, lap.aside))
-        is_alike = repeats((lap.output_alike, lap.prompt_alike, lap.aside, COUNTER))
-        is_reworded = self._is_reworded(lap) if lap.answers or not has_calls else False
+        same_prompts = lap.model_calls and repeats((lap.prompt_alike, lap.aside))
+        # Counting alone, with no model and no words, is an ordinary `for` loop.
+        may_count_rounds = lap.model_calls or lap.counts_in_words
+        is_alike = may_count_rounds and repeats((lap.output_alike, lap.prompt_alike, lap.aside))
+        is_reworded = lap.replies and (lap.answers or not has_calls) and self._is_reworded(lap)
         key = hash((lap.output, lap.prompt, lap.aside))
         is_in_order = self._follows_as_before(key)
         self.doubt = ""
@@ -83,8 +85,7 @@ class LapMemory:
                 return self._doubt(HIDDEN_STATE)
             # A few stock phrases come back by chance, but only a loop keeps them in one order.
             return "stale" if is_in_order or has_calls else self._doubt(REWORDED)
-        elif is_alike and (lap.model_calls or lap.counts_in_words):
-            # Counting alone, with no model and no words, is an ordinary `for` loop.
+        elif is_alike:
             return self._doubt(COUNTER)
         return self._doubt(REWORDED) if is_reworded and not lap.aside else "progress"
 
@@ -102,8 +103,6 @@ class LapMemory:
 
     def _is_reworded(self, lap: Lap) -> bool:
         """Tell whether the replies changed, but only by words that the loop has already used."""
-        if not lap.replies:
-            return False
         said = _words_in(lap.replies)
         has_facts = self._words.count_new({word for word in said if not word.isalpha()}) > 0
         is_familiar = self._words.count_new(said) <= _REWORDING * len(said) and not has_facts

@@ -69,7 +69,8 @@ def _parts_of(result: Any) -> tuple[str, bool, dict[str, Any]]:
 def _says_pending(output: Any, replies: tuple[str, ...]) -> bool:
     """Tell whether a step gives a status such as "pending", which its model did not write."""
     values = output.values() if type(output) is dict and len(output) <= _STATUS_FIELDS else [output]
-    statuses = (value for value in values if type(value) is str and len(value) <= _STATUS)
-    return any(
-        status not in replies and results.says_pending(status.lower()) for status in statuses
-    )
+    for value in values:
+        is_status = type(value) is str and len(value) <= _STATUS and value not in replies
+        if is_status and results.says_pending(value.lower()):
+            return True
+    return False

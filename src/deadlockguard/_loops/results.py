@@ -6,7 +6,7 @@ Everything here works on text, because a recording has nothing else and a model 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 Outcome = Literal["failure", "empty", "pending", "success"]
@@ -52,6 +52,7 @@ _NOISE = re.compile(
     r"|(?:time|took|elapsed|duration|latency|score|similarity|relevance|distance)(?:_\w{1,7})?"
     rf"(?:{_IS}| )-?\d+(?:\.\d+)?(?:e-?\d+)?(?![\d:-])"
 )
+_QUERY = re.compile(r"""(?:query|"q"|results for)[\\"':= ]+([^\\"'\n]+?):?(?=[\\"'\n])""")
 _TRACING_ID = re.compile(rf"(?:request|trace|span|correlation)[ _-]?id{_IS}[\w-]+")
 _ITEM_ENDS = re.compile(r"\\+n|[\n,;{}\[\]]")
 _RANK = re.compile(r"^\s*\d+[.)] ", re.MULTILINE)
@@ -92,8 +93,10 @@ def stage_of(text: str) -> int:
     return hash((frozenset(words_of(text)), *_SHARE_DONE.findall(text)))
 
 
-def content_of(text: str) -> int:
-    """Hash what a successful result says, without timings, scores, addresses or its order."""
+def content_of(text: str, arguments: Collection[str] = ()) -> int:
+    """Hash a successful result, without its timings, scores, addresses, order or echoed query."""
+    queries = {argument.lower() for argument in arguments}
+    text = _QUERY.sub(lambda echo: "" if echo[1] in queries else echo[0], text)
     text = _RANK.sub("", _NOISE.sub("", text))
     if len(text) > _ACKNOWLEDGEMENT:
         text = _TRACING_ID.sub("", text)
@@ -104,5 +107,5 @@ def content_of(text: str) -> int:
 
 
 def words_of(text: str) -> set[str]:
-    """The words of a text in lower case, without its numbers and ids."""
+    """Return the words of a text in lower case, without its numbers and ids."""
     return {token for token in set(_tokens(_ID.sub("", text))) if token.replace("_", "").isalpha()}

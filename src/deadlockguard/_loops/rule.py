@@ -13,6 +13,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from deadlockguard._loops import results, stamps
@@ -34,7 +35,8 @@ LITTLE_NEW = "got almost the same result"
 _SUBSTANTIAL = 16  # A text with this many distinct words is more than an acknowledgement.
 _REWORDED = 0.05  # Saying the same thing again may bring this share of new words.
 _LONGEST = 20_000  # Only this many characters at each end of a result are searched.
-_LISTS_KEPT = 8
+_LISTS_KEPT = 8  # This many recent results are searched for the items of a batch.
+_SHORTEST_LIST = 40
 _TOOLS_NAMED = 3
 
 # A tool that writes or checks something may rightly give every item the same answer.
@@ -89,7 +91,13 @@ class RecentSet:
 
     def repeats(self, item: Hashable) -> bool:
         """Remember the item, and return whether it was known."""
-        return not self.count_new({item})
+        if item in self._newer:
+            return True
+        was_known = item in self._older
+        self._newer.add(item)
+        if len(self._newer) > self._capacity:
+            self._newer, self._older = set(), self._newer
+        return was_known
 
     def count_new(self, items: set[Any]) -> int:
         """Remember the items, and return how many of them were unknown."""
@@ -130,16 +138,17 @@ class CallMemory:
         text, middle = _ends_and_middle(whole)
         key = hash((call.name, as_text(call.arguments)))
         is_repeat = self._seen.repeats(key)
-        outcome = "failure" if call.failed else results.outcome_of(text, _values_of(call.arguments))
+        values = _values_of(call.arguments)
+        outcome = "failure" if call.failed else results.outcome_of(text, values)
         if outcome == "pending" or (outcome != "failure" and (call.slept or is_wait(call.name))):
             stage = results.stage_of(text) if outcome == "pending" else results.content_of(text)
             was_at_stage = self._seen.repeats((call.name, stage))
             return POLLING if was_at_stage and (is_repeat or is_wait(call.name)) else PROGRESS
         if outcome == "failure" or (outcome == "empty" and not _acts(call)):
             return self._judge_fruitless(call, text, is_repeat, outcome == "failure")
-        content = hash((results.content_of(text), middle))
+        content = hash((results.content_of(text, values), middle))
         judgement = self._judge_success(call, key, text, content, is_repeat)
-        if judgement is PROGRESS and len(whole) > _SUBSTANTIAL:
+        if judgement is PROGRESS and len(whole) >= _SHORTEST_LIST:
             self._lists.append(whole)
         return judgement
 
@@ -175,7 +184,7 @@ class CallMemory:
         return _judge_known_answer(call.name, text, len(words))
 
     def _is_listed(self, values: list[str]) -> bool:
-        """Whether a call takes up an item that the task or an earlier result listed."""
+        """Tell whether a call takes up an item that the task or an earlier result listed."""
         unused = [v for v in values if len(v) > 2 and not self._seen.repeats(("item", hash(v)))]
         return any(value in text for value in unused for text in (self._task, *self._lists))
 
@@ -196,9 +205,12 @@ class StaleCount:
 
     def add(self, judgement: Judgement) -> None:
         kind = self.last = judgement.kind
+        if kind == "progress" and self.suspect == 1:
+            return
         if kind == "polling":  # Whatever an agent does between two polls is part of its wait.
             self.stale = self.suspect = 1
-        self.stale = max(1, self.stale + (1 if kind == "stale" else -1))
+        # Healthy work may make two unchanging calls for each new one, so progress counts double.
+        self.stale = max(1, self.stale + {"stale": 1, "progress": -2}.get(kind, -1))
         self.suspect = max(1, self.suspect + (1 if kind in ("stale", "suspect") else -1))
         if self.suspect == 1:
             self._causes.clear()
@@ -210,7 +222,7 @@ class StaleCount:
 
     @property
     def ends_in_loop(self) -> bool:
-        """Whether a run that ended now would have ended in a loop."""
+        """Tell whether a run that ended now would have ended in a loop."""
         return self.last == "stale" and self.suspect >= NAMED_AT_END
 
     @property
@@ -247,8 +259,9 @@ def _judge_known_answer(name: str, text: str, words: int) -> Judgement:
     return Judgement("stale", ((name, SAME_RESULT),)) if is_substantial else PROGRESS
 
 
+@lru_cache(maxsize=1024)
 def is_wait(name: str) -> bool:
-    """Whether the name of a tool or step says that it is there to wait."""
+    """Tell whether the name of a tool or step says that it is there to wait."""
     return any(map(_WAITS.fullmatch, _name_parts(name)))
 
 
@@ -257,7 +270,7 @@ def _searches(name: str) -> bool:
 
 
 def _acts(call: Call) -> bool:
-    """Whether a call writes or checks, so that an unchanging answer only acknowledges it."""
+    """Tell whether a call writes or checks, so that an unchanging answer only acknowledges it."""
     if _searches(call.name):
         return False
     if any(map(_ACTS.fullmatch, _name_parts(call.name)[:2])):

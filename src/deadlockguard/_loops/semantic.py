@@ -71,14 +71,11 @@ class Talk:
         self.finding: Circle | None = None
 
     def hear(self, replies: dict[str, tuple[str, ...]]) -> int:
-        """Take a lap's replies by speaker. Return how many laps have turned out to be stale."""
+        """Take a lap's replies by speaker. Return how many laps are known to have circled."""
         comparer = self._comparer = self._comparer or _Comparer(self._setting)
         comparer.add({speaker: "\n".join(texts) for speaker, texts in replies.items()})
         self.finding = comparer.finding
-        if self.finding is None:
-            return 0
-        is_first, comparer.has_counted = not comparer.has_counted, True
-        return self.finding.laps if is_first else 1
+        return 0 if self.finding is None else self.finding.laps
 
     def interrupt(self) -> None:
         """Something other than talk has happened, so what was said before no longer counts."""
@@ -96,7 +93,6 @@ class _Comparer:
         self._has_model = True
         self._mutex = threading.Lock()
         self._backlog: deque[dict[str, str]] = deque()
-        self.has_counted = False
         self.finding: Circle | None = None
 
     def add(self, said: dict[str, str]) -> None:

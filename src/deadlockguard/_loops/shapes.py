@@ -26,7 +26,7 @@ def shape_of(kind: type) -> Shape:
 
 
 def fields_of(value: Any) -> Mapping[Any, Any] | None:
-    """The fields of a mapping, a pydantic model or a dataclass."""
+    """Return the fields of a mapping, a pydantic model or a dataclass."""
     kind: type = type(value)
     shape = shape_of(kind)
     if shape == "mapping":
@@ -39,7 +39,7 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
 
 
 def is_message(value: Any) -> bool:
-    """A LangChain message, or an OpenAI-style one."""
+    """Tell whether this is a LangChain message or an OpenAI-style one."""
     kind: type = type(value)
     if kind is dict:
         return "content" in value and _is_one_of(value.get("role", value.get("type")), _SPEAKERS)

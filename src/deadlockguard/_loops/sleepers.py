@@ -55,7 +55,7 @@ class Sleepers:
 
 
 def _is_asleep(activity: Activity) -> bool:
-    """A library sleeps between its retries, and a model under it is merely slow."""
+    """Only the user's own sleep counts: a library sleeps between retries, and a model is slow."""
     frames = [] if activity.children else activity.frames()
     callers = [frame for frame in frames if stacks.is_theirs(frame.f_code)]
     if not callers or stacks.origin(callers[-1].f_code.co_filename) != "user":

@@ -62,13 +62,13 @@ _outlines: set[int] = set()
 
 @lru_cache(maxsize=2048)
 def role_of(key: str) -> Role:
-    """What the name of a field says about its value."""
+    """Return what the name of a field says about its value."""
     key = key.lower()
     return next((role for role, pattern in _ROLES if pattern.fullmatch(key)), "data")
 
 
 def is_stamp(role: Role, value: object) -> bool:
-    """Whether a field with other fields beside it is only a stamp."""
+    """Tell whether a field with other fields beside it is only a stamp."""
     if role == "id":
         return _is_uuid(str(value)) is not None
     if role == "time":
@@ -79,7 +79,7 @@ def is_stamp(role: Role, value: object) -> bool:
 
 
 def is_now(value: float | datetime) -> bool:
-    """Whether the value was read off the clock, whatever it is called."""
+    """Tell whether the value was read off the clock, whatever it is called."""
     if isinstance(value, datetime):
         return abs((datetime.now(value.tzinfo) - value).total_seconds()) < 60
     return abs(time.time() - value) < 60

@@ -10,11 +10,11 @@ from itertools import pairwise
 from deadlockguard._loops import stamps
 from deadlockguard._loops.embeddings import Vector
 
-#: Characters past which a turn is a document. Any two documents on one subject share most of
+#: A longer turn than this is a document. Any two documents on one subject share most of
 #: their words and embed alike, so they are compared by their pairs of words instead.
 LONG = 2000
-_EDGE = 400  # where a document's stamps and counters are looked for
-_PAIRED = 120  # words at each end of a document whose pairs are kept
+_EDGE = 400  # A document's stamps and counters are looked for this near its ends.
+_PAIRED = 120  # Pairs are kept of this many words at each end of a document.
 
 _PUNCTUATION = string.punctuation.replace("_", "").encode()
 _TO_SPACES = bytes.maketrans(_PUNCTUATION, b" " * len(_PUNCTUATION))
@@ -34,12 +34,12 @@ has_digit = re.compile(rb"[0-9]").search
 
 @dataclass(slots=True, eq=False)
 class Turn:
-    #: Its place in the conversation, from 1.
+    #: This is its place in the conversation, from 1.
     number: int
     agent: str
-    #: The start of the text, to embed and to quote.
+    #: This start of the text is embedded and quoted.
     opening: str
-    #: What likeness is measured on: its words, or a document's pairs of words.
+    #: Likeness is measured on these, which are its words or a document's pairs of words.
     terms: set[bytes]
     is_document: bool
     is_call: bool
@@ -48,7 +48,7 @@ class Turn:
 
 
 def read_turn(number: int, agent: str, text: str) -> tuple[Turn, set[bytes]]:
-    """The turn, and its words, which are too many to keep."""
+    """Return the turn, and its words, which are too many to keep."""
     is_document = len(text) > LONG
     if is_document:
         text = _bare(text[:_EDGE]) + text[_EDGE:-_EDGE] + _bare(text[-_EDGE:])
