@@ -312,8 +312,10 @@ def _converse(
     is_new = branch is None
     if is_new and ("conversation", key) in branches:
         return  # The same request has been sent again.
-    if len(branches) >= _MOST_CONVERSATIONS:
-        del branches[next(key for key, each in branches.items() if each.is_conversation)]
+    for oldest in [k for k, each in branches.items() if each.is_conversation][
+        :-_MOST_CONVERSATIONS
+    ]:
+        del branches[oldest]
     branch = branches["conversation", key] = branch or Branch(is_conversation=True)
     # Each model node of a graph sees one lap only, so a first lap is judged when a second comes.
     if not is_new and branch.loop is None:
