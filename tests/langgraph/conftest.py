@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 import deadlockguard as dg
@@ -31,6 +33,17 @@ def with_config(go):
 @pytest.fixture(params=list(WAYS))
 def any_way(request):
     return WAYS[request.param]
+
+
+@pytest.fixture
+def later(monkeypatch):
+    """Moves the time of day on."""
+
+    def move(seconds):
+        now = time.time
+        monkeypatch.setattr(time, "time", lambda: now() + seconds)
+
+    return move
 
 
 @pytest.fixture

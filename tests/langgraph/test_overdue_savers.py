@@ -16,7 +16,7 @@ from langgraph.types import Command, interrupt
 
 import deadlockguard as dg
 from deadlockguard._core.runtime import runtime
-from deadlockguard.langgraph import _claims, _parked, aresume_overdue, resume_overdue
+from deadlockguard.langgraph import _marks, _parked, aresume_overdue, resume_overdue
 from tests.langgraph.kit import HAS_ASYNC_CONFIG, graph
 from tests.langgraph.postgres import postgres_server
 from tests.support import spawn
@@ -29,15 +29,6 @@ NOTE = "__deadlockguard__"
 
 def thread(name):
     return {"configurable": {"thread_id": name}}
-
-
-@pytest.fixture
-def later(monkeypatch):
-    def move(seconds):
-        now = time.time
-        monkeypatch.setattr(time, "time", lambda: now() + seconds)
-
-    return move
 
 
 def payments(saver, person=None, **settings):
@@ -109,7 +100,7 @@ def interleave(saver, calls, seed):
 
 @pytest.mark.parametrize("last_write_wins", [False, True])
 def test_racing_calls_give_a_default_exactly_once(later, monkeypatch, last_write_wins):
-    monkeypatch.setattr(_claims, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(_marks, "_POLL_SECONDS", 0)
     saver = Hooked(last_write_wins)
     app, paid = payments(saver)
     names = [str(seed) for seed in range(40)]
@@ -162,7 +153,7 @@ def test_the_claim_of_a_call_that_died_expires(later):
         resume_overdue(app)
     saver.before = lambda value: None
     assert [item.resumed for item in resume_overdue(app)] == [False]
-    later(_claims.CLAIM_SECONDS)
+    later(_marks.CLAIM_SECONDS)
     resume_overdue(app)
     assert paid == [("1", "no")]
 

@@ -3,7 +3,6 @@
 import asyncio
 import sqlite3
 import threading
-import time
 
 import pytest
 from langchain.agents import create_agent
@@ -29,17 +28,6 @@ def asks(state):
 
 def thread(name):
     return {"configurable": {"thread_id": name}}
-
-
-@pytest.fixture
-def later(monkeypatch):
-    """Moves the time of day on."""
-
-    def move(seconds):
-        now = time.time
-        monkeypatch.setattr(time, "time", lambda: now() + seconds)
-
-    return move
 
 
 def approval(saver=None, edges="S>approve approve>send", nodes=None, **settings):

@@ -8,7 +8,7 @@ from contextvars import copy_context
 import pytest
 
 import deadlockguard as dg
-from deadlockguard.redis import _deadlocks, _membership
+from deadlockguard.redis import _deadlock_search, _membership
 from tests.redis.workers import hold, lock
 from tests.support import is_waiting, spawn, until
 
@@ -325,8 +325,10 @@ def changes_its_mind(line):
 
 
 def test_a_stale_part_of_the_graph_is_no_deadlock(cluster, monkeypatch):
-    sent, send = [], _deadlocks.DeadlockSearch._tell
-    monkeypatch.setattr(_deadlocks.DeadlockSearch, "_tell", lambda *a: (sent.append(a), send(*a)))
+    sent, send = [], _deadlock_search.DeadlockSearch._tell
+    monkeypatch.setattr(
+        _deadlock_search.DeadlockSearch, "_tell", lambda *a: (sent.append(a), send(*a))
+    )
 
     def release_once_suspected():
         until(lambda: len(sent) >= 3)

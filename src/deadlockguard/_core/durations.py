@@ -107,7 +107,7 @@ def _middle(bucket: float) -> float:
     return math.pow(2, (bucket + 0.5) / _PER_DOUBLING)
 
 
-class _History:
+class _Learned:
     """What is known of one name."""
 
     __slots__ = ("after_stop", "calls", "counts", "limit", "stale_at", "unsaved")
@@ -131,37 +131,37 @@ class Durations:
     """The durations of healthy calls in this process, by kind and name."""
 
     def __init__(self) -> None:
-        self._histories: dict[Key, _History] = {}
+        self._learned: dict[Key, _Learned] = {}
         # This is told of each healthy call, on that call's thread. Telemetry sets it.
         self.listener: Callable[[str, str, float], None] | None = None
 
     def add(self, kind: str, name: str, seconds: float) -> None:
         """Count a call that ended well. Do not call this under the runtime's mutex."""
-        history = self._histories.get((kind, name)) or self._start((kind, name))
+        learned = self._learned.get((kind, name)) or self._start((kind, name))
         within = _SHORTEST if seconds < _SHORTEST else _LONGEST if seconds > _LONGEST else seconds
         bucket = math.floor(math.log2(within) * _PER_DOUBLING)
-        counts, unsaved = history.counts, history.unsaved
+        counts, unsaved = learned.counts, learned.unsaved
         before = counts.get(bucket, 0)
         counts[bucket] = before + 1
         unsaved[bucket] = unsaved.get(bucket, 0) + 1
-        history.calls += 1
+        learned.calls += 1
         if not before:
-            history.stale_at = 0
-        if history.calls >= MAX_CALLS:
-            history.replace(history.sketch().plus({}))
-            history.after_stop /= 2
+            learned.stale_at = 0
+        if learned.calls >= MAX_CALLS:
+            learned.replace(learned.sketch().plus({}))
+            learned.after_stop /= 2
         if self.listener is not None:
             self.listener(kind, name, seconds)
 
     def limit(self, kind: str, name: str) -> float:
         """Return the "auto" limit of a name, in seconds."""
-        history = self._histories.get((kind, name))
-        if history is None or history.calls < ENOUGH_CALLS:
+        learned = self._learned.get((kind, name))
+        if learned is None or learned.calls < ENOUGH_CALLS:
             return float(AUTO)
-        if history.calls >= history.stale_at:
-            history.stale_at = history.calls + history.calls // 16 + 1
-            history.limit = max(history.sketch().limit(), history.after_stop)
-        return history.limit
+        if learned.calls >= learned.stale_at:
+            learned.stale_at = learned.calls + learned.calls // 16 + 1
+            learned.limit = max(learned.sketch().limit(), learned.after_stop)
+        return learned.limit
 
     def stopped(self, kind: str, name: str, limit: float) -> None:
         """Note that a call was stopped at its "auto" limit, which was `limit`.
@@ -169,40 +169,40 @@ class Durations:
         The call may have been healthy, on a slow path that could never be learned if it were
         always stopped. So the limit doubles, as far as the allowance for a slow path goes.
         """
-        history = self._histories.get((kind, name))
-        if history is None or history.calls < ENOUGH_CALLS or limit >= AUTO:
+        learned = self._learned.get((kind, name))
+        if learned is None or learned.calls < ENOUGH_CALLS or limit >= AUTO:
             return
-        most = max(_SLOW_PATH_SECONDS, _SLOW_PATH_FACTOR * history.sketch().quantile(0.5))
-        history.after_stop = max(history.after_stop, min(2 * limit, most))
-        history.stale_at = 0
+        most = max(_SLOW_PATH_SECONDS, _SLOW_PATH_FACTOR * learned.sketch().quantile(0.5))
+        learned.after_stop = max(learned.after_stop, min(2 * limit, most))
+        learned.stale_at = 0
 
     def is_usual(self, kind: str, name: str, seconds: float) -> bool:
         """Tell whether at least three healthy calls of a name, and 1 in 20, took about as long."""
-        history = self._histories.get((kind, name))
-        if history is None:
+        learned = self._learned.get((kind, name))
+        if learned is None:
             return False
-        counts = history.counts.copy()
+        counts = learned.counts.copy()
         as_long = sum(n for bucket, n in counts.items() if _middle(bucket + 1) >= seconds)
-        return as_long >= max(3, history.calls / 20)
+        return as_long >= max(3, learned.calls / 20)
 
     def take_unsaved(self) -> dict[Key, dict[int, int]]:
         """Return the counts that were added since the last time, for a store to keep."""
         taken = {}
-        for key, history in self._histories.copy().items():
-            if history.unsaved:
-                counts, history.unsaved = history.unsaved, {}
+        for key, learned in self._learned.copy().items():
+            if learned.unsaved:
+                counts, learned.unsaved = learned.unsaved, {}
                 taken[key] = counts.copy()
         return taken
 
     def load(self, stored: Mapping[Key, Sketch]) -> None:
         """Adopt a store's sketches, which hold all that `take_unsaved` has handed out."""
         for key, sketch in stored.items():
-            history = self._histories.get(key) or self._start(key)
-            history.replace(sketch.plus(history.unsaved.copy()))
+            learned = self._learned.get(key) or self._start(key)
+            learned.replace(sketch.plus(learned.unsaved.copy()))
 
-    def _start(self, key: Key) -> _History:
-        if len(self._histories) >= MAX_NAMES:
+    def _start(self, key: Key) -> _Learned:
+        if len(self._learned) >= MAX_NAMES:
             # Names that are made up for each call must not push out the ones that recur.
-            ranked = sorted(self._histories.copy().items(), key=lambda item: -item[1].calls)
-            self._histories = dict(ranked[: MAX_NAMES // 2])
-        return self._histories.setdefault(key, _History())
+            ranked = sorted(self._learned.copy().items(), key=lambda item: -item[1].calls)
+            self._learned = dict(ranked[: MAX_NAMES // 2])
+        return self._learned.setdefault(key, _Learned())

@@ -28,7 +28,7 @@ class Spread(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tally:
+class Totals:
     """What a set of incidents adds up to. Times are in seconds."""
 
     count: int
@@ -43,7 +43,7 @@ class Tally:
 
 
 class Cause(NamedTuple):
-    tally: Tally
+    tally: Totals
     latest: Incident
 
 
@@ -68,19 +68,19 @@ class Summary:
     """
 
     rows: list[Row]
-    total: Tally
-    kinds: dict[str, Tally]
+    total: Totals
+    kinds: dict[str, Totals]
     causes: list[Cause]
     cause_count: int
-    resources: dict[str, Tally]
+    resources: dict[str, Totals]
     resource_count: int
     durations: list[Percentiles]
     duration_count: int
 
-    def share_of_incidents(self, tally: Tally) -> float:
+    def share_of_incidents(self, tally: Totals) -> float:
         return tally.count / self.total.count
 
-    def share_of_time(self, tally: Tally) -> float:
+    def share_of_time(self, tally: Totals) -> float:
         return tally.time_lost / self.total.time_lost if self.total.time_lost else 0.0
 
     def to_dict(self) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class Summary:
             "resources": [{"name": name} | self._part(t) for name, t in self.resources.items()],
         }
 
-    def _part(self, tally: Tally) -> dict[str, Any]:
+    def _part(self, tally: Totals) -> dict[str, Any]:
         return _figures(tally) | {
             "share_of_incidents": self.share_of_incidents(tally),
             "share_of_time_lost": self.share_of_time(tally),
@@ -158,7 +158,7 @@ def _pattern(chain: list[str], resources: dict[str, None]) -> list[str]:
     return min([*ring[i:], *ring[:i], least] for i, name in enumerate(ring) if name == least)
 
 
-def _rank(groups: dict[Key, list[Row]], top: int | None) -> dict[Key, Tally]:
+def _rank(groups: dict[Key, list[Row]], top: int | None) -> dict[Key, Totals]:
     order = sorted(groups, key=lambda key: (-_time_lost(groups[key]), -len(groups[key])))
     return {key: _tally(groups[key]) for key in order[:top]}
 
@@ -168,9 +168,9 @@ def _time_lost(rows: Iterable[Row]) -> float:
     return math.fsum(row.time_to_detect + row.time_to_recover for row in rows)
 
 
-def _tally(rows: Sequence[Row]) -> Tally:
+def _tally(rows: Sequence[Row]) -> Totals:
     times = [row.at for row in rows]
-    return Tally(
+    return Totals(
         len(rows),
         _time_lost(rows),
         _spread([row.time_to_detect for row in rows]),
@@ -185,5 +185,5 @@ def _spread(durations: list[float]) -> Spread | None:
     return Spread(median(durations), max(durations)) if durations else None
 
 
-def _figures(tally: Tally) -> dict[str, Any]:
+def _figures(tally: Totals) -> dict[str, Any]:
     return {k: v._asdict() if isinstance(v, Spread) else v for k, v in vars(tally).items()}

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timezone
 
-from deadlockguard._history.summary import Cause, Spread, Summary, Tally
+from deadlockguard._history.summary import Cause, Spread, Summary, Totals
 from deadlockguard._model.figures import duration, words
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.text import printable
@@ -37,7 +37,7 @@ def moment(at: float) -> str:
     return f"{datetime.fromtimestamp(at, timezone.utc):%Y-%m-%d %H:%M:%S}"
 
 
-def period(tally: Tally) -> str:
+def period(tally: Totals) -> str:
     first, last = moment(tally.first or 0), moment(tally.last or 0)
     return f"at {last} UTC" if first == last else f"from {first} to {last} UTC"
 
@@ -65,7 +65,7 @@ def spread(durations: Spread | None) -> str:
     return f"{duration(durations.median)} / {duration(durations.worst)}" if durations else "–"
 
 
-def outcomes(tally: Tally) -> str:
+def outcomes(tally: Totals) -> str:
     return ", ".join(f"{words(action)} ×{count:,}" for action, count in tally.actions.items())
 
 
@@ -106,7 +106,7 @@ def durations_table(summary: Summary) -> Table:
     ]
 
 
-def _cost(summary: Summary, tally: Tally) -> list[str]:
+def _cost(summary: Summary, tally: Totals) -> list[str]:
     return [
         f"{tally.count:,} ({percent(summary.share_of_incidents(tally))})",
         f"{duration(tally.time_lost)} ({percent(summary.share_of_time(tally))})",

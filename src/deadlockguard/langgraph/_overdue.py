@@ -20,9 +20,9 @@ from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import DEFAULT, UNSET, Mode, Policy
 from deadlockguard._waits import people
 from deadlockguard.langgraph import _compat, _outline
-from deadlockguard.langgraph._claims import mark_once, notes_of
 from deadlockguard.langgraph._interrupts import note_id, question_of
 from deadlockguard.langgraph._location import Location
+from deadlockguard.langgraph._marks import mark_once, notes_of
 from deadlockguard.langgraph._parked import parked_threads
 from deadlockguard.langgraph._saver_io import AsyncIO, SaverIO, SyncIO, finish
 from deadlockguard.langgraph._start import outermost_location

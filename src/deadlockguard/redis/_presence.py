@@ -30,7 +30,7 @@ _IDLE_DEAD_SECONDS = 60.0
 Status = Literal["alive", "frozen", "dead"]
 
 
-class Heartbeats:
+class HeartbeatSender:
     """Sends a worker's heartbeats and incidents. Incidents wait here while Redis is away."""
 
     def __init__(self, session: Session) -> None:

@@ -28,7 +28,7 @@ from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._cpython.thread_or_task import settle, settle_soon
 from deadlockguard._model.durations import NEVER
 from deadlockguard._model.incident import Incident
-from deadlockguard.redis import _deadlocks, _presence
+from deadlockguard.redis import _deadlock_search, _presence
 from deadlockguard.redis._leases import Lease
 from deadlockguard.redis._lock_state import LockState, SharedWait
 from deadlockguard.redis._server import QUICK_TIMEOUT, Operation, Server, Unreachable
@@ -64,8 +64,8 @@ class Session:
         self._queued: deque[tuple[Operation, OnReply | None]] = deque()
         self._unreleased: deque[Operation] = deque(maxlen=_MOST_UNSENT)
         self._messages: deque[str] = deque(maxlen=_MOST_UNSENT)
-        self._heartbeats = _presence.Heartbeats(self)
-        self._search = _deadlocks.DeadlockSearch(self)
+        self._heartbeats = _presence.HeartbeatSender(self)
+        self._search = _deadlock_search.DeadlockSearch(self)
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._is_started = False
         self._next_tick = 0.0

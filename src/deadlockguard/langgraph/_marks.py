@@ -36,7 +36,7 @@ async def mark_once(io: SaverIO, saved: CheckpointTuple, marks: Mapping[str, str
     `marks` maps each mark's id to that of a note which voids it. Nothing is won unless `saved` is
     still the latest checkpoint of its thread.
     """
-    claim = _Claim(io, saved)
+    claim = _MarkingTurn(io, saved)
     await claim.write(claim.token, {"claimed": claim.time})
     try:
         notes = await claim.wait_for_turn()
@@ -53,7 +53,7 @@ async def mark_once(io: SaverIO, saved: CheckpointTuple, marks: Mapping[str, str
         await claim.write(note_id("released", claim.token), True)
 
 
-class _Claim:
+class _MarkingTurn:
     def __init__(self, io: SaverIO, saved: CheckpointTuple) -> None:
         self._io, self._saved = io, saved
         self.token, self.time, self.began = str(uuid.uuid4()), time.time(), time.monotonic()
