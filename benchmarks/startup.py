@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROUNDS = 15
+ROUNDS = 11
 SETTINGS = '[tool.deadlockguard]\nmodel_timeout = "auto"\nstore = "runs.db"\nper.write.timeout = 60'
 LAUNCHER = [Path(sys.executable).with_name("deadlockguard"), "run", "--"]
 

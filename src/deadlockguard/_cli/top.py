@@ -184,40 +184,41 @@ def _note(process: Process) -> str | None:
 
 
 def _table(rows: list[tuple[str, Activity]]) -> Table:
+    """The words share the last column, which wraps, so that a narrow terminal loses nothing."""
     table = Table(box=None, pad_edge=False, header_style="bold cyan")
-    table.add_column("ID", no_wrap=True, min_width=max(len(a.get("id", "")) for _, a in rows))
+    table.add_column("ID", no_wrap=True)
+    for figure in ("AGE", "WAITED", "CALLS", "TOKENS"):
+        table.add_column(figure, justify="right", no_wrap=True)
     table.add_column("ACTIVITY", overflow="fold")
-    table.add_column("AGE", justify="right", no_wrap=True)
-    table.add_column("WAITED", justify="right", no_wrap=True)
-    table.add_column("FOR", overflow="fold")
-    table.add_column("AT", overflow="fold")
-    table.add_column("CALLS", justify="right", no_wrap=True)
-    table.add_column("TOKENS", justify="right", no_wrap=True)
     for branch, activity in rows:
-        table.add_row(*_cells(branch, activity))
+        waited = activity.get("waited")
+        usage = ["" if branch else f"{activity.get(n, 0):,}" for n in ("model_calls", "tokens")]
+        table.add_row(
+            _text(activity.get("id", "")),
+            _duration(activity["running_for"]),
+            Text("" if waited is None else _duration(waited), "yellow"),
+            *usage,
+            Text.assemble((branch, "dim"), Text("  ").join(_words(activity, is_root=not branch))),
+        )
     return table
 
 
-def _cells(branch: str, activity: Activity) -> list[Text]:
-    name = Text.assemble((branch, "dim"), _text(activity["name"], "" if branch else "bold"))
-    usage = [Text(), Text()]
-    if not branch:
-        labels = shown_labels(activity)
+def _words(activity: Activity, *, is_root: bool) -> Iterator[Text]:
+    # A model call may have the name of the activity that made it.
+    is_call = activity["kind"] == "model" and activity["name"] == activity["parent"]
+    yield _text("model call" if is_call else activity["name"], "bold")
+    if is_root:
         if not activity["worker"].startswith(f"{os.uname().nodename}:"):
-            labels.insert(0, f"on {activity['worker']}")
-        for label in labels:
-            name += Text("\n") + _text(label, "green")
-        usage = [Text(f"{activity.get(count, 0):,}") for count in ("model_calls", "tokens")]
-    waited = activity.get("waited")
-    return [
-        _text(activity.get("id", "")),
-        name,
-        Text(_duration(activity["running_for"])),
-        Text("" if waited is None else _duration(waited), "yellow"),
-        _text(activity.get("waiting_for") or ""),
-        _text(activity.get("site") or "", "magenta"),
-        *usage,
-    ]
+            yield _text(f"on {activity['worker']}", "green")
+        yield from (_text(label, "green") for label in shown_labels(activity))
+    if activity["holds"]:
+        yield _text(f"holds {' and '.join(activity['holds'])}")
+    if activity.get("waiting_for"):
+        yield _text(f"waits for {activity['waiting_for']}", "yellow")
+    if activity["heartbeat"]:
+        yield _text(f'last said "{activity["heartbeat"]}"')
+    if activity.get("site"):
+        yield _text(activity["site"], "magenta")
 
 
 def _text(text: str, style: str = "") -> Text:
