@@ -156,6 +156,14 @@ def test_stop_says_why_it_stopped_nothing(start, top, command):
     assert top("search")[0]["id"] == search["id"]
 
 
+def test_stop_does_not_guess_between_processes_with_one_pid(start, top, command):
+    app = start(SERVICE)
+    search = blocked(top, "search")
+    with sockets.listen(sockets.private_folder() / f"{app.pid}-elsewhere.sock"):
+        status, _, errors = command("stop", search["id"])
+    assert status == 1 and "Several containers" in errors and top("search")
+
+
 def test_only_the_owner_can_reach_a_process(start, top, command):
     start(SERVICE)
     blocked(top, "search")

@@ -43,7 +43,8 @@ class Control:
         atexit.register(self._exit)
 
     def __call__(self, now: float) -> float:
-        if not self._has_started and (runtime.installed or os.environ.get(VARIABLE) == "1"):
+        is_wanted = runtime.installed or os.environ.get(VARIABLE) == "1"
+        if is_wanted and not self._has_started and hasattr(socket, "AF_UNIX"):
             self._has_started = True
             with suppress(RuntimeError):  # Python starts no thread once it is exiting.
                 threading.Thread(target=self._serve, name="deadlockguard-top", daemon=True).start()

@@ -12,6 +12,7 @@ import re
 import socket
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 from deadlockguard._core import clock, contexts, diagnosis
@@ -66,7 +67,7 @@ def process_state(limit: int) -> dict[str, Any]:
     """This process, with about `limit` activities: the longest waits, and their callers."""
     live = dict(runtime.live)
     chosen: set[Activity] = set()
-    for activity in heapq.nsmallest(limit, live, _waiting_since):
+    for activity in heapq.nsmallest(limit, live, attrgetter("timer.progress")):
         if len(chosen) < limit:
             chosen.update(caller for caller in activity.lineage() if caller in live)
     return {
@@ -80,10 +81,6 @@ def process_state(limit: int) -> dict[str, Any]:
 def id_of(activity: Activity) -> str:
     """An ID that no other activity on this machine has, and from which `stop` finds the process."""
     return f"{os.getpid()}-{activity.id}"
-
-
-def _waiting_since(activity: Activity) -> float:
-    return min((wait.began for wait in _waits(activity)), default=activity.timer.progress)
 
 
 def _waits(activity: Activity) -> list[Wait]:
@@ -104,6 +101,7 @@ def _state(activity: Activity, now: float) -> ActivityState:
     children = [child.name for child in list(activity.children) if is_running(child)]
     waits = _waits(activity)
     above = next((a for a in activity.lineage() if a is not activity and a in runtime.live), None)
+    since = min((wait.began for wait in waits), default=activity.timer.progress)
     has_work_below = any(map(is_running, activity.family()[1:]))
     return ActivityState(
         name=activity.name,
@@ -119,10 +117,10 @@ def _state(activity: Activity, now: float) -> ActivityState:
         id=id_of(activity),
         parent_id=None if above is None else id_of(above),
         labels={"host": socket.gethostname(), "pid": os.getpid()} | activity.labels,
-        model_calls=activity.run.usage.calls,
-        tokens=activity.run.usage.tokens,
+        model_calls=activity.run.ledger.calls,
+        tokens=activity.run.ledger.tokens,
         waiting_for=" and ".join(wait.label for wait in waits) or None,
-        waited=now - _waiting_since(activity) if waits or not has_work_below else None,
+        waited=now - since if waits or not has_work_below else None,
         site=waits[0].site if waits else None,
     )
 
@@ -132,7 +130,7 @@ def _with_stack(state: ActivityState, activity: Activity, now: float) -> Activit
     if state.waited is None or state.waiting_for is not None:
         return state
     found = diagnosis.waiting_for(activity)
-    what = found.what and re.sub("^(is )?(waiting for|blocked in) ", "", found.what)
+    what = found.what and re.sub("^(is )?(waiting for|blocked in) (a wait for )?", "", found.what)
     if what is None and (lock := claims.wanted_in(activity.frames())):
         what = lock.label
     if contexts.blocker_of(activity, now) is activity:

@@ -77,28 +77,28 @@ def receive(connection: socket.socket, most_bytes: int = -1) -> Message:
     return dict(json.loads(line))
 
 
-def ask(request: Message, patience: float, pid: int | None = None) -> dict[int, Message | None]:
-    """The reply of each guarded process, or of one. It is None where none came in time."""
-    replies: dict[int, Message | None] = {}
+def ask(request: Message, patience: float, pid: int | None) -> list[tuple[int, Message | None]]:
+    """The pid and reply of each guarded process, or of one. A reply that is late is None."""
+    replies: list[tuple[int, Message | None]] = []
     with ExitStack() as opened:
-        asked = {}
+        asked = []
         for owner, path in _sockets(pid):
             connection = opened.enter_context(socket.socket(socket.AF_UNIX))
             try:
                 if _connect(connection, path):
                     send(connection, request)
-                    asked[owner] = connection
+                    asked.append((owner, connection))
             except BlockingIOError:  # It has not accepted a connection for a long time.
-                replies[owner] = None
+                replies.append((owner, None))
             except ConnectionError:  # It has just ended.
                 pass
         end = time.monotonic() + patience
-        for owner, connection in asked.items():
+        for owner, connection in asked:
             connection.settimeout(max(end - time.monotonic(), 0.1))
             try:
-                replies[owner] = receive(connection)
+                replies.append((owner, receive(connection)))
             except TimeoutError:
-                replies[owner] = None
+                replies.append((owner, None))
             except (ConnectionError, json.JSONDecodeError):  # It ended as it answered.
                 pass
     return replies

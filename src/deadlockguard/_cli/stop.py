@@ -21,12 +21,14 @@ def run(args: argparse.Namespace) -> int:
     if not (pid.isdecimal() and serial):
         return _refuse(f"{args.id!r} is not an ID. Copy one from `deadlockguard top`.", 2)
     try:
+        if len(sockets.ask({"limit": 0}, 0, int(pid))) > 1:
+            return _refuse(f"Several containers have a process {pid}. Give each its own folder.", 1)
         replies = sockets.ask({"stop": args.id}, _PATIENCE, int(pid))
     except (GuardError, OSError) as error:
         return _refuse(str(error), 2)
     if not replies:
         return _refuse(f"You have no guarded process {pid} on this machine.", 1)
-    if (reply := replies[int(pid)]) is None:
+    if (reply := replies[0][1]) is None:
         return _refuse(f"Process {pid} does not answer. It is paused, or holds the GIL.", 1)
     if "error" in reply:
         return _refuse(reply["error"], 1)

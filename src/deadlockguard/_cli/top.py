@@ -91,7 +91,7 @@ def _look(args: argparse.Namespace, roster: Roster | None) -> tuple[list[Process
         raise GuardError(f"You have no guarded process {args.pid} on this machine.")
     host = os.uname().nodename
     processes: dict[str, Process] = {}
-    for pid, reply in replies.items():
+    for pid, reply in replies:
         silent = {"worker": f"{host}:{pid}", "live": 0, "activities": [], "status": "frozen"}
         process: Process = (reply | {"status": "alive"} if reply else silent) | {"pid": pid}
         processes[process["worker"]] = process
