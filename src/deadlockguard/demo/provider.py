@@ -185,7 +185,10 @@ class _Connection(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         headers = {name.lower(): value for name, value in self.headers.items()}
-        content = self.rfile.read(int(headers.get("content-length", 0)))
+        length = int(headers.get("content-length", 0))
+        content = self.rfile.read(length)
+        if len(content) < length:
+            raise ConnectionAbortedError
         if "/count_tokens" in self.path:  # Some clients ask this before each call.
             self._send_json(Reply(), {"input_tokens": len(content) // 4})
             return
