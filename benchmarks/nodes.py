@@ -3,7 +3,7 @@
 Each variant runs the same chain or loop. The figure is the median difference in CPU time from the
 bare graph in the same round, so that changes in the machine's speed cancel out.
 
-    python benchmarks/nodes.py [--rounds N]
+    python benchmarks/nodes.py [--rounds N] [--only nodes|other|guard]
 """
 
 import argparse
@@ -15,10 +15,12 @@ import queue
 import statistics
 import threading
 import time
+from contextlib import closing
 from functools import partial
-from itertools import product
+from itertools import product, repeat
 from typing import Literal, TypedDict
 
+from langchain.agents import create_agent
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
@@ -30,6 +32,7 @@ from langgraph.types import Command
 import deadlockguard as dg
 
 NODES, TOOLS, TOKENS = 50, 20, 200
+#: The guard should add at most this share of what the alternative adds, and never more than it.
 TARGET = 0.5
 STATES = {
     "small": {"n": 0, "notes": []},
@@ -46,6 +49,11 @@ class Tracer(BaseCallbackHandler):
     """Like LangSmith's, and the one behind `stream_mode="messages"`, it runs inline."""
 
     run_inline = True
+
+
+class Silent(GenericFakeChatModel):
+    def bind_tools(self, tools, **options):
+        return self
 
 
 def step(state):
@@ -156,7 +164,6 @@ def sync_rows():
         "chain": [*chains, guarded(chain(step))],
         "chain, no timeout": [*chains, dg.guard(chain(step))],
         "loop, router": [bare, loop(threaded, on_a_thread(route)), ours],
-        "loop, other bounds no router": [bare, loop(threaded, route), ours],
         "(a handover alone)": [*chains, chain(on_a_reused_thread())],
     }
 
@@ -169,12 +176,13 @@ def against_alternatives(wait, rounds):
             async_rows(),
         ),
         "sync": (lambda state, graph: graph.invoke(state), sync_rows()),
+        "sync traced": (lambda state, g: g.invoke(state, {"callbacks": [Tracer()]}), sync_rows()),
     }
     print(f"{'µs a node':46}{'bare':>7}{'other':>8}{'guard':>8}{'ratio':>7}  target {TARGET}")
     for way, (run, rows) in ways.items():
         for (name, graphs), (size, state) in product(rows.items(), STATES.items()):
             bare, other, ours = measure(partial(run, state), graphs, NODES, rounds)
-            verdict = "met" if ours <= other * TARGET else "MISSED"
+            verdict = "met" if ours <= other * TARGET else "missed" if ours <= other else "OVER"
             figures = f"{bare:7.0f}{other:+8.0f}{ours:+8.0f}{ours / other:7.2f}"
             print(f"{f'{way} {name}, {size}':46}{figures}  {verdict}", flush=True)
 
@@ -218,14 +226,46 @@ def other_work(wait, rounds):
         print(f"{name:28}{bare:7.0f}{ours:+8.0f}")
 
 
+def per_request(rounds):
+    """A graph factory builds and guards an agent for each request, and then runs it once."""
+    tools = [tool(f"tool{n}", description="Says it back.")(lambda text: text) for n in range(5)]
+
+    def build():
+        return create_agent(Silent(messages=repeat("done")), tools)
+
+    def took(function, *args):
+        began = time.process_time()
+        return function(*args), (time.process_time() - began) * 1e6
+
+    samples = []
+    for _ in range(rounds + 1):
+        (plain, building), hello = took(build), {"messages": "hello"}
+        agent, guarding = took(guarded, build())
+        samples.append(
+            (building, guarding, took(agent.invoke, hello)[1] - took(plain.invoke, hello)[1])
+        )
+    building, guarding, first_run = map(statistics.median, zip(*samples[1:], strict=True))
+    print(
+        f"\ncreate_agent {building:.0f} µs; guard {guarding:.0f} µs ({guarding / building:.2f}×,",
+        end=" ",
+    )
+    print(f"target {TARGET}); added to its first run {first_run:+.0f} µs")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=90)
-    rounds = max(parser.parse_args().rounds, 6)
+    parser.add_argument("--only", choices=["nodes", "other", "guard"])
+    options = parser.parse_args()
+    rounds = max(options.rounds, 6)
     gc.freeze()  # the frameworks' modules would make each collection slow
-    with asyncio.Runner() as runner:
-        against_alternatives(runner.run, rounds)
-        other_work(runner.run, rounds)
+    with closing(asyncio.new_event_loop()) as events:
+        if options.only in (None, "nodes"):
+            against_alternatives(events.run_until_complete, rounds)
+        if options.only in (None, "other"):
+            other_work(events.run_until_complete, rounds)
+    if options.only in (None, "guard"):
+        per_request(rounds)
 
 
 if __name__ == "__main__":

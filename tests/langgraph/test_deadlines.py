@@ -289,7 +289,8 @@ def test_the_process_exits_with_work_stuck_everywhere(tmp_path):
             return builder.compile()
 
         sub, tools = parallel(x=stuck, y=stuck), ToolNode([stuck])
-        app = parallel(a=sub, b=tools, c=RunnableLambda(stuck), d=lambda s: tools.invoke(s))
+        hidden = lambda state, config: tools.invoke(state, config)
+        app = parallel(a=sub, b=tools, c=RunnableLambda(stuck), d=hidden)
         calls = [{"name": "stuck", "args": {}, "id": "1"}]
         state = {"messages": [AIMessage("", tool_calls=calls)]}
         guarded = dg.guard(app, timeout=0.5, fallback=dg.SKIP)
