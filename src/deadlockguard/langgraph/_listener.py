@@ -41,7 +41,7 @@ _LISTENER = _Listener()
 
 def listen(config: Any) -> None:
     """Listen to whatever is called with `config`, whose callbacks were made for one step."""
-    callbacks = config and config["callbacks"]
-    if callbacks and _LISTENER not in callbacks.inheritable_handlers:
+    callbacks = config and config.get("callbacks")
+    if _LISTENER not in getattr(callbacks, "inheritable_handlers", (_LISTENER,)):
         callbacks.handlers = [_LISTENER, *callbacks.handlers]
         callbacks.inheritable_handlers = [_LISTENER, *callbacks.inheritable_handlers]

@@ -41,7 +41,7 @@ def prepare(graph: Any, location: Location, *, validate: bool = False) -> Prepar
 
 class PreparedGraph:
     def __init__(self, graph: Any, location: Location, validate: bool) -> None:
-        _compat.missing()
+        self.guards_tasks = _compat.has(_compat.Capability.TASKS)
         self.graph, self.location, self.topology = graph, location, read_graph(graph)
         if validate:
             given = location.settings

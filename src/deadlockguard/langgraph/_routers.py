@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, Token
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -38,11 +37,11 @@ class _GuardedRouter(Runnable[Any, Any]):
     def __init__(self, node: NodeWork, branch: Any) -> None:
         self._work = RouterWork(node, endpoint_of(_compat.function_of(branch.path)))
         self._is_mapped = bool(branch.ends)
-        self._is_function = _compat.is_function(branch.path)
+        self._is_traced = _compat.is_function(branch.path) and bool(branch.path.trace)
         self._router = self._wrapped(branch.path)
 
     def _wrapped(self, router: Any) -> Any:
-        if not self._is_function:
+        if not _compat.is_function(router):
             invoke, ainvoke = router.invoke, router.ainvoke
             return SimpleNamespace(
                 invoke=partial(self._call, invoke), ainvoke=partial(self._acall, ainvoke)
@@ -56,15 +55,22 @@ class _GuardedRouter(Runnable[Any, Any]):
         return router
 
     def invoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
-        with _routing_for(config) as task:
+        task, token = _enter(config)
+        try:
             return self._checked(task, self._router.invoke(input, config))
+        finally:
+            _leave(task, token)
 
     async def ainvoke(self, input: Any, config: Config = None, **kwargs: Any) -> Any:
-        with _routing_for(config) as task:
+        task, token = _enter(config)
+        try:
             return self._checked(task, await self._router.ainvoke(input, config))
+        finally:
+            _leave(task, token)
 
     def _checked(self, task: TaskContext, result: Any) -> Any:
-        _dropped.check_route(task.graph_run, self._work.name, result, mapped=self._is_mapped)
+        if not (self._is_mapped and type(result) is str):
+            _dropped.check_route(task.graph_run, self._work.name, result, mapped=self._is_mapped)
         return result
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +82,7 @@ class _GuardedRouter(Runnable[Any, Any]):
     def _route(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         task, config = _routing.get()
         listen(config)
-        if self._is_function:  # Its traced run has made a config of its own.
+        if self._is_traced:  # Its traced run has made a config of its own.
             listen(var_child_runnable_config.get())
         activity = task.graph_run.running[task.task_id] = here()
         activity.lap = task.lap
@@ -85,13 +91,14 @@ class _GuardedRouter(Runnable[Any, Any]):
         return function(*args, **kwargs)
 
 
-@contextmanager
-def _routing_for(config: Config) -> Iterator[TaskContext]:
+def _enter(config: Config) -> tuple[TaskContext, Token[Any]]:
     task = task_of(config) or TaskContext(config, submit)  # START has a router but no code.
-    token = _routing.set((task, config))
-    try:
-        yield task
-    finally:
-        with suppress(ValueError):  # An unfinished coroutine is collected in another context.
-            _routing.reset(token)
-        task.end()
+    return task, _routing.set((task, config))
+
+
+def _leave(task: TaskContext, token: Token[Any]) -> None:
+    try:  # noqa: SIM105 (`suppress` is slow, and this is on every router's path.)
+        _routing.reset(token)
+    except ValueError:  # An unfinished coroutine is being collected in another context.
+        pass
+    task.end()

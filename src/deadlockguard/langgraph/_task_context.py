@@ -59,7 +59,7 @@ class TaskContext:
         self.call: Any = call
         if call is None:
             _compat.warn_of(Capability.TASKS)
-        elif _compat.has(Capability.TASKS):
+        elif self.graph_run.prepared.guards_tasks:
             conf[_compat.CALL] = partial(submit, self)
         graph_run, runner = self.graph_run, _compat.runner_of(call)
         if graph_run.runner is None:
