@@ -116,9 +116,11 @@ def crew(*tasks, cls=Crew, others=(), **fields):
     return cls(agents=list(agents.values()), tasks=list(tasks), **fields)
 
 
-def managed(manager, workers, *tasks):
+def managed(manager, workers, *tasks, **fields):
     tasks = list(tasks) or [task("job")]
-    return Crew(agents=workers, tasks=tasks, process=Process.hierarchical, manager_agent=manager)
+    return Crew(
+        agents=workers, tasks=tasks, process=Process.hierarchical, manager_agent=manager, **fields
+    )
 
 
 def as_tool(function, name="work"):

@@ -99,9 +99,11 @@ def test_bulk_writes_are_left_alone(native):
 
 def test_a_delegation_that_brings_nothing_new_names_the_coworker():
     answer = final("The editors that I know of are Alder, Birch, Cedar and Damson. " * 4)
-    manager = agent("manager", lambda n: delegate("researcher", f"List editors{' please' * n}"))
+    manager = agent("manager", lambda n: delegate("researcher", ("List them", "Name them")[n % 2]))
+    app = managed(manager, [agent("researcher", [answer])], cache=False)
+    manager.tools_handler.cache = None  # earlier releases would answer from an agent's own cache
     with pytest.raises(dg.LivelockError, match=r"manager.*researcher"):
-        dg.guard(managed(manager, [agent("researcher", [answer])]), max_repeats=6).kickoff()
+        dg.guard(app, max_repeats=6).kickoff()
     assert len(prompts(manager)) < 12
 
 

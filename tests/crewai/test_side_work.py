@@ -1,6 +1,7 @@
 """What a kickoff does outside its tasks is named, and bounded by the limits of the whole crew."""
 
 import asyncio
+import json
 import os
 import threading
 from contextlib import contextmanager
@@ -157,12 +158,13 @@ def test_a_blocked_memory_save_is_stopped_and_the_crew_keeps_its_result(clock, s
             return lambda *args, **kwargs: []
 
     def embed(texts):
-        if texts == ["Cats purr."]:
+        if any("Result:" in text for text in texts):  # this is the note of the finished task
             stuck()
         return [[1.0, 0.0] for _ in texts]
 
-    memory = memories.Memory(llm=llm(), embedder=embed, storage=Storage())
-    note = task("t", agent("a"), callback=lambda output: memory.remember_many(["Cats purr."]))
+    model = llm([json.dumps({"memories": ["Result: cats purr."]})])
+    memory = memories.Memory(llm=model, embedder=embed, storage=Storage())
+    note = task("t", agent("a"))
     app = dg.guard(crew(note, memory=memory), timeout=60)
     with dg.run() as run:
         result = spawn(app.kickoff)

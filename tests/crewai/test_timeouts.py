@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from crewai import Crew, TaskOutput
+from crewai.events.types import flow_events
 from crewai.tasks.conditional_task import ConditionalTask
 from pydantic import BaseModel
 
@@ -135,6 +136,8 @@ def test_every_event_that_began_is_ended(clock, stuck, capsys):
     with recorded_events() as events:
         past_deadline(clock, stuck, app.kickoff)
     begun = {e.event_id for e in events if e.type.endswith("_started") and "logs" not in e.type}
+    if not hasattr(flow_events, "FlowFailedEvent"):  # this release cannot end a Flow that failed
+        begun -= {e.event_id for e in events if e.type == "flow_started"}
     assert begun == {e.started_event_id for e in events} - {None}
     of_task = [e.type for e in events if e.type.startswith("task_")]
     assert of_task == ["task_started", "task_failed", "task_started", "task_completed"]
@@ -317,6 +320,7 @@ def test_the_process_exits_with_every_kind_of_work_still_blocked(tmp_path):
         if {has_akickoff}:
             say(asyncio.run(dg.guard(crew(task("t", using(forever))), **settings).akickoff()))
             asyncio.run(give_up(crew(task("t", agent("a", [forever]))), "akickoff"))
+            asyncio.run(give_up(crew(task("t", using(str, step_callback=forever))), "akickoff"))
         if {has_flows}:
             Blocked = flow(begin=(start(), forever))
             say(dg.guard(Blocked(), **settings).kickoff())
@@ -329,7 +333,10 @@ def test_the_process_exits_with_every_kind_of_work_still_blocked(tmp_path):
         say(dg.guard(crew(task("t", using(forever))), **settings).kickoff())
     """
     printed, more = run_script(tmp_path, script, timeout=110), has_akickoff + has_flows
-    assert (printed.count("went on\n"), printed.count("gave up\n")) == (4 + more, 2 + more)
+    assert (printed.count("went on\n"), printed.count("gave up\n")) == (
+        4 + more,
+        2 + more + has_akickoff,
+    )
 
 
 @needs(_capabilities.FAILURE_EVENTS)

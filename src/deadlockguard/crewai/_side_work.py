@@ -20,6 +20,7 @@ from crewai import Crew
 from deadlockguard._core.activity import Activity, active, here
 from deadlockguard._core.settings import Settings
 from deadlockguard._core.work import Args, Kwargs
+from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import DEFAULT, SKIP, Policy
 from deadlockguard.crewai._attached import (
     guard_of,
@@ -36,7 +37,6 @@ from deadlockguard.errors import IncidentError
 
 _LIMITS = ("timeout", "idle_timeout", "in_place")
 _CALLBACKS = ("before_kickoff_callbacks", "after_kickoff_callbacks")
-_SKIPPED = Policy(fallback=SKIP)
 
 
 def _limits(kickoff: Kickoff) -> Policy:
@@ -182,16 +182,19 @@ class BackgroundStep(Step):
 
     outlives_caller = True
 
-    def __init__(self, kickoff: Kickoff, name: str, own: Policy = DEFAULT) -> None:
+    def __init__(self, kickoff: Kickoff, name: str) -> None:
         assert kickoff.activity is not None
         self.root = kickoff.activity
-        own = Policy(mode=self.root.mode).over(own).over(_limits(kickoff))
+        own = Policy(mode=self.root.mode, fallback=SKIP).over(_limits(kickoff))
         super().__init__(name, "run", own)
         self.limit_name = "timeout"
         self.opens = Settings(on_incident=kickoff.guard.settings.on_incident)
 
     def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
         activity.run.labels = self.root.labels
+
+    def skipped(self, args: Args, incident: Incident) -> list[Any]:
+        return []  # these are the records that a save has stored, and a handler's result is unused
 
 
 def _run_beside(step: BackgroundStep, function: Proceed, /, *args: Any, **kwargs: Any) -> Any:
@@ -227,7 +230,7 @@ def call_handlers(
     own, others = _split(handlers)
     proceed(source, event, own, *args, **kwargs)
     for handler in others:
-        step = BackgroundStep(kickoff, f"the event handler {_name_of(handler)}", _SKIPPED)
+        step = BackgroundStep(kickoff, f"the event handler {_name_of(handler)}")
         _run_beside(step, proceed, source, event, frozenset([handler]), *args, **kwargs)
 
 
@@ -241,7 +244,7 @@ async def acall_handlers(
 
     async def bounded(handler: Any) -> None:
         active.set(kickoff.activity)
-        step = BackgroundStep(kickoff, f"the event handler {_name_of(handler)}", _SKIPPED)
+        step = BackgroundStep(kickoff, f"the event handler {_name_of(handler)}")
         await step.arun(proceed, (source, event, frozenset([handler]), *args), kwargs)
 
     own, others = _split(handlers)

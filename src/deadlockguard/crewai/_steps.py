@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -112,6 +113,9 @@ class Step(Work):
             result = await function(*args, **kwargs)
         except BaseException as error:
             self.end(activity, error)
+            if isinstance(error, asyncio.CancelledError):
+                # What it has handed to a thread goes on, and can be fenced only before it ends.
+                stopping.abandon(activity)
             raise
         return self._returned(activity, result)
 
