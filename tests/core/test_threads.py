@@ -8,18 +8,20 @@ import sys
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
 import deadlockguard as dg
 from deadlockguard._core import calls, deadlines
+from deadlockguard._core.activity import current
 from deadlockguard._core.runtime import runtime
 from deadlockguard._core.settings import Settings
 from deadlockguard._core.work import Work, run_work
 from deadlockguard._cpython import blocking, pools, stacks
 from deadlockguard._cpython.frames import locals_of
 from deadlockguard._model.policy import Policy
+from deadlockguard.errors import Abandoned
 from tests.support import Unwakeable, auntil, run_script, spawn, until
 
 
@@ -134,6 +136,71 @@ def test_a_worker_that_is_busy_for_another_caller_is_not_stopped_with_its_starte
         "served",
     ]
     gate.set()
+
+
+def test_a_batcher_that_a_stopped_call_started_on_a_lasting_pool_goes_on(clock, never):
+    pool, jobs, batchers = ThreadPoolExecutor(1), queue.Queue(), []
+    served = dg.agent_endpoint(lambda number: number * 2, name="served")
+
+    @dg.agent_endpoint(timeout=5, fallback=lambda: "fallback")
+    def request():
+        batchers.append(pool.submit(contextvars.copy_context().run, lambda: served(jobs.get())))
+        never.wait()
+
+    call = spawn(request)
+    until(lambda: jobs.not_empty._waiters and batchers)
+    clock.advance(6), clock.advance(1)
+    jobs.put(2)
+    assert (call.result(20), batchers[0].result(20)) == ("fallback", 4)
+
+
+@pytest.mark.parametrize("collect", [lambda jobs: jobs, as_completed])
+def test_every_job_of_a_batch_on_a_lasting_pool_is_fenced(clock, collect):
+    pool, gate, jobs, started = ThreadPoolExecutor(2), Unwakeable(), [], []
+
+    def job():
+        started.append(None)
+        gate.wait()
+        dg.heartbeat()
+
+    @dg.agent_endpoint(timeout=5, fallback=lambda: "fallback")
+    def request():
+        started.append(threading.get_ident())
+        jobs.extend(pool.submit(contextvars.copy_context().run, job) for _ in range(2))
+        return [each.result() for each in collect(jobs)]
+
+    call = spawn(request)
+    until(lambda: len(started) == 3 and stacks.frames_of(started[0])[-1].f_code.co_name == "wait")
+    until(lambda: jobs[1:] and (jobs[0]._condition._waiters or jobs[1]._waiters))
+    clock.advance(6)
+    gate.set()
+    assert call.result(20) == "fallback"
+    assert [type(each.exception(20)) for each in jobs] == [Abandoned] * 2
+
+
+def test_a_thread_whose_task_was_cancelled_with_the_call_is_fenced_and_unwound(clock):
+    started, fenced = threading.Event(), []
+
+    def job():
+        try:
+            started.set()
+            threading.Event().wait(20)
+        except Abandoned:
+            fenced.append(current().fenced)
+
+    @dg.agent_endpoint(timeout=5, fallback=lambda: "fallback")
+    async def request():
+        child = asyncio.create_task(asyncio.to_thread(job))
+        try:
+            await auntil(started.is_set)
+            clock.advance(6)
+            await asyncio.Event().wait()
+        finally:
+            child.cancel()  # as a task group does
+
+    assert asyncio.run(request()) == "fallback"
+    clock.run_until(lambda: fenced)
+    assert fenced == [True]
 
 
 def test_what_a_background_task_runs_later_is_no_part_of_the_run_that_started_it():

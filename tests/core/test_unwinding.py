@@ -216,6 +216,21 @@ def test_a_call_that_answers_for_a_stopped_one_is_unwound_in_its_turn(clock):
     assert isinstance(call.exception(), dg.StallError)
 
 
+@pytest.mark.parametrize("is_in_a_guarded_call", [False, True])
+def test_a_sync_call_that_blocks_a_coroutine_is_unwound(clock, never, is_in_a_guarded_call):
+    @dg.agent_endpoint(timeout=5, fallback=lambda: "fallback")
+    async def work():
+        never.wait()
+
+    def main():
+        return asyncio.run(work())
+
+    call = spawn(dg.agent_endpoint(main) if is_in_a_guarded_call else main)
+    until(lambda: never._cond._waiters)
+    clock.run_until(call.done, step=1)
+    assert call.result() == "fallback"
+
+
 def test_a_pool_job_that_it_waits_for_is_unwound_but_not_anothers(clock):
     pool, shared, ended = ThreadPoolExecutor(2), threading.Event(), threading.Event()
     started, others = threading.Event(), pool.submit(shared.wait)

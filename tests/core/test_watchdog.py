@@ -10,7 +10,7 @@ import pytest
 
 import deadlockguard as dg
 from deadlockguard._core import diagnosis
-from tests.support import run_script, spawn, until
+from tests.support import Unwakeable, run_script, spawn, until
 
 
 def test_progress_postpones_idle_timeout(clock):
@@ -234,7 +234,9 @@ def test_a_deadline_that_passes_as_a_call_is_handed_to_the_loops_pool(clock, nev
     def pass_deadline(now):
         if now == moment:
             started.wait()
-            spawn(clock.advance, 61).result()
+            passed = Unwakeable()  # The real hand-over is not blocked, so it cannot be unwound.
+            spawn(clock.advance, 61).add_done_callback(lambda _: passed.set())
+            passed.wait()
 
     class Threads(set):
         def add(self, thread):

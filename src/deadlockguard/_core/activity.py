@@ -126,7 +126,7 @@ class Activity:
         self.lost_at = NEVER
         #: These threads and tasks were part of its call when it was stopped.
         self.awaited: Collection[ThreadOrTask] = ()
-        #: It was waiting for these too, but so were other callers.
+        #: These had its context too, but may serve other callers.
         self.shared: Collection[ThreadOrTask] = ()
         self.timer: Timer = Timer(parent.timer if parent else None, after.timer if after else None)
         self._paused: Timer | None = None
@@ -274,7 +274,7 @@ class Activity:
             return True
 
     def leave_running(self, lost_at: float, awaited: Mapping[ThreadOrTask, bool]) -> None:
-        """Note for which threads and tasks it was waiting, and whether each of them is shared."""
+        """Note the threads and tasks that were working for it, and whether each is shared."""
         self.lost_at = min(self.lost_at, lost_at)
         self.awaited = {*self.awaited, *(other for other in awaited if not awaited[other])}
         self.shared = {*self.shared, *(other for other in awaited if awaited[other])}
@@ -286,12 +286,14 @@ class Activity:
             return True
         if self.work.joins or not self.runs_on:
             return True
-        if not isinstance(self.runs_on, int) or thread in self.shared:
-            return False
+        if not isinstance(self.runs_on, int):
+            job = pools.job_on(runs_on) if isinstance(runs_on, int) else None
+            return job is not None and job.is_given_up()
         # Sync code cannot be cancelled, so it may go on to run an event loop or to use a pool.
         if thread == self.thread and self.frame is not None:
             return True
-        return pools.is_pool_thread(stacks.frames_of(thread))
+        job = pools.job_on(thread)
+        return job is not None and (thread not in self.shared or job.is_in_a_closing_pool())
 
     # Its place in the run
 

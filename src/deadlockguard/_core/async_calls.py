@@ -16,7 +16,8 @@ from typing import Any
 
 from deadlockguard._core import clock
 from deadlockguard._core.activity import Activity, active
-from deadlockguard._core.runtime import runtime
+from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._core.unwinding import Unwinding
 from deadlockguard._core.work import Args, Kwargs
 from deadlockguard._cpython import tasks
 from deadlockguard._model.durations import NEVER
@@ -133,6 +134,8 @@ class _Driver(Generator[Any, Any, Any]):
     def finish(self) -> None:
         if self._cancelled:
             tasks.uncancel(self._task)
+            with mutex:  # As it unwound, it may have cancelled tasks that were awaiting threads.
+                runtime.part(Unwinding).add_jobs(self._activity)
         self._task = None
 
     def _leave_behind(self) -> None:

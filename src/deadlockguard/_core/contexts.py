@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -72,7 +72,19 @@ def is_shared(runs_on: ThreadOrTask) -> bool:
     if not isinstance(runs_on, int):
         return tasks.is_shielded(runs_on)
     job = pools.jobs().get(runs_on)
-    return job is not None and job.has_several_waiters()
+    return job is not None and job.waiters() > 1
+
+
+def only_started(activity: Activity, awaited: Collection[ThreadOrTask]) -> list[int]:
+    """Return the threads of the jobs that a call has started, but is not collecting."""
+    jobs = pools.jobs()
+    collected = [jobs[thread] for thread in awaited if isinstance(thread, int) and thread in jobs]
+    return [
+        thread
+        for thread, job in jobs.items()
+        if job.context is not None and within(job.context.get(active), activity)
+        if not job.waiters() and not job.shares_a_pool_with(collected)
+    ]
 
 
 def is_one_call(runs_on: ThreadOrTask, thread: int = 0) -> bool:

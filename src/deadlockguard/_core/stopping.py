@@ -20,6 +20,7 @@ from deadlockguard._core.activity import Activity
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.unwinding import UNWINDING, Unwinding
 from deadlockguard._cpython import pools
+from deadlockguard._cpython.thread_or_task import ThreadOrTask
 from deadlockguard._model.incident import Step
 from deadlockguard.errors import Abandoned, IncidentError
 
@@ -77,6 +78,8 @@ def _fence(activity: Activity) -> None:
 def _note_awaited(member: Activity) -> None:
     if member.fenced:
         awaited = contexts.all_waited_for(member.runs_on) if member.runs_on else {}
+        if isinstance(member.runs_on, int):
+            awaited = dict.fromkeys(contexts.only_started(member, awaited), True) | awaited
         member.leave_running(clock.now() + UNWINDING, awaited)
 
 
@@ -108,12 +111,17 @@ def _wake_callers(family: list[Activity]) -> None:
             wake()
 
 
+def _is_on_its_thread(runs_on: ThreadOrTask) -> bool:
+    """Say no for a suspended task, which is cancelled instead. One that runs may be blocked."""
+    return isinstance(runs_on, int) or asyncio.current_task(runs_on.get_loop()) is runs_on
+
+
 def _release_threads(family: list[Activity]) -> None:
     """Keep stopped work from holding up its pools and the exit, and have it unwound."""
     stopped = [member for member in family if member.fenced]
     unwinding = runtime.part(Unwinding)
     for member in stopped:
-        if member.requests or (member.frame and (member.moved or not member.is_async)):
+        if member.requests or (member.frame and _is_on_its_thread(member.runs_on)):
             unwinding.add(member)
     awaited = {other for member in stopped for other in member.awaited}
     unwinding.add_jobs(family[0], awaited, contexts.loops_of(stopped))

@@ -47,10 +47,7 @@ class _Target:
 
     def own_frames(self, frames: list[FrameType]) -> list[FrameType]:
         """Return the frames of the stopped call, or none if the thread has left it."""
-        activity = self.activity
-        if self.job is None and activity.is_async and not activity.moved:
-            return []
-        first = activity.frame if self.job is None else self.job.frame
+        first = self.activity.frame if self.job is None else self.job.frame
         return next((frames[i:] for i, frame in enumerate(frames) if frame is first), [])
 
 
@@ -87,7 +84,7 @@ class Unwinding:
             if thread in awaited or (owner and owner.includes(thread)):
                 job.detach(replace=job.serves_a_loop() or job.runs_in(loops_pools))
                 # Any other job may be a worker that the call only started, and that serves others.
-                ends_with_it = thread in awaited or job.is_in_a_closing_pool()
+                ends_with_it = thread in awaited or job.is_in_a_closing_pool() or job.is_given_up()
                 if owner and ends_with_it and thread not in runtime.innermost:
                     self._add(_Target(thread, owner, job))
 
@@ -131,7 +128,7 @@ class Unwinding:
     def _unwind(self, target: _Target, frames: list[FrameType]) -> None:
         from deadlockguard._cpython.unwind import unwind  # It loads ctypes, which few runs need.
 
-        inner = runtime.innermost.get(target.thread)
+        inner = runtime.innermost.get(target.thread if target.job else target.activity.runs_on)
         if inner is not None and (not inner.fenced or inner.thread != target.thread):
             return  # The thread is running healthy work, or is about to be woken by a stop.
         called = [f for f in frames if stacks.origin(f.f_code.co_filename) != "standard"]

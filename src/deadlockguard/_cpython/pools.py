@@ -47,18 +47,27 @@ class Job:
 
     def serves_a_loop(self) -> bool:
         """Tell whether an event loop awaits this call through `run_in_executor`."""
-        return self._awaiting_loops() > 0
+        return bool(self._loop_callbacks())
 
-    def _awaiting_loops(self) -> int:
+    def _loop_callbacks(self) -> list[Any]:
         callbacks = list(self.future._done_callbacks)  # type: ignore[attr-defined]
-        return sum(getattr(c, "__module__", "") == "asyncio.futures" for c in callbacks)
+        return [c for c in callbacks if getattr(c, "__module__", "") == "asyncio.futures"]
 
-    def has_several_waiters(self) -> bool:
+    def waiters(self) -> int:
+        """Return how many threads and event loops are waiting for its result."""
         future: Any = self.future
-        return len(future._condition._waiters) + len(future._waiters) + self._awaiting_loops() > 1
+        return len(future._condition._waiters) + len(future._waiters) + len(self._loop_callbacks())
+
+    def is_given_up(self) -> bool:
+        """Tell whether the one task that awaited it has been cancelled."""
+        held = [cell.cell_contents for c in self._loop_callbacks() for cell in c.__closure__]
+        return self.waiters() == 1 and any(asyncio.isfuture(f) and f.cancelled() for f in held)
 
     def is_in_a_closing_pool(self) -> bool:
         return bool(getattr(self._pool(), "_shutdown", False))
+
+    def shares_a_pool_with(self, others: list[Job]) -> bool:
+        return self.runs_in([other._pool() for other in others])
 
     def runs_in(self, pools: list[Any]) -> bool:
         return any(pool is not None and pool is self._pool() for pool in pools)
@@ -207,8 +216,11 @@ def threads_by_future() -> dict[object, int]:
     return {job.future: thread for thread, job in jobs().items()}
 
 
-def is_pool_thread(frames: list[FrameType]) -> bool:
-    return any(frame.f_code is _RUNS_POOL for frame in frames[:10])
+def job_on(thread: int) -> Job | None:
+    """Return what one thread is running at this moment, to be read but not detached."""
+    is_this = thread == threading.get_ident()
+    frames = stacks.thread_frames(sys._getframe()) if is_this else stacks.frames_of(thread)
+    return job_in(None, frames)
 
 
 def is_idle(frames: list[FrameType]) -> bool:
