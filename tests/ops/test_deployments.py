@@ -20,7 +20,7 @@ from pathlib import Path
 
 import pytest
 
-from deadlockguard.demo.provider import HANG, Provider
+from deadlockguard.demo.provider import HANG, Provider, Reply
 from tests.support import spawn
 
 pytestmark = pytest.mark.timeout(400)
@@ -38,6 +38,15 @@ GRAPH = """
 
     builder = StateGraph(MessagesState).add_node(research).add_edge(START, "research")
     graph = builder.compile(name="analyst")
+"""
+AGENT = """
+    from langchain.agents import create_agent
+
+    def search(topic: str) -> str:
+        "Search the web."
+        return "Sales rose."
+
+    agent = create_agent("openai:gpt-4.1-mini", [search])
 """
 SERVICE = """
     from starlette.applications import Starlette
@@ -200,11 +209,13 @@ def test_a_langgraph_dev_project(
     project, provider, serve, hung, adopt_suggestions, timeouts, command, monkeypatch
 ):
     pytest.importorskip("langchain_openai")
+    pytest.importorskip("langchain")
     dev = [needs("langgraph"), "dev", "--no-browser"]
     monkeypatch.setenv("LANGGRAPH_CLI_NO_ANALYTICS", "1")
     monkeypatch.setenv("LANGGRAPH_NO_VERSION_CHECK", "1")
     project.write("analyst.py", GRAPH)
-    graphs = {"analyst": "./analyst.py:graph"}
+    project.write("clerk.py", AGENT)
+    graphs = {"analyst": "./analyst.py:graph", "clerk": "./clerk.py:agent"}
     project.write("langgraph.json", json.dumps({"dependencies": ["."], "graphs": graphs}))
     run = {"assistant_id": "analyst", "input": QUESTION}
 
@@ -228,6 +239,11 @@ def test_a_langgraph_dev_project(
         assert command("stop", hung("gpt-4.1-mini")["id"])[0] == 0
         headline = "Timeout: analyst → research, stopped by `deadlockguard stop`"
         assert reply.result()["__error__"] == {"error": "StallError", "message": headline}
+
+        provider.requests.clear()
+        provider.script = [Reply(calls=[("search", {"topic": "sales"})]), ANSWER]
+        messages = post("/runs/wait", run | {"assistant_id": "clerk"})["messages"]
+        assert [message["content"] for message in messages[-2:]] == ["Sales rose.", ANSWER]
 
 
 def test_a_fresh_crewai_project(

@@ -1,9 +1,11 @@
 """`install` lasts as long as its process, so each of these tests has one of its own."""
 
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
+from packaging.version import Version
 
 import deadlockguard as dg
 from tests.support import run_script
@@ -124,6 +126,8 @@ def test_run_guards_the_graphs_of_a_test_suite(project):
 
 @needs_crewai
 def test_run_guards_a_flow(project):
+    if Version(version("crewai")) < Version("1.15"):
+        pytest.skip("Flows are guarded from CrewAI 1.15 on")
     script = """
         import sys, threading
         from crewai.flow.flow import Flow, start
