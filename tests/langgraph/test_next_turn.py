@@ -11,7 +11,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
-from langgraph.types import interrupt
+from langgraph.types import Command, interrupt
 
 import deadlockguard as dg
 from tests.langgraph.kit import HELLO, SOON, THREAD, Model, build, tool_results
@@ -146,3 +146,21 @@ def test_skipping_a_hand_written_tool_node_answers_its_calls(go, never):
         "error",
         "done",
     )
+
+
+@pytest.mark.usefixtures("with_config")
+@pytest.mark.parametrize("pause", ["later", "same step", "static"])
+def test_used_fallback_holds_across_a_resume_and_ends_with_the_turn(go, never, pause):
+    nodes = {
+        "a": lambda state: None if state.get("n") else never.wait(),
+        "ask": lambda state: (
+            None if pause == "static" or state.get("n") else interrupt("ok?") and None
+        ),
+        "z": lambda state: {"log": [dg.used_fallback("a")]},
+    }
+    builder = build("S>a S>ask a+ask>z" if pause == "same step" else "S>a a>ask ask>z", nodes)
+    app = builder.compile(InMemorySaver(), interrupt_before=["ask"] * (pause == "static"))
+    go(dg.guard(app, per={"a": dg.Policy(timeout=SOON, fallback=dg.SKIP)}), {}, THREAD)
+    resume = None if pause == "static" else Command(resume="yes")
+    assert go(dg.guard(app), resume, THREAD)["log"] == [True]
+    assert go(dg.guard(builder.compile(app.checkpointer)), {"n": 1}, THREAD)["log"] == [True, False]

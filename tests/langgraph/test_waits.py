@@ -14,7 +14,7 @@ from langgraph.types import RetryPolicy, interrupt
 
 import deadlockguard as dg
 from tests.langgraph.kit import HELLO, THREAD, VERSION, WAYS, Model, graph, says, seen
-from tests.support import is_waiting, until
+from tests.support import is_waiting, since_3_11, until
 
 #: Before LangGraph 1.3, an entrypoint's stream takes one thread of the pool.
 POOL = min(32, os.cpu_count() + 4) - (VERSION < (1, 3))
@@ -78,6 +78,7 @@ def test_plain_locks_between_tools(go):
     assert set(deadlock(go, agent, HELLO).chain) == {"writer", "reader", "database", "search"}
 
 
+@since_3_11
 def test_of_two_async_nodes_one_is_cancelled_and_the_other_finishes(run):
     def taking(first, second):
         async def node(state):
@@ -230,6 +231,25 @@ def test_one_task_with_one_slot_hangs_only_when_streamed(run):
     assert app.invoke({}, ONE_SLOT)["n"] == 1
     assert not run.incidents
     incident = deadlock(list, app.stream({}, ONE_SLOT, stream_mode="custom"))
+    first = ["LangGraph", "max_concurrency", "its stream", "LangGraph"]  # It hangs before a node.
+    assert incident.chain == (first if VERSION < (1, 3) else ["a", "leaf", "max_concurrency", "a"])
+
+
+def test_a_stream_beside_enough_slots_is_no_deadlock(run):
+    def node(state, writer):
+        for number in range(50):
+            writer(number)
+            leaf(number).result()
+
+    app = dg.guard(graph("S>a", {"a": node}))
+    config = {"max_concurrency": 2 + (VERSION < (1, 3))}
+    assert (list(app.stream({}, config, stream_mode="custom")), run.incidents) == ([*range(50)], [])
+
+
+@pytest.mark.skipif(VERSION >= (1, 3), reason="its stream no longer takes a slot")
+def test_a_task_whose_slot_is_taken_by_the_stream():
+    app = dg.guard(graph("S>a", {"a": lambda state: {"n": leaf(1).result()}}))
+    incident = deadlock(list, app.stream({}, {"max_concurrency": 2}, stream_mode="custom"))
     assert incident.chain == ["a", "leaf", "max_concurrency", "a"]
 
 

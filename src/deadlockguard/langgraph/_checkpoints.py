@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import uuid
 from functools import wraps
 from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from deadlockguard._core.calls import acall, call
-from deadlockguard._core.work import Work
+from deadlockguard._core.work import Args, Work
 from deadlockguard.langgraph import _compat
-from deadlockguard.langgraph._graph_run import GraphRun
+from deadlockguard.langgraph._graph_run import FALLBACKS, GraphRun
 
 _READS = ("get_tuple", "get_delta_channel_history", "get_transcript")
 _WRITES = ("put", "put_writes")
@@ -55,16 +56,31 @@ class _Checkpointer:
         )
         work = Work(_NAMES[name], "checkpointer", policy)
         work.outlives_caller = True
-        note = self._graph_run.note_checkpoint if name.endswith("get_tuple") else _same
+        graph_run, is_read = self._graph_run, name.endswith("get_tuple")
 
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            return note(call(work, method, args, kwargs))
+            result = call(work, method, args, kwargs)
+            if is_read:
+                graph_run.note_checkpoint(result)
+            elif note := self._fallback_note(name, args, result):
+                call(work, self._unguarded.put_writes, note, {})
+            return result
 
         async def aguarded(*args: Any, **kwargs: Any) -> Any:
-            return note(await acall(work, method, args, kwargs))
+            result = await acall(work, method, args, kwargs)
+            if is_read:
+                graph_run.note_checkpoint(result)
+            elif note := self._fallback_note(name[1:], args, result):
+                await acall(work, self._unguarded.aput_writes, note, {})
+            return result
 
         return wraps(method)(guarded if name in _SYNC else aguarded)
 
-
-def _same(value: Any) -> Any:
-    return value
+    def _fallback_note(self, method: str, args: Args, result: Any) -> Args | None:
+        """Return a pending write that lets `used_fallback` give the same answers after a resume."""
+        names = sorted(self._graph_run.root.run.fallbacks or ())
+        if not names or method not in _WRITES or not args:
+            return None
+        checkpoint = result if method == "put" else args[0]
+        key = str(uuid.uuid5(uuid.NAMESPACE_OID, repr(names)))
+        return checkpoint, [(FALLBACKS, names)], key

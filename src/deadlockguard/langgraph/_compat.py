@@ -377,6 +377,15 @@ def _is_stream_in_pool(runner: Runner) -> bool:
         return False
 
 
+def stream_takes_a_slot(graph: Any, options: dict[str, Any]) -> bool:
+    """Tell whether a sync run with these keywords would wait for its chunks in its own pool."""
+    if not __version__.startswith(("1.0.", "1.1.", "1.2.")):
+        return False
+    modes = options.get("stream_mode") or ()
+    modes = {modes} if isinstance(modes, str) else set(modes)
+    return bool(graph.stream_eager or options.get("subgraphs") or modes & {"messages", "custom"})
+
+
 def uncache(runner: Runner, task_id: str) -> None:
     if task := _loop(runner).tasks.get(task_id):
         object.__setattr__(task, "cache_key", None)

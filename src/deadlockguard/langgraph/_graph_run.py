@@ -9,11 +9,17 @@ from deadlockguard._core.activity import Activity, active, is_running
 from deadlockguard._core.runtime import runtime
 from deadlockguard._core.wait_graph import Gate, Vertex, owner
 from deadlockguard._cpython import pools
+from deadlockguard._model.incident import Incident
 from deadlockguard.errors import Abandoned, GuardError
 from deadlockguard.langgraph import _compat
 
 if TYPE_CHECKING:
     from deadlockguard.langgraph._prepared import PreparedGraph
+
+
+#: A pending write to this channel, which LangGraph ignores, lists the results that fallbacks gave.
+FALLBACKS = "__deadlockguard_fallbacks__"
+_BEFORE_EVERY_STEP = -2
 
 
 class Nodes(dict[str, Any]):
@@ -44,8 +50,8 @@ class GraphRun:
     unfinished: Sequence[tuple[str, str, Any]] | None = None
     _has_read_checkpoint = False
 
-    def __init__(self, prepared: PreparedGraph, root: Activity) -> None:
-        self.prepared, self.root = prepared, root
+    def __init__(self, prepared: PreparedGraph, root: Activity, resumes: bool) -> None:
+        self.prepared, self.root, self._resumes = prepared, root, resumes
         #: This maps the id of each task in progress to its latest activity.
         self.running: dict[str, Activity] = {}
         #: These are the ids of the tasks that are parked at an interrupt.
@@ -60,8 +66,8 @@ class GraphRun:
         self._steps: dict[str, int] | None = {} if prepared.is_acyclic else None
         root.run.plan = self
 
-    def note_checkpoint(self, saved: Any) -> Any:
-        """See from the checkpoint that the run starts with whether the last turn broke off."""
+    def note_checkpoint(self, saved: Any) -> None:
+        """Learn from the checkpoint that the run starts with how the last run ended."""
         if saved is not None and not self._has_read_checkpoint:
             triggers = {_compat.SENDS, *self.prepared.graph.trigger_to_nodes}
             has_next = not triggers.isdisjoint(saved.checkpoint.get("updated_channels") or ())
@@ -71,8 +77,14 @@ class GraphRun:
                 _compat.INTERRUPT
             }
             self.unfinished = writes if has_next and not is_parked else None
+            if self._resumes:
+                self._recall_fallbacks(writes)
         self._has_read_checkpoint = True
-        return saved
+
+    def _recall_fallbacks(self, writes: list[tuple[str, str, Any]]) -> None:
+        for name in {name for _, to, names in writes if to == FALLBACKS for name in names}:
+            self.root.run.mark_fallback(name, Incident("timeout", [name], detail="before a resume"))
+            self.fallen[name] = _BEFORE_EVERY_STEP
 
     def close(self) -> None:
         self.runner, self.unfinished, self.askers = None, None, {}

@@ -13,7 +13,9 @@ from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.errors import GraphRecursionError
+from langgraph.types import Command
 
+from deadlockguard._core import stopping
 from deadlockguard._core.activity import Activity, current, here
 from deadlockguard._core.durations import identity_of
 from deadlockguard._core.generators import relaying
@@ -21,7 +23,9 @@ from deadlockguard._core.runtime import runtime
 from deadlockguard._core.settings import Settings
 from deadlockguard._core.work import Args, Kwargs, Work, run_work
 from deadlockguard._loops import live
-from deadlockguard.langgraph import _checkpoints, _direct_tools, _dropped, _models, _remote
+from deadlockguard._model.incident import Incident
+from deadlockguard.errors import Abandoned, DeadlockError
+from deadlockguard.langgraph import _checkpoints, _compat, _direct_tools, _dropped, _models, _remote
 from deadlockguard.langgraph._graph_run import GraphRun, Nodes
 from deadlockguard.langgraph._location import Location, location_of
 from deadlockguard.langgraph._prepared import PreparedGraph, prepare
@@ -98,6 +102,7 @@ class Start:
 
     def invoke(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._copy(args, kwargs) as graph:
+            _check_pool(graph, args, kwargs)
             return original(graph, *args, **kwargs)
 
     async def ainvoke(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -106,6 +111,7 @@ class Start:
 
     def stream(self, original: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
         with self._copy(args, kwargs) as graph:
+            _check_pool(graph, args, kwargs)
             yield from original(graph, *args, **kwargs)
 
     @relaying
@@ -118,8 +124,9 @@ class Start:
     def _copy(self, args: Args, kwargs: Kwargs) -> Iterator[Any]:
         """Yield a copy of the graph with guarded nodes, to be run once."""
         root, graph = here(), unguarded_copy(self._graph)
-        graph_run = GraphRun(self._prepared, root)
-        _label(root, graph, args[1] if len(args) > 1 else kwargs.get("config"))
+        input = args[0] if args else kwargs.get("input")
+        graph_run = GraphRun(self._prepared, root, input is None or isinstance(input, Command))
+        _label(root, _configs(graph, args, kwargs))
         graph.nodes = Nodes(self._prepared.nodes)
         graph.retry_policy = without_incidents(graph.retry_policy)
         _checkpoints.watch(graph, self._graph, graph_run)
@@ -136,11 +143,35 @@ class Start:
             graph_run.close()
 
 
-def _label(root: Activity, graph: Any, config: Any) -> None:
+def _configs(graph: Any, args: Args, kwargs: Kwargs) -> list[Any]:
+    """Return the configs that LangGraph merges for a run. A later one wins."""
+    given = args[1] if len(args) > 1 else kwargs.get("config")
+    return [config for config in (var_child_runnable_config.get(), graph.config, given) if config]
+
+
+def _check_pool(graph: Any, args: Args, kwargs: Kwargs) -> None:
+    """Stop a sync run whose only thread would be taken by its own stream, before any node."""
+    if not _compat.stream_takes_a_slot(graph, kwargs) or not args or args[0] is None:
+        return
+    sizes = [each.get("max_concurrency") for each in _configs(graph, args, kwargs)]
+    if next(filter(None, reversed(sizes)), None) != 1:
+        return
+    root = here()
+    incident = Incident(
+        "deadlock",
+        [root.name, "max_concurrency", "its stream", root.name],
+        victim=root.name,
+        resources=["max_concurrency"],
+        fix="the stream holds the only slot. Set max_concurrency above 1, or use langgraph 1.3.",
+    )
+    if stopping.stop(root, DeadlockError(incident)):
+        raise Abandoned
+
+
+def _label(root: Activity, configs: list[Any]) -> None:
     """Tie the run's incidents to a conversation."""
     found = {"graph": root.name}
-    sources: list[Any] = [graph.config, var_child_runnable_config.get(), config]
-    for source in filter(None, sources):
+    for source in configs:
         for fields in (source, source.get("configurable") or {}):
             found |= {key: str(fields[key]) for key in ("thread_id", "run_id") if fields.get(key)}
     root.run.labels = found | dict(root.run.labels)
