@@ -61,7 +61,3 @@ def ring(is_done=lambda state: False, **nodes):
     builder.add_edge(START, first)
     builder.add_conditional_edges(last, lambda s: END if is_done(s) else first, [first, END])
     return builder.compile()
-
-
-def outcomes(run):
-    return [(incident.kind, incident.action) for incident in run.incidents]

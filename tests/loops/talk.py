@@ -53,3 +53,7 @@ def prose(seed, words=20):
     """Made-up words that no other seed gives."""
     chance = random.Random(seed)
     return " ".join("".join(chance.choices(string.ascii_lowercase, k=7)) for _ in range(words))
+
+
+def outcomes(run):
+    return [(incident.kind, incident.action) for incident in run.incidents]

@@ -10,8 +10,8 @@ from langchain_core.tools import tool
 from langgraph.errors import GraphRecursionError
 
 import deadlockguard as dg
-from tests.loops.graphs import HI, calling, outcomes, ring, scripted
-from tests.loops.talk import prose
+from tests.loops.graphs import HI, calling, ring, scripted
+from tests.loops.talk import outcomes, prose
 
 CORRECTED, REPORTED = ("livelock", "corrected"), ("livelock", "reported")
 STOPPED, OBSERVED = ("livelock", "raised"), ("livelock", "observed")
@@ -86,7 +86,7 @@ def test_wrap_up_gives_the_agent_a_last_word():
 def test_a_subagent_is_named_and_its_caller_is_not_told():
     inner_model = stubborn(15)
     inner = create_agent(inner_model, [search], name="researcher")
-    ask = tool("ask", description="Ask.")(lambda: inner.invoke(HI)["messages"][-1].content)
+    ask = tool("ask", description="Ask.")(lambda: str(inner.invoke(HI, {"recursion_limit": 99})))
     outer_model = scripted(lambda n: "done" if n else calling("ask"))
     with dg.run() as run:
         dg.guard(create_agent(outer_model, [ask], name="lead")).invoke(HI)

@@ -9,8 +9,7 @@ from crewai.llms.base_llm import llm_call_context
 from crewai.tools import tool
 
 import deadlockguard as dg
-from tests.loops.graphs import outcomes
-from tests.loops.talk import prose
+from tests.loops.talk import outcomes, prose
 
 DONE = "Thought: done\nFinal Answer: done"
 LAPS = 12

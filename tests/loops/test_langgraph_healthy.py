@@ -20,8 +20,8 @@ from langgraph_supervisor import create_supervisor
 import deadlockguard as dg
 from deadlockguard._core.runtime import runtime
 from deadlockguard._loops import sleepers
-from tests.loops.graphs import HI, State, calling, outcomes, ring, scripted
-from tests.loops.talk import REPLIES, prose
+from tests.loops.graphs import HI, State, calling, ring, scripted
+from tests.loops.talk import REPLIES, outcomes, prose
 
 LAPS = 40
 REPORTED = [("livelock", "reported")]

@@ -15,8 +15,8 @@ from langgraph_supervisor import create_supervisor
 from langgraph_swarm import create_handoff_tool, create_swarm
 
 import deadlockguard as dg
-from tests.loops.graphs import HI, State, calling, outcomes, ring, scripted
-from tests.loops.talk import prose
+from tests.loops.graphs import HI, State, calling, ring, scripted
+from tests.loops.talk import outcomes, prose
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ from langchain_core.tools import tool
 
 import deadlockguard as dg
 from deadlockguard._loops import semantic
-from tests.loops.graphs import HI, calling, outcomes, ring, scripted
-from tests.loops.talk import ASKS, REPLIES, prose
+from tests.loops.graphs import HI, calling, ring, scripted
+from tests.loops.talk import ASKS, REPLIES, outcomes, prose
 
 CORRECTED, STOPPED = ("livelock", "corrected"), ("livelock", "raised")
 

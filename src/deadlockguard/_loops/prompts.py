@@ -55,16 +55,29 @@ def last_written_exchange(messages: list[Any]) -> Exchange | None:
 
 def read_prompt(messages: list[Any], exchange: Exchange | None) -> Tally:
     """Tally one model call. The rule judges an exchange, so then tool messages are not read."""
+    texts: list[str] = []
+    about_tools: list[str] = []
+    for message in messages:
+        # A history may hold thousands of messages, so the commonest forms are read at a glance.
+        fields = message if type(message) is dict else getattr(message, "__dict__", {})
+        content, has_calls = fields.get("content"), _has_calls(fields)
+        is_result = fields.get("tool_call_id") or fields.get("role") == "function"
+        if exchange is not None and (has_calls or is_result):
+            continue
+        if type(content) is str and content and not has_calls:
+            (about_tools if is_result else texts).append(content)
+            continue
+        read = _read(message)
+        about_tools += [*map(str, read.calls), *(result.text for result in read.results)]
+        if read.text and not read.calls:
+            texts.append(read.text)
     tally = Tally()
-    read = read_messages([m for m in messages if not (exchange and _is_about_tools(m))], "user")
-    tally.prompts = tuple(m.text for m in read if m.text and not m.calls)
-    alike = {stamps.read_text(text, keep_ids=True)[0] for text in tally.prompts}
-    tally.prompt_alike = hash(frozenset(alike))
+    tally.prompts = tuple(texts)
+    tally.prompt_alike = hash(frozenset(stamps.read_text(t, keep_ids=True)[0] for t in texts))
     # A set of lines stays the same when a history, or a text that quotes one, only repeats itself.
-    lines: set[Hashable] = {line for text in tally.prompts for line in text.splitlines()}
+    lines = {line for text in texts for line in text.split("\n")}
     if exchange is None:
-        lines.update(str(call) for message in read for call in message.calls)
-        lines.update(result.text for message in read for result in message.results)
+        lines.update(about_tools)
         tally.asks = True
     else:
         tally.quoted_calls = exchange.calls
@@ -72,10 +85,8 @@ def read_prompt(messages: list[Any], exchange: Exchange | None) -> Tally:
     return tally
 
 
-def _is_about_tools(message: Any) -> bool:
-    """Recognise the commonest tool messages at a glance, since a history may hold thousands."""
-    fields = message if type(message) is dict else getattr(message, "__dict__", {})
-    return bool(fields.get("tool_calls") or fields.get("tool_call_id"))
+def _has_calls(fields: dict[str, Any]) -> bool:
+    return bool(fields.get("tool_calls") or fields.get("function_call"))
 
 
 def _exchanges(messages: list[Any]) -> Iterator[tuple[list[ToolCall], list[ToolResult]]]:
