@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import os
 import queue
 import signal
@@ -229,6 +230,16 @@ def test_a_sync_call_that_blocks_a_coroutine_is_unwound(clock, never, is_in_a_gu
     until(lambda: never._cond._waiters)
     clock.run_until(call.done, step=1)
     assert call.result() == "fallback"
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="It collects only between instructions.")
+def test_nothing_is_collected_while_the_interpreters_list_of_threads_is_locked(clock, monkeypatch):
+    may_collect, read = [], sys._current_exceptions
+    monkeypatch.setattr(
+        sys, "_current_exceptions", lambda: may_collect.append(gc.isenabled()) or read()
+    )
+    Call(threading.Event().wait).stop(clock)
+    assert may_collect and not any(may_collect)
 
 
 def test_a_pool_job_that_it_waits_for_is_unwound_but_not_anothers(clock):

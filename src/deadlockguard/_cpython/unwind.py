@@ -84,7 +84,8 @@ def _may_interrupt(thread: int, frames: list[FrameType], error: type[BaseExcepti
 
 def _is_cleaning_up(thread: int, frames: list[FrameType], after: tuple[type, ...]) -> bool:
     """Tell whether one of these frames is handling such an error, or another that came of it."""
-    handled: object = sys._current_exceptions().get(thread)
+    with collector.paused():  # A collection in here can freeze the whole process.
+        handled: object = sys._current_exceptions().get(thread)
     handled = handled[1] if isinstance(handled, tuple) else handled
     while isinstance(handled, BaseException):
         reached = handled.__traceback__
