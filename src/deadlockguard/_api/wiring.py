@@ -18,6 +18,7 @@ from deadlockguard._core.runtime import Hooks, runtime
 from deadlockguard._core.settings import Settings
 from deadlockguard._core.unwinding import Unwinding
 from deadlockguard._core.waiting import WaitReview
+from deadlockguard._cpython import stacks
 from deadlockguard._history import store, telemetry, writer
 from deadlockguard._loops.sleepers import Sleepers
 from deadlockguard._providers import http, prices
@@ -93,6 +94,8 @@ def _crewai_listener() -> Callable[[], None]:
 
 def _locks_of(activity: Activity, frames: list[FrameType]) -> tuple[list[str], str | None]:
     held = [lock.name for lock in lock_queue.holdings(activity)]
-    held += [claim.label for claim in claims.held_in(frames)]
-    wanted = claims.wanted_in(frames)
+    # Parsing the source of every library on the stack would delay the first stop by a second.
+    users = [frame for frame in frames if stacks.origin(frame.f_code.co_filename) == "user"]
+    held += [claim.label for claim in claims.held_in(users)]
+    wanted = claims.wanted_in(frames) if users else None
     return held, wanted.label if wanted else None

@@ -165,12 +165,17 @@ def _follow(at: Owner, incident: Incident, now: float) -> Owner | None:
     """Add one owner to the incident, and return the next."""
     runs_on, activity = at
     party = Party(who(runs_on, activity))
+    if activity and activity.work.kind == "model" and incident.chain[-1:] == [party.name]:
+        # An agent's node and its call of the model have one name, so one line serves for both.
+        party.holds = incident.parties.pop().holds
+        incident.chain.pop()
     incident.chain.append(party.name)
     incident.parties.append(party)
     wait = runtime.waits.get(runs_on)
     if activity is not None:
         frames = activity.frames()
-        party.holds, wanted = runtime.hooks.locks_of(activity, frames) or ([], None)
+        held, wanted = runtime.hooks.locks_of(activity, frames) or ([], None)
+        party.holds += held
         children = [child for child in list(activity.children) if is_running(child)]
         if children and not (wait and wait.activity is activity):
             child = min(children, key=lambda c: c.timer.progress)
