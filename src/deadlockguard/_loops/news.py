@@ -76,7 +76,7 @@ class LapMemory:
             if same_prompts:
                 return "stale"
             # A prompt may count down the steps or tokens that are left.
-            if not lap.answers and repeats((_wording_of(lap.prompts), lap.aside)):
+            if not lap.answers and repeats((COUNTER, _wording_of(lap.prompts), lap.aside)):
                 return self._doubt(COUNTER)
         elif repeats(key):
             if not lap.model_calls:
