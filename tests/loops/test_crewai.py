@@ -52,7 +52,8 @@ def act(name, native=False, **arguments):
 
 
 def agent(model, *tools, role="a"):
-    return Agent(role=role, goal="g", backstory="b", llm=model, tools=list(tools), max_iter=200)
+    settings = {"llm": model, "tools": list(tools), "max_iter": 200, "cache": False}
+    return Agent(role=role, goal="g", backstory="b", **settings)
 
 
 def task(who=None):
@@ -61,7 +62,7 @@ def task(who=None):
 
 def crew(model, *tools):
     who = agent(model, *tools)
-    return Crew(agents=[who], tasks=[task(who)])
+    return Crew(agents=[who], tasks=[task(who)], cache=False)
 
 
 @tool("echo")
@@ -103,6 +104,7 @@ def managed(work):
         tasks=[task()],
         process=Process.hierarchical,
         manager_agent=manager,
+        cache=False,
     )
 
 
@@ -207,6 +209,19 @@ def test_max_iter_ends_a_loop_first():
     assert outcomes(run) == [("livelock", "reported")]
     assert "a called echo" in run.incidents[0].detail
     assert "raise" not in run.incidents[0].fix
+
+
+def test_the_answer_that_max_iter_forces_is_not_stopped():
+    @tool("search")
+    def search(x: str) -> str:
+        """Search."""
+        return "No results"
+
+    team = crew(llm(lambda n: DONE if n >= 6 else act("search", x=prose(n, 1))), search)
+    team.agents[0].max_iter = 6
+    with dg.run() as run:
+        assert dg.guard(team, max_repeats=6).kickoff().raw == "done"
+    assert outcomes(run) == [("livelock", "corrected")]
 
 
 @pytest.mark.parametrize(("retries", "last"), [(3, "reported"), (50, "raised")])

@@ -208,12 +208,16 @@ def rejected(activity: Activity, guardrail: str, answer: Any) -> None:
 def cut_off(activity: Activity, limit: str) -> bool:
     """A limit of the framework, such as "max_iter=25", has ended this graph, agent or task.
 
-    Return whether it was in a loop, which an incident then names.
+    Return whether it was in a loop, which an incident then names. That loop is over, so a last
+    model call that the framework makes for an answer is neither corrected nor stopped.
     """
-    step: StepRecord | None = activity.lap
     with totals_of(activity.run).mutex:
-        branches = list((step.branches or {}).values()) if step else []
-        return any([b.loop.name_at_limit(activity, limit) for b in branches if b.loop])  # noqa: C419
+        record = _record_of(activity)
+        branches, record.branches = record.branches or {}, None
+        named = [
+            each.loop.name_at_limit(activity, limit) for each in branches.values() if each.loop
+        ]
+    return any(named)
 
 
 def _is_call(activity: Activity) -> bool:
