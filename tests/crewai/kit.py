@@ -66,7 +66,8 @@ class Scripted(BaseLLM):
         number = len(self.prompts)
         text = [messages] if isinstance(messages, str) else [m["content"] for m in messages]
         self.prompts.append("\n".join(map(str, text)))
-        self._track_token_usage_internal({"prompt_tokens": 7, "completion_tokens": 3})
+        if hasattr(self, "_track_token_usage_internal"):  # one test takes this name away
+            self._track_token_usage_internal({"prompt_tokens": 7, "completion_tokens": 3})
         script = self.script
         reply = script(number) if callable(script) else script[min(number, len(script) - 1)]
         return reply() if callable(reply) else reply
