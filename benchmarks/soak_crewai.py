@@ -47,8 +47,13 @@ async def akickoff(app):
     return await app.akickoff()
 
 
+async def akickoff_alone(app):
+    """On a shared loop, one run's short timeout would report another for blocking that loop."""
+    return await on_thread(asyncio.run, app.akickoff())
+
+
 ASYNC = [kickoff_async, akickoff]
-ALL = [kickoff, *ASYNC]
+ALL = [kickoff, kickoff_async, akickoff_alone]
 SOON = dg.Policy(timeout=SHORT, fallback=lambda: "fallback")
 FALLS_BACK = dg.Policy(fallback=lambda: "fallback")
 
@@ -158,9 +163,19 @@ async def deadlock(go):
     return await outputs(go, guard(crew(a, b, task("c", lambda: "c")), **{"a/work": FALLS_BACK}))
 
 
-@scenario(0.1, dg.LivelockError, "livelock: work", ways=ALL)
+@scenario(0.1, dg.LivelockError, "livelock: None", "livelock: a's agent", ways=ALL)
 async def livelock(go):
     return await go(guard(crew(task("a", work=lambda: "again")), a=dg.Policy(max_repeats=3)))
+
+
+@scenario(0.1, dg.BudgetError, "budget: a's agent's model", ways=ALL)
+async def spent_budget(go):
+    return await go(dg.guard(crew(task("a", work=lambda: "again")), max_model_calls=2))
+
+
+@scenario(0.1, ["work"], "timeout: work", ways=ALL)
+async def tool_timeout(go):
+    return await outputs(go, dg.guard(crew(task("a", work=hang)), tool_timeout=SHORT))
 
 
 @scenario(0.1, KeyError, ways=ALL)

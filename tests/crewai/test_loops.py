@@ -86,6 +86,13 @@ def test_where_max_iter_comes_first_the_loop_is_still_named(native):
     assert "raise max_iter" not in str(incident)
 
 
+def test_the_answer_that_crewai_forces_on_the_last_lap_is_not_stopped():
+    with dg.run() as run:
+        app = dg.guard(crew(task("t", looping(max_iter=8))), max_repeats=8)
+        assert app.kickoff().raw == "I gave up."
+    assert {incident.kind for incident in run.incidents} == {"livelock"}
+
+
 @both_modes
 def test_bulk_writes_are_left_alone(native):
     def script(number):
