@@ -216,9 +216,7 @@ def test_the_process_exits_although_nobody_has_answered(tmp_path):
         import os, sys
         sys.path.insert(0, {str(Path(__file__).parents[2])!r})
         os.dup2(os.pipe()[0], 0)
-        from deadlockguard.crewai import _capabilities
-from tests.crewai.kit import needs_flows
-from tests.crewai.test_people import *
+        from tests.crewai.test_people import *
 
         class Silent:
             def request_input(self, message, flow, metadata=None):
