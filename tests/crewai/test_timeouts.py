@@ -345,3 +345,13 @@ def test_events_are_ended_when_the_fallback_raises(clock, stuck):
     with recorded_events() as events, pytest.raises(ZeroDivisionError):
         past_deadline(clock, stuck, app.kickoff)
     assert [e.type for e in events if e.type.startswith("task_")] == ["task_started", "task_failed"]
+
+
+@needs(_capabilities.FAILURE_EVENTS)
+def test_events_are_ended_after_an_interrupt():
+    def interrupt(output):
+        raise KeyboardInterrupt
+
+    with recorded_events() as events, pytest.raises(KeyboardInterrupt):
+        dg.guard(crew(task("t", agent("a"), callback=interrupt))).kickoff()
+    assert [e.type for e in events[-2:]] == ["task_failed", "crew_kickoff_failed"]

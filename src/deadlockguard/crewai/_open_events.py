@@ -57,13 +57,14 @@ class OpenEvents:
         else:
             self._begun.pop(getattr(event, "started_event_id", ""), None)
 
-    def end_abandoned(self, scope: _compat.Scope) -> None:
+    def end_abandoned(self, scope: _compat.Scope, interrupted: Activity | None = None) -> None:
         """End the events of abandoned work, and put this context's open events back to `scope`."""
         if not FAILURE_EVENTS.is_on:
             return
         _compat.set_open_events(scope)
         for key, (activity, source, event, its_scope) in reversed(list(self._begun.items())):
-            if activity.fenced and self._begun.pop(key, None) is not None:
+            is_abandoned = activity.fenced or activity is interrupted
+            if is_abandoned and self._begun.pop(key, None) is not None:
                 copy_context().run(_emit_failure, source, event, its_scope, _cause(activity))
 
 

@@ -86,12 +86,15 @@ class Step(Work):
             self._end_events()
             raise
         except BaseException as error:
-            # After a cancellation or an interrupt, its other threads would hold up the exit.
-            if self.activity is not None and not isinstance(error, Exception):
-                stopping.abandon(self.activity)
-            caller = current()  # a caller that is abandoned can emit nothing
-            if self.activity and self.activity.fenced and not (caller and caller.fenced):
-                self._end_events()
+            activity, caller = self.activity, current()
+            if activity is None or activity.observes:
+                raise
+            is_interrupted = not isinstance(error, Exception)
+            if is_interrupted:  # its other threads would hold up the exit
+                stopping.abandon(activity)
+            # A caller that is abandoned can emit nothing.
+            if (is_interrupted or activity.fenced) and not (caller and caller.fenced):
+                self.events.end_abandoned(self._scope, activity)
             raise
 
     def _end_events(self) -> None:
