@@ -18,7 +18,7 @@ from langgraph.graph import MessagesState, StateGraph
 import deadlockguard as dg
 from deadlockguard.demo.provider import HANG, Provider, Reply
 from tests.langgraph.kit import HELLO, THREAD, WAYS, Model, build, graph, seen
-from tests.support import spawn, until
+from tests.support import run_script, spawn, until
 
 search = tool("search", description="Searches.")(lambda: "nothing")
 SEARCH = Reply("", calls=[("search", {})])
@@ -67,6 +67,39 @@ def test_a_backup_answers_for_a_model_with_no_http_too(go, clock, never, run, ho
     assert [(incident.kind, incident.action) for incident in run.incidents] == [
         ("timeout", "raised")
     ]
+
+
+@pytest.mark.parametrize("how", ["invoke", "stream"])
+def test_a_slow_live_stream_with_callbacks_of_its_own_is_not_stopped(clock, run, how):
+    class Slow(GenericFakeChatModel):
+        def _stream(self, *args, **options):
+            for chunk in super()._stream(*args, **options):
+                clock.advance(40)
+                yield chunk
+
+    model, own = Slow(messages=iter(["one two three"])), {"callbacks": []}
+    ask = {
+        "invoke": lambda: model.invoke("hi", own, stream=True),
+        "stream": lambda: [*model.stream("hi", own)],
+    }
+    dg.guard(graph("S>a", {"a": lambda state: ask[how]() and None}), model_timeout=60).invoke({})
+    assert not run.incidents
+
+
+def test_a_decorated_function_has_a_budget_without_any_graph(tmp_path):
+    script = """
+        import langgraph.graph
+        from langchain_core.language_models import FakeListChatModel
+        import deadlockguard as dg
+
+        @dg.agent_endpoint(max_model_calls=2, fallback=lambda: "spent")
+        def chat():
+            for number in range(5):
+                FakeListChatModel(responses=["hello"]).invoke(f"question {number}")
+
+        print(chat())
+    """
+    assert run_script(tmp_path, script) == "spent\n"
 
 
 def test_a_wait_for_a_rate_limiter_is_not_the_models_silence(go, clock, run):

@@ -90,6 +90,15 @@ def test_a_tools_own_fallback_answers(go, search):
     assert tool_results(go(app, HELLO))["search"].content == "spare"
 
 
+@pytest.mark.parametrize("hangs", [False, True])
+def test_an_agent_that_keeps_calling_the_tool_is_still_stopped(go, search, hangs):
+    quick = tool("search", description="Finds nothing.")(lambda: "nothing")
+    agent = create_agent(Model(tools=["search"], stubborn=True), [search if hangs else quick])
+    with pytest.raises(dg.LivelockError):
+        app = dg.guard(agent, tool_timeout=SOON if hangs else 60, max_repeats=4)
+        go(app, HELLO, {"recursion_limit": 30})
+
+
 def test_as_middleware(go, search):
     middleware = [GuardMiddleware(tool_timeout=SOON)]
     agent = create_agent(Model(tools=["search"]), [search], middleware=middleware)

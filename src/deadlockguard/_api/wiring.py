@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from types import FrameType
 
@@ -26,6 +27,7 @@ from deadlockguard._providers.alarms import Alarms
 from deadlockguard._waits import lock_queue
 from deadlockguard._waits.plain import claims
 from deadlockguard._waits.plain.looks import Lookout
+from deadlockguard.errors import GuardError
 
 __all__ = ["adapter", "connect"]
 
@@ -71,6 +73,10 @@ def _guarding(settings: Settings | None) -> None:
     http.watch()
     if settings is not None and settings.policy.max_cost is not None:
         prices.load()
+    if "langgraph.pregel" in sys.modules:
+        # A decorated function may call a LangChain model that sends nothing over HTTP.
+        with suppress(GuardError):  # This LangGraph is too old for the adapter.
+            adapter("langgraph", "_models").wrap_models()
     sharing.prepare()
     writer.current().prepare()
 

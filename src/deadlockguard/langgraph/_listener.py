@@ -45,3 +45,15 @@ def listen(config: Any) -> None:
     if _LISTENER not in getattr(callbacks, "inheritable_handlers", (_LISTENER,)):
         callbacks.handlers = [_LISTENER, *callbacks.handlers]
         callbacks.inheritable_handlers = [_LISTENER, *callbacks.inheritable_handlers]
+
+
+def with_listener(callbacks: Any) -> Any:
+    """Return the callbacks of one model call, with the listener if they did not inherit it."""
+    handlers = getattr(callbacks, "handlers", callbacks or [])
+    if _LISTENER in handlers:
+        return callbacks
+    if callbacks is None or isinstance(callbacks, list):
+        return [_LISTENER, *handlers]
+    callbacks = callbacks.copy()
+    callbacks.handlers = [_LISTENER, *handlers]
+    return callbacks

@@ -33,7 +33,7 @@ from deadlockguard._core.work import Args, Kwargs, Work
 from deadlockguard._model.policy import Policy
 from deadlockguard._providers.calls import ModelCall
 from deadlockguard._providers.replies import Completion
-from deadlockguard.langgraph._listener import model_call
+from deadlockguard.langgraph._listener import model_call, with_listener
 from deadlockguard.langgraph._task_context import task_of
 from deadlockguard.langgraph._wrapping import wrap_method
 
@@ -124,7 +124,7 @@ class _Call:
     def __init__(self, record: ModelCall, prompt: Any, options: Kwargs) -> None:
         self.record, self.prompt, self.options = record, prompt, options
         self._task = task_of(var_child_runnable_config.get() or {})
-        self.is_open = False
+        self.is_open = self._is_heard = False
         self._chunks: list[Any] = []
         self._streamed_ids: dict[str, None] = {}
         self._last_incident = record.activity.run.incidents[-1:]
@@ -134,8 +134,10 @@ class _Call:
             self.prompt = f"{prompt}\n\n{advice.text}"
         elif advice is not None:
             self.prompt = [*_messages_in(prompt), HumanMessage(advice.text)]
+        if "callbacks" in options:
+            self.options = options | {"callbacks": with_listener(options["callbacks"])}
         if self._is_last:
-            self.options = {k: v for k, v in options.items() if k not in _TOOL_OPTIONS}
+            self.options = {k: v for k, v in self.options.items() if k not in _TOOL_OPTIONS}
 
     @classmethod
     def of(cls, model: Any, prompt: Any, options: Kwargs) -> _Call | None:
@@ -169,7 +171,11 @@ class _Call:
         self.record.fail()
         activity = self.record.activity
         had_incident = activity.run.incidents[-1:] != self._last_incident
-        if isinstance(error, Exception) and had_incident and not activity.fenced:
+        if (
+            isinstance(error, Exception)
+            and had_incident
+            and not (activity.fenced or activity.observes)
+        ):
             self._withdraw()  # Whatever handles a `model_timeout` may well ask again.
 
     @contextmanager
@@ -233,7 +239,7 @@ class _Call:
             self._wait_in(caller)
 
     def take(self, chunk: Any) -> None:
-        text = _content_of(chunk)
+        self._is_heard, text = True, _content_of(chunk)
         if text and chunk.id and chunk.id not in self._streamed_ids:
             self._streamed_ids[chunk.id] = None
             if self._task is not None:
@@ -246,6 +252,8 @@ class _Call:
         self._streamed_ids = {}
 
     def keep(self, chunk: Any) -> Any:
+        if not self._is_heard:  # The stream was given callbacks without the listener.
+            self.record.content(_content_of(chunk))
         self._chunks.append(chunk)
         return chunk
 
