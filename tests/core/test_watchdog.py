@@ -172,11 +172,11 @@ def test_deadlines_work_after_a_fork(tmp_path):
         stuck = dg.agent_endpoint(timeout=0.05, fallback=lambda: "left")(queue.SimpleQueue().get)
         stuck()
         if os.fork() == 0:
-            print(stuck(), dg.stuck_threads(), flush=True)
+            print(dg.stuck_threads(), stuck(), flush=True)
             os._exit(0)
         os.wait()
         """
-    assert run_script(tmp_path, script) == "left 1\n"
+    assert run_script(tmp_path, script) == "0 left\n"
 
 
 @pytest.mark.parametrize("prompt", ["breakpoint()", "input()"])

@@ -19,7 +19,7 @@ from deadlockguard._core import clock, contexts, diagnosis
 from deadlockguard._core.activity import Activity, is_running
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.wait_graph import Wait
-from deadlockguard._cpython import pools
+from deadlockguard._cpython import readings
 from deadlockguard._waits import lock_queue
 from deadlockguard._waits.plain import claims
 
@@ -92,7 +92,7 @@ def _states(activities: Iterable[Activity]) -> list[ActivityState]:
     with mutex:
         now = clock.now()
         states = {activity: _state(activity, now) for activity in activities}
-    with pools.one_reading():
+    with readings.shared():
         return [_with_stack(state, activity, now) for activity, state in states.items()]
 
 

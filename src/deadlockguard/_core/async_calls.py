@@ -150,10 +150,15 @@ class _Driver(Generator[Any, Any, Any]):
 
 
 async def _finish_alone(steps: Any, awaited: Any) -> None:
-    """Its result is dropped. Cancelling this, as `asyncio.run` does at its end, drops the rest."""
+    """Its result is dropped. Cancelling this, as `asyncio.run` does at its end, closes it."""
     with suppress(BaseException):
         while True:
             await (asyncio.sleep(0) if awaited is None else asyncio.wait([awaited]))
             awaited = steps.send(None)
             if awaited is not None:
                 awaited._asyncio_future_blocking = False  # A task does this too.
+    # Left to the garbage collector, these would print errors that the user can do nothing about.
+    if awaited is not None:
+        awaited.add_done_callback(lambda future: future.cancelled() or future.exception())
+    with suppress(BaseException):
+        steps.close()

@@ -9,7 +9,7 @@ from typing import Any
 
 from deadlockguard._core.activity import Activity, active, within
 from deadlockguard._core.runtime import runtime
-from deadlockguard._cpython import pools, stacks, tasks
+from deadlockguard._cpython import pools, readings, stacks, tasks
 from deadlockguard._cpython.thread_or_task import ThreadOrTask, running_loop
 
 #: A coroutine that has not yielded for this many seconds is blocking its event loop.
@@ -75,14 +75,27 @@ def is_shared(runs_on: ThreadOrTask) -> bool:
     return job is not None and job.waiters() > 1
 
 
+def jobs_under(activity: Activity) -> dict[int, pools.Job]:
+    """Return, by thread, the pool jobs that have the context of an activity or of one under it."""
+    return readings.read(_jobs_by_activity).get(activity, {})
+
+
+def _jobs_by_activity() -> dict[Activity, dict[int, pools.Job]]:
+    found: dict[Activity, dict[int, pools.Job]] = {}
+    for thread, job in pools.jobs().items():
+        owner = None if job.context is None else job.context.get(active)
+        for caller in owner.lineage() if owner else ():
+            found.setdefault(caller, {})[thread] = job
+    return found
+
+
 def only_started(activity: Activity, awaited: Collection[ThreadOrTask]) -> list[int]:
     """Return the threads of the jobs that a call has started, but is not collecting."""
     jobs = pools.jobs()
     collected = [jobs[thread] for thread in awaited if isinstance(thread, int) and thread in jobs]
     return [
         thread
-        for thread, job in jobs.items()
-        if job.context is not None and within(job.context.get(active), activity)
+        for thread, job in jobs_under(activity).items()
         if not job.waiters() and not job.shares_a_pool_with(collected)
     ]
 

@@ -8,7 +8,7 @@ from deadlockguard._core.blocked_loops import BlockedLoops
 from deadlockguard._core.contexts import BLOCKING
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.timer import QUIET
-from deadlockguard._cpython import blocking, pools, stacks
+from deadlockguard._cpython import blocking, readings, stacks
 from deadlockguard._model.durations import AUTO, NEVER
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.wording import seconds
@@ -65,7 +65,7 @@ def _look_at_silent(silent: list[Activity], now: float) -> None:
 
 def _enforce_all(overdue: list[Activity], now: float) -> float:
     due = NEVER
-    with pools.one_reading():
+    with readings.shared():
         for activity in overdue:
             if _limit(activity) <= now and not activity.fenced:
                 _enforce(activity, now)

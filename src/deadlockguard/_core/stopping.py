@@ -19,7 +19,7 @@ from deadlockguard._core import clock, contexts, reporting, waiting
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.unwinding import UNWINDING, Unwinding
-from deadlockguard._cpython import pools
+from deadlockguard._cpython import readings
 from deadlockguard._cpython.thread_or_task import ThreadOrTask
 from deadlockguard._model.incident import Step
 from deadlockguard.errors import Abandoned, IncidentError
@@ -51,7 +51,7 @@ def abandon(activity: Activity, reason: BaseException | None = None) -> None:
 
 
 def _fence(activity: Activity) -> None:
-    with pools.one_reading():
+    with readings.shared():
         family = [activity]
         for member in family:
             # Each is stopped before its children are read: see `Activity.__enter__`.
@@ -95,7 +95,7 @@ def _is_part_of(member: Activity, child: Activity) -> bool:
 
 
 def _look_again(family: list[Activity]) -> None:
-    with mutex, pools.one_reading():
+    with mutex, readings.shared():
         for member in family:
             _note_awaited(member)
         _release_threads(family)

@@ -15,10 +15,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
 
-from deadlockguard._core import clock
+from deadlockguard._core import clock, contexts
 from deadlockguard._core.activity import Activity, active, is_running, within
 from deadlockguard._core.runtime import mutex, runtime
-from deadlockguard._cpython import pools, stacks, tasks
+from deadlockguard._cpython import pools, readings, stacks, tasks
 from deadlockguard._cpython.thread_or_task import ThreadOrTask
 from deadlockguard._model.durations import NEVER
 from deadlockguard.errors import Abandoned, IncidentError
@@ -72,9 +72,9 @@ class Unwinding:
     ) -> None:
         """Keep the jobs of a stopped call from holding up their pools and the exit."""
         loops_pools = [pools.default_pool(loop) for loop in loops]
-        for thread, job in pools.jobs().items():
-            if job.context is None and thread not in awaited:
-                continue
+        jobs = pools.jobs()
+        waited = {each: jobs[each] for each in awaited if isinstance(each, int) and each in jobs}
+        for thread, job in (contexts.jobs_under(stopped) | waited).items():
             if not getattr(runtime.innermost.get(thread), "fenced", True):
                 continue  # The thread is running a guarded call that goes on.
             owner = None if job.context is None else job.context.get(active)
@@ -106,7 +106,7 @@ class Unwinding:
     def __call__(self, now: float) -> float:
         due = [target for target in list(self._targets.values()) if target.due <= now]
         innermost = stacks.innermost_frames() if due else {}
-        with pools.one_reading():
+        with readings.shared():
             for target in due:
                 target.due = now + min(max((now - target.since) / 4, _SOONEST), _LATEST)
                 frames = stacks.thread_frames(innermost.get(target.thread))

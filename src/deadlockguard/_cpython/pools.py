@@ -17,22 +17,19 @@ import contextlib
 import queue
 import sys
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future
 from concurrent.futures import thread as standard
-from contextvars import Context, ContextVar
+from contextvars import Context
 from functools import partial
 from itertools import pairwise
 from types import BuiltinMethodType, FrameType
 from typing import Any
 
-from deadlockguard._cpython import stacks
+from deadlockguard._cpython import readings, stacks
 from deadlockguard._cpython.frames import locals_of, set_local
 
 _RUNS_WORK_ITEM = standard._WorkItem.run.__code__
 _RUNS_POOL = standard._worker.__code__
-
-_reading: ContextVar[list[dict[int, Job]] | None] = ContextVar("deadlockguard_pools", default=None)
 
 
 class Job:
@@ -176,22 +173,12 @@ def thread_contexts() -> dict[int, Context]:
     return {ident: context for ident, context in found.items() if ident and context is not None}
 
 
-@contextlib.contextmanager
-def one_reading() -> Iterator[None]:
-    """Read the pools' stacks at most once in this block, for stops that come together."""
-    earlier = _reading.get()
-    token = _reading.set([] if earlier is None else earlier)
-    try:
-        yield
-    finally:
-        _reading.reset(token)
-
-
 def jobs() -> dict[int, Job]:
     """Return what each busy thread of a standard pool is running."""
-    earlier = _reading.get()
-    if earlier:
-        return earlier[0]
+    return readings.read(_read_jobs)
+
+
+def _read_jobs() -> dict[int, Job]:
     threads = [t for t in threading.enumerate() if getattr(t, "_target", None) is standard._worker]
     innermost = stacks.innermost_frames() if threads else {}
     found = {}
@@ -199,8 +186,6 @@ def jobs() -> dict[int, Job]:
         ident = thread.ident or 0
         if job := job_in(thread, stacks.thread_frames(innermost.get(ident))):
             found[ident] = job
-    if earlier is not None:
-        earlier.append(found)
     return found
 
 
@@ -213,6 +198,10 @@ def job_in(thread: object, frames: list[FrameType]) -> Job | None:
 
 
 def threads_by_future() -> dict[object, int]:
+    return readings.read(_read_threads_by_future)
+
+
+def _read_threads_by_future() -> dict[object, int]:
     return {job.future: thread for thread, job in jobs().items()}
 
 
