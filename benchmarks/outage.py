@@ -17,7 +17,9 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 WAYS = ("deadlockguard", "func_timeout", "a thread per call")
 
@@ -45,9 +47,11 @@ def read(connection):
 
 
 def requester(client, port):
+    url = f"http://127.0.0.1:{port}/v1"
+    if client == "urllib":
+        return partial(urllib.request.build_opener(urllib.request.ProxyHandler({})).open, url)
     import httpx
 
-    url = f"http://127.0.0.1:{port}/v1"
     http = httpx.Client(timeout=600, limits=httpx.Limits(max_connections=None), trust_env=False)
     body = {"model": "m", "messages": [{"role": "user", "content": "Hello"}]}
     if client == "httpx":
@@ -125,7 +129,7 @@ def main():
     parser.add_argument("--at-once", type=int, default=200)
     parser.add_argument("--timeout", type=float, default=0.5)
     parser.add_argument("--patience", type=float, default=90, help="seconds to spend on each way")
-    parser.add_argument("--client", choices=["httpx", "openai"], default="openai")
+    parser.add_argument("--client", choices=["urllib", "httpx", "openai"], default="openai")
     parser.add_argument("--only", choices=WAYS)
     parser.add_argument("--way", help=argparse.SUPPRESS)
     parser.add_argument("--port", help=argparse.SUPPRESS)

@@ -16,6 +16,8 @@ from deadlockguard.errors import StallError
 
 #: This many seconds of silence are reported where no `idle_timeout` is set.
 STALL = 300.0
+#: The mutex is let go after this many stops.
+_AT_A_TIME = 100
 
 
 def patrol(now: float) -> float:
@@ -66,12 +68,19 @@ def _look_at_silent(silent: list[Activity], now: float) -> None:
 def _enforce_all(overdue: list[Activity], now: float) -> float:
     due = NEVER
     with readings.shared():
-        for activity in overdue:
-            if _limit(activity) <= now and not activity.fenced:
-                _enforce(activity, now)
-            if not activity.fenced:
-                due = min(due, max(_limit(activity), now + BLOCKING), now + QUIET)
+        for start in range(0, len(overdue), _AT_A_TIME):
+            # The callers that it wakes want the mutex too, and each stop would queue behind them.
+            with mutex:
+                due = min(
+                    due, *(_enforce_if_due(a, now) for a in overdue[start : start + _AT_A_TIME])
+                )
     return due
+
+
+def _enforce_if_due(activity: Activity, now: float) -> float:
+    if _limit(activity) <= now and not activity.fenced:
+        _enforce(activity, now)
+    return NEVER if activity.fenced else min(max(_limit(activity), now + BLOCKING), now + QUIET)
 
 
 def _enforce(activity: Activity, now: float) -> None:

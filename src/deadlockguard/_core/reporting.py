@@ -62,6 +62,7 @@ class Reports:
     """The incidents that are on their way to their readers. Calling it is a watchdog duty."""
 
     def __init__(self) -> None:
+        self.host = socket.gethostname()
         self.pending: dict[Incident, _Readers] = {}
         self.receipts: WeakKeyDictionary[Incident, list[Receipt]] = WeakKeyDictionary()
         self._floods: dict[tuple[object, ...], _Flood] = {}
@@ -242,7 +243,7 @@ def settle(incidents: list[Incident]) -> list[Receipt]:
 
 def _open(incident: Incident, activity: Activity | None) -> _Readers:
     readers = _Readers(clock.now() + _LONGEST_WAIT_FOR_OUTCOME, contextvars.Context(), None)
-    labels = {"host": socket.gethostname(), "pid": os.getpid()}
+    labels = {"host": runtime.part(Reports).host, "pid": os.getpid()}
     if activity is not None:
         incident.run = incident.run or activity.run.name
         labels |= activity.labels

@@ -25,6 +25,8 @@ from deadlockguard.errors import Abandoned, IncidentError
 
 #: These bound the seconds between two looks at a thread.
 _SOONEST, _LATEST = 0.02, 10.0
+#: One round unwinds threads for this many seconds at most.
+_TURN = 0.1
 #: Stopped code gets this many seconds to unwind before we do without it.
 _PATIENCE = 0.2
 #: It may hold its locks, and hold up the exit, for this many seconds.
@@ -106,8 +108,11 @@ class Unwinding:
     def __call__(self, now: float) -> float:
         due = [target for target in list(self._targets.values()) if target.due <= now]
         innermost = stacks.innermost_frames() if due else {}
+        turn_ends = time.monotonic() + _TURN
         with readings.shared():
             for target in due:
+                if time.monotonic() > turn_ends and target is not due[0]:
+                    break  # Each thread that it wakes competes with it, and deadlines come first.
                 target.due = now + min(max((now - target.since) / 4, _SOONEST), _LATEST)
                 frames = stacks.thread_frames(innermost.get(target.thread))
                 if self._is_done_with(target, target.own_frames(frames), now):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import time
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, cast
@@ -26,6 +27,15 @@ Action = Literal[
     "handed_over",
     "observed",  # It would have been acted on, but the mode is "observe".
 ]
+
+
+_random = random.Random()
+
+
+def _new_id() -> str:
+    # `os.urandom` would let every other thread run first, and the watchdog makes incidents. The
+    # process id keeps a forked child from repeating its parent's numbers.
+    return f"{_random.getrandbits(64) ^ os.getpid():016x}"
 
 
 @dataclass(slots=True)
@@ -75,7 +85,7 @@ class Incident:
     at: float = field(default_factory=time.time)
     #: This is the name of the run.
     run: str | None = None
-    id: str = field(default_factory=lambda: os.urandom(8).hex())
+    id: str = field(default_factory=_new_id)
     #: The user's labels are here, and if known `thread_id`, `run_id`, `graph`, `host` and `pid`.
     labels: dict[str, Any] = field(default_factory=dict)
     #: In observe mode, what would have been done.
