@@ -337,7 +337,7 @@ def test_the_callers_anyio_scope_survives_a_call_that_is_slow_to_unwind(clock):
 def test_no_telemetry_code_runs_on_the_watchdog(never, monkeypatch):
     threads = []
     monkeypatch.setattr(
-        runtime.hooks, "on_detection", [lambda _: threads.append(runtime.must_not_wait())]
+        runtime.hooks, "on_detection", lambda: lambda _: threads.append(runtime.must_not_wait())
     )
     dg.agent_endpoint(never.wait, timeout=0.01, fallback=dg.SKIP)()
     assert until(lambda: threads) == [False]

@@ -22,6 +22,7 @@ from deadlockguard._core.waiting import WaitReview
 from deadlockguard._cpython import stacks
 from deadlockguard._history import store, telemetry, writer
 from deadlockguard._loops.sleepers import Sleepers
+from deadlockguard._model.incident import Incident
 from deadlockguard._providers import http, prices
 from deadlockguard._providers.alarms import Alarms
 from deadlockguard._waits import lock_queue
@@ -41,8 +42,8 @@ def connect() -> None:
         guarding=_guarding,
         run_opens=_run_opens,
         incident_changed=store.save,
-        on_detection=[telemetry.mark_span],
-        on_outcome=[runtime.part(telemetry.Metrics).count, sharing.publish],
+        on_detection=_on_detection,
+        on_outcome=_on_outcome,
         locks_of=_locks_of,
         shared_lock_class=sharing.lock_class,
     )
@@ -90,6 +91,17 @@ def _run_opens() -> None:
     if "crewai" in sys.modules:
         # The run must see the crews that its code kicks off.
         _crewai_listener()()
+
+
+def _on_detection() -> Callable[[Incident], object] | None:
+    return telemetry.mark_span if "opentelemetry.trace" in sys.modules else None
+
+
+def _on_outcome() -> list[Callable[[Incident], object]]:
+    readers: list[Callable[[Incident], object]] = [sharing.publish] if sharing.is_wanted() else []
+    if "opentelemetry.metrics" in sys.modules:
+        readers.append(runtime.part(telemetry.Metrics).count)
+    return readers
 
 
 @cache

@@ -66,6 +66,8 @@ def decide(
 ) -> BackOff | Fallback | None:
     """Return the next step, or None if the error is to be raised."""
     incidents = _incidents_in(error)
+    for each in incidents:
+        reporting.tell_of_detection(each)
     if not incidents or activity.observes or (activity.parent and activity.parent.fenced):
         return None
     work, incident = activity.work, incidents[0]

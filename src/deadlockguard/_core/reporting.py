@@ -65,11 +65,14 @@ class Reports:
         self.host = socket.gethostname()
         self.pending: dict[Incident, _Readers] = {}
         self.receipts: WeakKeyDictionary[Incident, list[Receipt]] = WeakKeyDictionary()
+        #: These calls tell of a detection. Whichever thread gets to one first makes it.
+        self.untold: dict[Incident, Callable[[], object]] = {}
         self._floods: dict[tuple[object, ...], _Flood] = {}
         self._logs_at_exit = False
 
     def in_child(self) -> None:
         self.pending.clear()
+        self.untold.clear()
         self._floods.clear()
 
     def may_log(self, incident: Incident) -> bool:
@@ -140,7 +143,18 @@ def record(incident: Incident, activity: Activity | None, *others: Activity | No
 def report(incident: Incident, activity: Activity | None, *others: Activity | None) -> None:
     """Record and publish an incident that needs no recovery."""
     record(incident, activity, *others)
+    tell_of_detection(incident)
     publish(incident)
+
+
+def tell_of_detection(incident: Incident) -> None:
+    """Mark the incident on its span now, unless that is done or this thread must not.
+
+    A delivery thread tries too, but the span may have ended by the time that it runs.
+    """
+    untold = runtime.part(Reports).untold
+    if untold and not runtime.must_not_wait() and (tell := untold.pop(incident, None)):
+        tell()
 
 
 def observe(
@@ -186,7 +200,7 @@ def publish(incident: Incident) -> None:
         installed = runtime.installed.on_incident if runtime.installed else None
         own = readers.callbacks or ([installed] if installed else [])
         calls: list[tuple[object, Callback]] = [
-            (_recipient(callback), callback) for callback in (*own, *runtime.hooks.on_outcome)
+            (_recipient(callback), callback) for callback in (*own, *runtime.hooks.on_outcome())
         ]
         if reports.may_log(incident):
             level = logging.ERROR if incident.action == "raised" else logging.WARNING
@@ -254,11 +268,15 @@ def _open(incident: Incident, activity: Activity | None) -> _Readers:
     runtime.watchdog.wake_by(readers.due)
     # It is stored now, in case the process does not live to see the outcome.
     runtime.hooks.incident_changed(incident)
-    # The activity's own code may have opened a span since the activity began.
-    context = contextvars.copy_context() if active.get() is activity else readers.context
-    at_once = _Readers(0, context, None)
-    sent = [_post(_recipient(c), c, incident, at_once) for c in runtime.hooks.on_detection]
-    runtime.part(Reports).receipts[incident] = list(filter(None, sent))
+    reports = runtime.part(Reports)
+    reports.receipts[incident] = []
+    if tell := runtime.hooks.on_detection():
+        # The activity's own code may have opened a span since the activity began.
+        context = contextvars.copy_context() if active.get() is activity else readers.context.copy()
+        if len(reports.untold) < _MOST_INCIDENTS:
+            reports.untold[incident] = partial(context.run, tell, incident)
+        sent = runtime.delivery.post(tell, partial(tell_of_detection, incident))
+        reports.receipts[incident] += [sent] if sent else []
     return readers
 
 

@@ -52,10 +52,10 @@ class Hooks:
     run_opens: Callable[[], None] = _nothing
     #: This is told of each new state of an incident, under the mutex, and must not block.
     incident_changed: Callable[[Incident], None] = _nothing
-    #: These are told of each incident as it is detected, and once its outcome is known. Each is
-    #: called on a thread of its own, in the context of the activity concerned.
-    on_detection: list[Callable[[Incident], object]] = field(default_factory=list)
-    on_outcome: list[Callable[[Incident], object]] = field(default_factory=list)
+    #: This returns a function to tell of an incident at once, in its activity's context, if any.
+    on_detection: Callable[[], Callable[[Incident], object] | None] = _nothing
+    #: This returns the functions to tell of an incident's outcome, each on a thread of its own.
+    on_outcome: Callable[[], list[Callable[[Incident], object]]] = list
     #: This returns the names of the locks that an activity holds, and of one that it is blocked on.
     locks_of: Callable[[Activity, list[FrameType]], tuple[list[str], str | None]] = _nothing
     #: This returns the class that `Lock(shared=True)` or `Semaphore(shared=True)` makes.

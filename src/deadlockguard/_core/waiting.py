@@ -94,6 +94,8 @@ def _nobody_will_answer(wait: Wait) -> Incident | None:
 
 
 def _outcome(wait: Wait) -> Any:
+    if isinstance(wait.error, IncidentError):
+        reporting.tell_of_detection(wait.error.incident)
     if wait.error is not None:
         raise wait.error
     if wait.activity is not None and not wait.expired:

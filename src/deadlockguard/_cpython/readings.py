@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-#: Inside `shared`, this has the result of each reader, and when it was taken.
+#: Inside `shared`, this has the result of each reader, and until when it is fresh.
 _taken: ContextVar[dict[Callable[[], Any], tuple[Any, float]] | None]
 _taken = ContextVar("deadlockguard_readings", default=None)
 
@@ -29,12 +29,17 @@ def shared() -> Iterator[None]:
         _taken.reset(token)
 
 
-def read(reader: Callable[[], T], *, good_for: float = float("inf")) -> T:
-    """Call `reader`. Inside `shared`, its result is reused for `good_for` seconds."""
+def read(reader: Callable[[], T], *, is_brief: bool = False) -> T:
+    """Call `reader`. Inside `shared`, its result is reused.
+
+    With `is_brief` that is only for so long that reading takes a twentieth of the time.
+    """
     taken = _taken.get()
     if taken is None:
         return reader()
-    if reader not in taken or time.monotonic() - taken[reader][1] > good_for:
-        taken[reader] = reader(), time.monotonic()
+    began = time.monotonic()
+    if reader not in taken or (is_brief and began > taken[reader][1]):
+        fresh = reader()
+        taken[reader] = fresh, began + 20 * (time.monotonic() - began)
     result: T = taken[reader][0]
     return result

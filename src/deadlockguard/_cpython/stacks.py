@@ -60,7 +60,7 @@ def task_frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
 def frames_of(runs_on: ThreadOrTask, thread: int = 0) -> list[FrameType]:
     """Return the frames, outermost first. A task that is running has its frames on `thread`."""
     if isinstance(runs_on, int):
-        return thread_frames(readings.read(innermost_frames, good_for=0.02).get(runs_on))
+        return thread_frames(readings.read(innermost_frames, is_brief=True).get(runs_on))
     if asyncio.current_task(runs_on.get_loop()) is runs_on:
         return thread_frames(innermost_frames().get(thread))
     return list(task_frames(runs_on))
