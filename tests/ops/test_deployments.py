@@ -236,8 +236,8 @@ def test_a_langgraph_dev_project(
         assert len(provider.requests) == 2 and "research" in timeouts()
 
         reply = spawn(post, "/runs/wait", run)
-        assert command("stop", hung("gpt-4.1-mini")["id"])[0] == 0
-        headline = "Timeout: analyst → research, stopped by `deadlockguard stop`"
+        assert command("stop", hung("gpt-4.1-mini")["parent_id"])[0] == 0
+        headline = "Timeout: analyst → research → model call, stopped by `deadlockguard stop`"
         assert reply.result()["__error__"] == {"error": "StallError", "message": headline}
 
         provider.requests.clear()

@@ -204,9 +204,7 @@ def _table(rows: list[tuple[str, Activity]]) -> Table:
 
 
 def _words(activity: Activity, *, is_root: bool) -> Iterator[Text]:
-    # A model call may have the name of the activity that made it.
-    is_call = activity["kind"] == "model" and activity["name"] == activity["parent"]
-    yield _text("model call" if is_call else activity["name"], "bold")
+    yield _text(activity["name"], "bold")
     if is_root:
         if not activity["worker"].startswith(f"{os.uname().nodename}:"):
             yield _text(f"on {activity['worker']}", "green")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final, Literal, TypedDict, get_args
 
@@ -29,7 +28,7 @@ SKIP: Final = Marker.SKIP
 UNSET: Final = Marker.UNSET
 
 
-@dataclass(frozen=True, init=False)
+# This is no dataclass, because that module would be a fifth of the start-up of `deadlockguard run`.
 class Person:
     """Someone whom an activity asks.
 
@@ -46,6 +45,18 @@ class Person:
     ) -> None:
         names = (needs,) if isinstance(needs, str) else tuple(needs)
         vars(self).update(name=name, needs=names, default=default)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("A Person cannot be changed: make a new one.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Person) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.needs))
+
+    def __repr__(self) -> str:
+        return f"Person(name={self.name!r}, needs={self.needs!r}, default={self.default!r})"
 
 
 class BudgetFields(TypedDict, total=False):
