@@ -8,7 +8,7 @@ demo: $(VENV)/ready
 	$(BIN)/deadlockguard demo
 
 test: $(VENV)/ready
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -21,6 +21,7 @@ bench: $(VENV)/ready
 	$(BIN)/python benchmarks/outage.py
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/model_requests.py
+	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/nodes.py
 	$(BIN)/python benchmarks/validation.py
 	$(BIN)/python benchmarks/tasks.py
