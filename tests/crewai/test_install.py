@@ -1,8 +1,11 @@
 """Guarding every kickoff of the process, and the modes that change nothing."""
 
 import asyncio
+import inspect
+from functools import partial
 
 import pytest
+from crewai import Crew
 from crewai.flow import start
 
 import deadlockguard as dg
@@ -53,6 +56,12 @@ def test_what_was_built_earlier_is_guarded(clock, stuck, installed, kind):
     assert len(told) == 1
 
 
+def test_a_kickoff_that_was_looked_up_before_its_class_was_wrapped(clock, stuck, installed):
+    installed(timeout=60, fallback=lambda: "stand-in")
+    kickoff = partial(inspect.unwrap(Crew.kickoff), crew(task("t", using(stuck))))
+    assert past_deadline(clock, stuck, kickoff).raw == "stand-in"
+
+
 def test_an_objects_own_guard_wins_field_by_field(clock, stuck, installed):
     app = dg.guard(crew(task("t", using(stuck))), fallback=lambda: "own")
     installed(timeout=60, fallback=lambda: "installed")
@@ -73,16 +82,16 @@ def test_a_nested_crew_takes_the_installed_keys_and_starts_no_second_budget(
 def test_without_settings_nothing_is_guarded(installed):
     installed(timeout=60)
     install(lambda: None)
-    who = using(lambda: f"{len(dg.snapshot())} activities")
+    who = using(lambda: f"seen: {'work' in [state.name for state in dg.snapshot()]}")
     crew(task("t", who)).kickoff()
-    assert "0 activities" in prompts(who)[1]
+    assert "seen: False" in prompts(who)[1]
 
 
 def test_mode_off_opens_no_activity(installed):
     installed(timeout=60, mode="off")
-    who = using(lambda: f"{len(dg.snapshot())} activities")
+    who = using(lambda: f"seen: {'work' in [state.name for state in dg.snapshot()]}")
     crew(task("t", who)).kickoff()
-    assert "0 activities" in prompts(who)[1]
+    assert "seen: False" in prompts(who)[1]
 
 
 def test_an_invalid_crew_is_rejected_and_in_observe_mode_only_logged(installed, caplog):

@@ -12,7 +12,7 @@ import pytest
 from crewai.mcp import MCPServerHTTP, MCPServerStdio
 
 import deadlockguard as dg
-from deadlockguard.crewai import is_partial
+from deadlockguard.crewai import _compat, is_partial
 from tests.crewai import mcp_server
 from tests.crewai.kit import act, agent, crew, final, last_task, outcomes, prompts, task
 from tests.support import spawn, until
@@ -24,6 +24,9 @@ SECRET = "swordfish"
 def server(request, tmp_path):
     log, started = tmp_path / "requests", []
     log.touch()
+
+    if request.param == "http" and _compat.RELEASE < (1, 14):
+        pytest.skip("unguarded too, this release cannot list the tools of an HTTP server")
 
     def start(hangs):
         if request.param == "stdio":

@@ -75,9 +75,10 @@ class Job:
     def detach(self, *, replace: bool) -> None:
         """Stop waiting for this thread at exit. With `replace`, its pool also takes another."""
         thread, pool = self._thread, self._pool()
-        if self._item.future.done() or pool is None:
+        if self._item.future.done():
             return
-        replace = replace and thread in pool._threads
+        # A pool may have been collected, and the exit would still wait for its thread.
+        replace = replace and pool is not None and thread in pool._threads
         if not replace and thread not in standard._threads_queues:
             return  # It has been done.
         _set_joined_at_exit(thread, None)

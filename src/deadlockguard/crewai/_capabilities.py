@@ -166,6 +166,12 @@ FLOWS = Capability(
     ),
     _probe_flows,
 )
+BOUND_KICKOFFS = Capability(
+    "kickoffs that were looked up earlier",
+    "a `crew.kickoff` that was stored before anything was guarded runs unguarded",
+    (_method("Crew._execute_tasks"), _method("Crew._aexecute_tasks", serves="Crew.akickoff")),
+    within=TASKS,
+)
 MODELS = Capability(
     "model calls",
     "they are not named, and a looping agent is not corrected",

@@ -28,6 +28,8 @@ HANDLERS: dict[str, _wrapping.Handler] = {
     "Crew.replay": _crews.kickoff,
     "Crew.kickoff_async": _kickoffs.arun,
     "Crew.akickoff": _crews.akickoff,
+    "Crew._execute_tasks": _crews.kickoff,
+    "Crew._aexecute_tasks": _crews.akickoff,
     "Crew.copy": _crews.copy,
     "Crew._process_async_tasks": _crews.join_tasks,
     "Crew._aprocess_async_tasks": _crews.ajoin_tasks,
