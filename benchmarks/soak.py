@@ -71,6 +71,8 @@ async def soak(plan, at_once, tally):
             tally[scenario.name.partition(".")[0] if is_right else "wrong"] += 1
             tally["incidents"] += len(scenario.incidents)
 
+    # Two sync nodes of one async run may wait for each other, and each needs a thread of this.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * at_once))
     with ThreadPoolExecutor(THREADS) as pool:
         lanes = {asyncio.create_task(lane()) for _ in range(at_once)}
         while lanes:  # if no run at all ends in this time, show the stacks and exit

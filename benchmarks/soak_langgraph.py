@@ -209,8 +209,8 @@ app = guard(CROSSED, a=dg.Policy(retries=1))
 serve("deadlock_retried", 2, app, ["done", "done", "c"], "deadlock: a")
 app = guard(graph("S>a a>b", a=consume, b=produce))
 serve("wait_for_a_later_step", 2, app, dg.DeadlockError, "deadlock: a")
-app = dg.guard(agent(lambda: "again"), max_repeats=3)
-serve("livelock", 0.5, app, dg.LivelockError, "livelock: model", given=ASKED)
+app = dg.guard(agent(lambda: "again"), max_repeats=3)  # It is corrected, and then stopped.
+serve("livelock", 0.5, app, dg.LivelockError, "livelock: None", "livelock: model", given=ASKED)
 
 app = guard(graph(JOIN, a=lambda state: fail(KeyError())), a=dg.Policy(fallback=fall_back))
 serve("exception", 2, app, KeyError)

@@ -129,7 +129,8 @@ def test_a_retried_node_still_has_the_persons_answer(go, never):
         answers.append(interrupt("ok?"))
         return {"log": answers} if len(answers) > 1 else never.wait()
 
-    app = dg.guard(graph("S>a", {"a": node}, checkpointer=InMemorySaver()), timeout=0.3, retries=1)
+    app = graph("S>a", {"a": node}, checkpointer=InMemorySaver())
+    app = dg.guard(app, per={"a": dg.Policy(timeout=0.3, retries=1)})
     go(app, {}, THREAD)
     assert go(app, Command(resume="yes"), THREAD)["log"] == ["yes", "yes"]
 

@@ -62,11 +62,12 @@ def test_after_each_kind_of_stop(go, clock, never, stop, make, next_input):
             never.wait()
         return "nothing"
 
-    limits = {"livelock": {"max_repeats": 3}, "budget": {"max_model_calls": 1}}
+    limits = {"timeout": {"per": {"search": dg.Policy(timeout=60)}}, "run_timeout": {stop: 60}}
+    limits |= {"livelock": {"max_repeats": 3}, "budget": {"max_model_calls": 1}}
     model = Provider(tools=["search"], stubborn=True)
     agent = make(model, [search])
     with pytest.raises(dg.IncidentError):
-        go(dg.guard(agent, **limits.get(stop, {stop: 60})), HELLO, THREAD)
+        go(dg.guard(agent, **limits[stop]), HELLO, THREAD)
     stopped.set()
     model.tools = []
     until(lambda: agent.get_state(THREAD).next)

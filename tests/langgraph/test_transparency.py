@@ -301,7 +301,9 @@ COPIES = {
 @pytest.mark.parametrize("how", COPIES)
 def test_the_guard_survives_a_copy_and_a_later_checkpointer(go, never, run, how):
     original = graph("S>a", {"a": blocks(never)})
-    app = COPIES[how](dg.guard(original, timeout=SOON, fallback=says("spare")))
+    app = COPIES[how](
+        dg.guard(original, per={"a": dg.Policy(timeout=SOON)}, fallback=says("spare"))
+    )
     app.checkpointer = InMemorySaver()
     go(app, {}, THREAD)
     assert (app.get_state(THREAD).values, len(run.incidents)) == ({"log": ["spare"]}, 1)
