@@ -1,4 +1,5 @@
 import pytest
+from crewai.events.event_listener import event_listener
 
 import deadlockguard as dg
 from tests.crewai.kit import Stuck
@@ -21,3 +22,10 @@ def all_unwound():
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_wait_for_the_console():
+    """CrewAI 1.6 holds a handler thread for 5 s at each task, which builds up a backlog."""
+    if (condition := getattr(event_listener, "_crew_tree_lock", None)) is not None:
+        condition.wait_for = lambda *args, **kwargs: True
