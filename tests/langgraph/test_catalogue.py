@@ -19,7 +19,18 @@ from langgraph_swarm import create_handoff_tool, create_swarm
 
 import deadlockguard as dg
 from deadlockguard.langgraph import GuardedStateGraph
-from tests.langgraph.kit import HELLO, SOON, THREAD, Model, State, blocks, build, graph, says, seen
+from tests.langgraph.kit import (
+    HELLO,
+    THREAD,
+    WAYS,
+    Model,
+    State,
+    blocks,
+    build,
+    graph,
+    says,
+    seen,
+)
 from tests.support import spawn
 
 pytestmark = pytest.mark.filterwarnings("ignore:create_react_agent")
@@ -309,15 +320,20 @@ def test_a_wait_on_a_plain_event_is_named(clock, edges, config):
     assert ("stall", None, "reported") in seen(run)
 
 
-def test_a_node_that_blocks_the_event_loop_is_named(run):
-    reported = threading.Event()
+def test_a_node_that_blocks_the_event_loop_is_named(clock, never):
+    started = threading.Event()
 
     async def rude(state):
-        reported.wait()
+        started.set()
+        never.wait()
 
-    app = dg.guard(graph("S>a", {"a": rude}), timeout=SOON, on_incident=lambda i: reported.set())
+    app = dg.guard(graph("S>a", {"a": rude}), timeout=60, on_incident=lambda i: never.set())
+    outcome = spawn(WAYS["ainvoke"], app, {})
+    started.wait()
+    clock.advance(61)
+    clock.run_until(outcome.done)
     with pytest.raises(dg.StallError, match="blocks the event loop"):
-        asyncio.run(app.ainvoke({}))
+        outcome.result()
 
 
 def test_a_run_inside_the_sqlite_savers_listing():

@@ -74,7 +74,7 @@ def _guarding(settings: Settings | None) -> None:
     http.watch()
     if settings is not None and settings.policy.max_cost is not None:
         prices.load()
-    if "langgraph.pregel" in sys.modules:
+    if settings is None and "langgraph.pregel" in sys.modules:
         # A decorated function may call a LangChain model that sends nothing over HTTP.
         with suppress(GuardError):  # This LangGraph is too old for the adapter.
             adapter("langgraph", "_models").wrap_models()

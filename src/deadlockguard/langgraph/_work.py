@@ -105,7 +105,7 @@ class SubgraphWork(NodeWork):
 
 
 class RouterWork(Work):
-    """It has its node's name and limits. Only its own decorator can give it a fallback."""
+    """A router has its node's name and limits. Only its own decorator can give it a fallback."""
 
     shares_context = False
 
@@ -137,7 +137,7 @@ def with_tool_timeout(own: Policy, limit: Any) -> Policy:
 
 
 class ToolWork(GraphWork):
-    """Its input is the tool call, and it is also given the request."""
+    """A tool's input is the tool call, and it is also given the request."""
 
     def __init__(self, location: Location, tool: Any, defaults: Policy, limit: Any) -> None:
         function, alias = _compat.function_of(tool), _compat.mcp_name(tool)
