@@ -106,11 +106,13 @@ def _field(item: Any, name: str) -> Any:
 @contextmanager
 def _announced(
     llm: Any, caller: Assignment | None, messages: Any, kwargs: Kwargs
-) -> Iterator[_Exchange]:
+) -> Iterator[_Exchange | None]:
     tools = [_field(_field(tool, "function") or tool, "name") for tool in kwargs.get("tools") or ()]
     model, most = str(getattr(llm, "model", "")), getattr(llm, "max_tokens", None)
     call = ModelCall.announce(model, messages, filter(None, tools), most)
-    assert call is not None  # this code is guarded
+    if call is None:  # this is background work, whose run has only just ended
+        yield None
+        return
     token = _exchange.set(exchange := _Exchange(call, caller))
     try:
         with call:
@@ -130,9 +132,9 @@ def _ask(
 ) -> Any:
     with _announced(llm, caller, messages, kwargs) as exchange:
         while True:
-            told, options = exchange.advised(messages, kwargs)
+            told, options = exchange.advised(messages, kwargs) if exchange else (messages, kwargs)
             reply = proceed(told, *args, **options)
-            if not exchange.must_repeat(reply):
+            if exchange is None or not exchange.must_repeat(reply):
                 return reply
 
 
@@ -147,9 +149,9 @@ async def _aask(
 ) -> Any:
     with _announced(llm, caller, messages, kwargs) as exchange:
         while True:
-            told, options = exchange.advised(messages, kwargs)
+            told, options = exchange.advised(messages, kwargs) if exchange else (messages, kwargs)
             reply = await proceed(told, *args, **options)
-            if not exchange.must_repeat(reply):
+            if exchange is None or not exchange.must_repeat(reply):
                 return reply
 
 
