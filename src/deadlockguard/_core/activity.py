@@ -7,9 +7,9 @@ Guarantees:
 - The fence of a stopped activity ends at its call. A thread or task that the call merely started,
   and that may be serving other callers, no longer belongs to it.
 
-`with activity:` is the time in which its clocks run and it can be stopped. Within that, `enter` and
-`leave` bracket each stretch in which a caller waits for it, of which a generator has many. `close`
-ends its membership of the run, after any recovery.
+`with activity:` is the time in which its clocks run and it can be stopped. `close` ends its
+membership of the run, after any recovery. Its clocks are in `timer.py`, and where it runs is in
+`placement.py`.
 """
 
 from __future__ import annotations
@@ -18,21 +18,21 @@ import asyncio
 import enum
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextvars import Context, ContextVar, copy_context
-from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from typing_extensions import Self
 
 from deadlockguard._core import clock
 from deadlockguard._core.durations import qualified
+from deadlockguard._core.placement import Placement
 from deadlockguard._core.runs import Run
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.timer import WORTH_TELLING, Timer
-from deadlockguard._cpython import pools, stacks
+from deadlockguard._cpython import stacks
 from deadlockguard._cpython.thread_or_task import ThreadOrTask, current_thread_or_task
-from deadlockguard._model.durations import AUTO, NEVER
+from deadlockguard._model.durations import AUTO
 from deadlockguard._model.incident import Incident, Party
 from deadlockguard._model.policy import DEFAULT, Mode
 from deadlockguard.errors import Abandoned
@@ -47,7 +47,7 @@ T = TypeVar("T")
 
 active: ContextVar[Activity | None] = ContextVar("deadlockguard_activity", default=None)
 
-_live, _innermost, _main_blocks = runtime.live, runtime.innermost, runtime.main_blocks
+_live, _main_blocks = runtime.live, runtime.main_blocks
 #: Most activities never have a child, so they share this until they do. It stays empty.
 _NO_CHILDREN: dict[Activity, None] = {}
 #: No limit is learned for these kinds of work.
@@ -66,7 +66,7 @@ class State(enum.Enum):
 _RUNNING, _FINISHED, _STOPPED, _ABANDONED = State
 
 
-class Request(Protocol):
+class PendingRequest(Protocol):
     """A wait for something outside the process, which a feature can describe and end."""
 
     def describe(self) -> str:
@@ -79,37 +79,18 @@ class Request(Protocol):
         """End the wait, whose activity was stopped. The watchdog calls this: it must not block."""
 
 
-class Activity:
+class Activity(Placement):
+    # fmt: off
     __slots__ = (
-        *(
-            "id",
-            "work",
-            "name",
-            "parent",
-            "run",
-            "children",
-            "priority",
-            "mode",
-            "context",
-            "attempt",
-        ),
-        *("state", "_verdicts", "lost_at", "awaited", "shared", "timer", "_paused", "_covers"),
-        *(
-            "caller",
-            "runs_on",
-            "thread",
-            "outer",
-            "frame",
-            "is_async",
-            "moved",
-            "has_yielded",
-            "wake",
-        ),
-        *("note", "lap", "requests", "last_request", "unsettled", "_parts", "_on_end"),
+        "_covers", "_on_end", "_parts", "_verdicts", "attempt", "children", "context",
+        "has_yielded", "id", "lap", "last_request", "mode", "name", "note", "parent", "priority",
+        "requests", "run", "state", "timer", "unsettled", "work",
     )
+    # fmt: on
 
     def __init__(self, work: Work, after: Activity | None = None) -> None:
         """`after` is the failed attempt that this one retries or is the fallback for."""
+        Placement.__init__(self)
         #: No other activity in this process ever has the same number.
         self.id = next(runtime.serials)
         self.name, self.work = work.name, work
@@ -122,31 +103,14 @@ class Activity:
         self.attempt: int = 0 if after is None else after.attempt + 1
         self.state = _RUNNING
         self._verdicts: list[BaseException | None] = []
-        #: From this time on, a stopped activity counts as left running with what it holds.
-        self.lost_at = NEVER
-        #: These threads and tasks were part of its call when it was stopped.
-        self.awaited: Collection[ThreadOrTask] = ()
-        #: These had its context too, but may serve other callers.
-        self.shared: Collection[ThreadOrTask] = ()
         self.timer: Timer = Timer(parent.timer if parent else None, after.timer if after else None)
-        self._paused: Timer | None = None
         self._covers = work.endpoint
-        #: `caller` waits for it. Its code runs on `runs_on`, which is on the thread `thread`.
-        self.caller: ThreadOrTask = 0
-        self.runs_on: ThreadOrTask = 0
-        self.thread = 0
-        #: This is the activity that `caller` was in before this one.
-        self.outer: Activity | None = None
-        #: While its code is running, this is the frame of ours that called it.
-        self.frame: FrameType | None = None
-        self.is_async = self.moved = self.has_yielded = False
-        #: Calling this gives its caller control back.
-        self.wake: Callable[[], object] | None = None
+        self.has_yielded = False
         #: This is the note of its last heartbeat.
         self.note: str | None = None
         #: The loop detector keeps its state here.
         self.lap: Any = None
-        self.requests: dict[Request, ThreadOrTask] | None = None
+        self.requests: dict[PendingRequest, ThreadOrTask] | None = None
         #: For the last request that ended a long silence, this is when that began, and its text.
         self.last_request: tuple[float, str, str] | None = None
         #: An outermost activity sees these incidents delivered before it returns.
@@ -273,28 +237,6 @@ class Activity:
             self.state = _STOPPED
             return True
 
-    def leave_running(self, lost_at: float, awaited: Mapping[ThreadOrTask, bool]) -> None:
-        """Note the threads and tasks that were working for it, and whether each is shared."""
-        self.lost_at = min(self.lost_at, lost_at)
-        self.awaited = {*self.awaited, *(other for other in awaited if not awaited[other])}
-        self.shared = {*self.shared, *(other for other in awaited if awaited[other])}
-
-    def includes(self, runs_on: ThreadOrTask, thread: int = 0) -> bool:
-        """Tell whether a thread or task that has this stopped activity's context is its call's."""
-        thread = runs_on if isinstance(runs_on, int) else thread
-        if runs_on == self.runs_on or runs_on in self.awaited or thread in self.awaited:
-            return True
-        if self.work.joins or not self.runs_on:
-            return True
-        if not isinstance(self.runs_on, int):
-            job = pools.job_on(runs_on) if isinstance(runs_on, int) else None
-            return job is not None and job.is_given_up()
-        # Sync code cannot be cancelled, so it may go on to run an event loop or to use a pool.
-        if thread == self.thread and self.frame is not None:
-            return True
-        job = pools.job_on(thread)
-        return job is not None and (thread not in self.shared or job.is_in_a_closing_pool())
-
     # Its place in the run
 
     def join(self) -> None:
@@ -350,70 +292,20 @@ class Activity:
     def cover_nothing(self) -> None:
         self._covers = None
 
-    # Where it runs
-
-    def enter(self, frame: FrameType | None = None, *, is_async: bool = False) -> None:
-        """Begin a stretch in which this thread or task waits for it. `frame` calls its code."""
-        caller = self.caller = current_thread_or_task()
-        self.is_async = is_async
-        if frame is not None or not self.moved:
-            self.runs_on, self.thread, self.moved = caller, threading.get_ident(), False
-            self.frame = frame
-        self.outer = _innermost.get(caller)
-        _innermost[caller] = self
-        if self.parent is not None and (self.work.is_leaf or self.work.opens):
-            self._pause_caller(self.parent)
-
-    def leave(self) -> None:
-        self.wake = None
-        if not self.moved:
-            self.frame = None
-        if _innermost.get(self.caller) is self:  # This is not so for a coroutine left behind.
-            if self.outer is None:
-                del _innermost[self.caller]
-            else:
-                _innermost[self.caller] = self.outer
-        self.outer = None
-        paused, self._paused = self._paused, None
-        if paused is not None:
-            paused.resume()
-
-    def _pause_caller(self, above: Activity | None) -> None:
-        while above is not None and not above.work.is_leaf and not above.work.opens:
-            above = above.parent
-        if above is not None and above.work.pauses_for_children:
-            above.timer.pause()
-            self._paused = above.timer
-
-    def move(self) -> None:
-        """Note that its code will run on a worker."""
-        self.moved = True
-
-    def arrive(self, frame: FrameType) -> None:
-        """Begin a stretch of its code on a worker. Call this on that worker."""
-        self.runs_on = self.thread = threading.get_ident()
-        self.frame = frame
-        _innermost[self.thread] = self
-
-    def depart(self) -> None:
-        _innermost.pop(self.thread, None)
-        self.wake = self.frame = None
+    # What it is doing
 
     def yield_item(self) -> None:
         """Stop its clocks while its consumer has an item. From now on it cannot be retried."""
         self.has_yielded = True
         self.timer.pause()
 
-    def wake_with(self, wake: Callable[[], object]) -> None:
-        self.wake = wake
-
-    def begin_request(self, request: Request) -> None:
+    def begin_request(self, request: PendingRequest) -> None:
         if self.requests is None:
             with mutex:
                 self.requests = self.requests if self.requests is not None else {}
         self.requests[request] = current_thread_or_task()
 
-    def end_request(self, request: Request) -> None:
+    def end_request(self, request: PendingRequest) -> None:
         if self.requests is not None:
             self.requests.pop(request, None)
         if clock.now() - self.timer.progress >= WORTH_TELLING and not self.fenced:
@@ -475,17 +367,6 @@ class Activity:
         for activity in found:
             found.extend(list(activity.children))
         return found
-
-    def frames(self) -> list[FrameType]:
-        """Return the frames of its own code, down to any guarded call that it has made."""
-        frames = stacks.frames_of(self.runs_on, self.thread)
-        inner, below = _innermost.get(self.runs_on), set()
-        while inner is not None and inner is not self:
-            below.add(inner.frame)
-            inner = inner.outer if inner.caller == self.runs_on else None
-        start = next((i for i, frame in enumerate(frames) if frame is self.frame), 0)
-        end = next((i for i, frame in enumerate(frames) if i > start and frame in below), None)
-        return [f for f in frames[start:end] if stacks.origin(f.f_code.co_filename) != "ours"]
 
     def party(self) -> Party:
         """Return its line in a report, before what it holds and waits for is filled in."""

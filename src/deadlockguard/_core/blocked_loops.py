@@ -14,7 +14,6 @@ import time
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 from deadlockguard._core import clock, contexts, diagnosis, reporting
 from deadlockguard._core.activity import Activity, within
@@ -89,7 +88,7 @@ class BlockedLoops:
         self.in_child()
 
     def in_child(self) -> None:
-        self._loops: WeakKeyDictionary[asyncio.AbstractEventLoop, _Loop] = WeakKeyDictionary()
+        self._loops: dict[asyncio.AbstractEventLoop, _Loop] = {}
         self._suspects: list[_Blockage] = []
 
     def look_at(self, activity: Activity, now: float) -> _Blockage | None:
@@ -122,6 +121,11 @@ class BlockedLoops:
 
     def __call__(self, now: float) -> float:
         """Look again at each blocker that has held up an activity, and name it once it is sure."""
+        self._loops = {
+            loop: known
+            for loop, known in self._loops.items()
+            if runtime.live and not loop.is_closed()
+        }
         for blockage in self._suspects[:]:
             blockage.looks += 1
             if _has_passed(blockage, now):

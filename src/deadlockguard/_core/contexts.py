@@ -75,13 +75,13 @@ def is_shared(runs_on: ThreadOrTask) -> bool:
     return job is not None and job.waiters() > 1
 
 
-def jobs_under(activity: Activity) -> dict[int, pools.Job]:
+def jobs_under(activity: Activity) -> dict[int, pools.PoolJob]:
     """Return, by thread, the pool jobs that have the context of an activity or of one under it."""
     return readings.read(_jobs_by_activity).get(activity, {})
 
 
-def _jobs_by_activity() -> dict[Activity, dict[int, pools.Job]]:
-    found: dict[Activity, dict[int, pools.Job]] = {}
+def _jobs_by_activity() -> dict[Activity, dict[int, pools.PoolJob]]:
+    found: dict[Activity, dict[int, pools.PoolJob]] = {}
     for thread, job in pools.jobs().items():
         owner = None if job.context is None else job.context.get(active)
         for caller in owner.lineage() if owner else ():

@@ -53,7 +53,8 @@ class _Readers:
 
 @dataclass
 class _Flood:
-    first: Incident
+    #: This says what the incidents are like. The first itself would keep its error's frames alive.
+    like: str
     ends: float
     count: int = 0
 
@@ -78,14 +79,16 @@ class Reports:
     def may_log(self, incident: Incident) -> bool:
         key = incident.kind, incident.action, *incident.chain
         if key not in self._floods:
-            self._floods[key] = _Flood(incident, clock.now() + _LOG_WINDOW)
+            self._floods[key] = _Flood(
+                f"({incident.action}) like: {incident.headline}", clock.now() + _LOG_WINDOW
+            )
             runtime.watchdog.wake_by(self._floods[key].ends)
         flood = self._floods[key]
         flood.count += 1
         if flood.count > _MOST_LOGGED and not self._logs_at_exit:
             self._logs_at_exit = True
             atexit.register(self._log_at_exit)
-        return flood.count <= _MOST_LOGGED or flood.ends == NEVER
+        return flood.count <= _MOST_LOGGED
 
     def _summaries(self, now: float) -> list[str]:
         over = [key for key, flood in self._floods.items() if flood.ends <= now]
@@ -93,10 +96,9 @@ class Reports:
         for key in over:
             flood = self._floods.pop(key)
             if flood.count > _MOST_LOGGED:
-                more, first = flood.count - _MOST_LOGGED, flood.first
-                lines.append(f"{more:,} more incidents ({first.action}) like: {first.headline}")
+                lines.append(f"{flood.count - _MOST_LOGGED:,} more incidents {flood.like}")
                 # While the flood lasts, the next window logs nothing but its count.
-                self._floods[key] = _Flood(first, now + _LOG_WINDOW, _MOST_LOGGED)
+                self._floods[key] = _Flood(flood.like, now + _LOG_WINDOW, _MOST_LOGGED)
         return lines
 
     def _log_at_exit(self) -> None:

@@ -38,7 +38,7 @@ class _Target:
     thread: int
     activity: Activity
     #: This is the pool's job, if the thread is not the activity's own.
-    job: pools.Job | None = None
+    job: pools.PoolJob | None = None
     since: float = 0.0
     due: float = 0.0
     is_unwound: bool = False
@@ -187,6 +187,6 @@ def release_caller(activity: Activity) -> None:
     runtime.workers.start(lambda: _fail(job, verdict))
 
 
-def _fail(job: pools.Job, error: IncidentError) -> None:
+def _fail(job: pools.PoolJob, error: IncidentError) -> None:
     with suppress(Exception):  # The call has just returned after all.
         job.fail(error)

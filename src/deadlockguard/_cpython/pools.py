@@ -32,7 +32,7 @@ _RUNS_WORK_ITEM = standard._WorkItem.run.__code__
 _RUNS_POOL = standard._worker.__code__
 
 
-class Job:
+class PoolJob:
     """The call that one thread of a pool is running."""
 
     def __init__(self, thread: Any, item: Any, frame: FrameType, pool_frame: FrameType) -> None:
@@ -63,7 +63,7 @@ class Job:
     def is_in_a_closing_pool(self) -> bool:
         return bool(getattr(self._pool(), "_shutdown", False))
 
-    def shares_a_pool_with(self, others: list[Job]) -> bool:
+    def shares_a_pool_with(self, others: list[PoolJob]) -> bool:
         return self.runs_in([other._pool() for other in others])
 
     def runs_in(self, pools: list[Any]) -> bool:
@@ -174,12 +174,12 @@ def thread_contexts() -> dict[int, Context]:
     return {ident: context for ident, context in found.items() if ident and context is not None}
 
 
-def jobs() -> dict[int, Job]:
+def jobs() -> dict[int, PoolJob]:
     """Return what each busy thread of a standard pool is running."""
     return readings.read(_read_jobs)
 
 
-def _read_jobs() -> dict[int, Job]:
+def _read_jobs() -> dict[int, PoolJob]:
     threads = [t for t in threading.enumerate() if getattr(t, "_target", None) is standard._worker]
     innermost = stacks.innermost_frames() if threads else {}
     found = {}
@@ -190,11 +190,11 @@ def _read_jobs() -> dict[int, Job]:
     return found
 
 
-def job_in(thread: object, frames: list[FrameType]) -> Job | None:
+def job_in(thread: object, frames: list[FrameType]) -> PoolJob | None:
     for outer, frame in pairwise(frames[:10]):
         if outer.f_code is _RUNS_POOL and frame.f_code is _RUNS_WORK_ITEM:
             item = locals_of(frame).get("self")
-            return None if item is None else Job(thread, item, frame, outer)
+            return None if item is None else PoolJob(thread, item, frame, outer)
     return None
 
 
@@ -206,7 +206,7 @@ def _read_threads_by_future() -> dict[object, int]:
     return {job.future: thread for thread, job in jobs().items()}
 
 
-def job_on(thread: int) -> Job | None:
+def job_on(thread: int) -> PoolJob | None:
     """Return what one thread is running at this moment, to be read but not detached."""
     is_this = thread == threading.get_ident()
     frames = stacks.thread_frames(sys._getframe()) if is_this else stacks.frames_of(thread)

@@ -23,7 +23,7 @@ from deadlockguard.errors import Abandoned, LivelockError, StallError
 
 if TYPE_CHECKING:
     from deadlockguard._core.activity import Activity
-    from deadlockguard._loops.semantic import Talk
+    from deadlockguard._loops.semantic import Replies
     from deadlockguard._model.policy import Policy
 
 REFOCUS = (
@@ -66,7 +66,7 @@ class _PendingStop:
 class Loop:
     """The judge of one branch that has come round."""
 
-    def __init__(self, branch: Branch, talk: Talk | None, rejecter: str | None = None) -> None:
+    def __init__(self, branch: Branch, talk: Replies | None, rejecter: str | None = None) -> None:
         """`rejecter` names the guardrail whose rejections are the laps, if they are such."""
         self._is_conversation = branch.is_conversation
         self._talk, self._rejecter = talk, rejecter
@@ -123,7 +123,7 @@ class Loop:
         else:
             self._escalate(judgement, activity)
 
-    def _with_meaning(self, talk: Talk, lap: Lap, judgement: Judgement) -> Judgement:
+    def _with_meaning(self, talk: Replies, lap: Lap, judgement: Judgement) -> Judgement:
         """Return the judgement after `semantic`, which may also find earlier laps stale."""
         is_talk = lap.replies and not (lap.calls or lap.quoted_calls or lap.aside)
         if not is_talk or judgement.kind == "polling" or self._memory.had_input:

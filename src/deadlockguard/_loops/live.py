@@ -285,9 +285,9 @@ def _loop_of(branch: Branch, activity: Activity) -> Loop:
     if branch.loop is None:
         talk = None
         if semantic := totals_of(activity.run).semantic:
-            from deadlockguard._loops.semantic import Talk
+            from deadlockguard._loops.semantic import Replies
 
-            talk = Talk(semantic)
+            talk = Replies(semantic)
         branch.loop = Loop(branch, talk)
     return branch.loop
 
@@ -306,7 +306,7 @@ def _count(activity: Activity, call: Tally) -> None:
 
 
 def _converse(
-    speaker: Activity, host: Activity, call: Tally, exchange: prompts.Exchange | None
+    speaker: Activity, host: Activity, call: Tally, exchange: prompts.LastRound | None
 ) -> None:
     """End a lap of the conversation that this model call continues."""
     record = _record_of(host)

@@ -19,7 +19,7 @@ _REACT = re.compile(r"Action:\s*(.+?)\s*Action Input:(.*?)\nObservation:(.*)", r
 
 
 @dataclass(slots=True)
-class Exchange:
+class LastRound:
     """The tool calls of a model's last reply, with their results."""
 
     calls: tuple[Call, ...]
@@ -28,7 +28,7 @@ class Exchange:
     previous_key: Hashable
 
 
-def last_exchange(messages: list[Any], tools: Collection[str]) -> Exchange | None:
+def last_exchange(messages: list[Any], tools: Collection[str]) -> LastRound | None:
     """Return what a request brings back to the model, or None if it asks something of it."""
     exchanges = _exchanges(messages)
     asked, answered = next(exchanges, ([], []))
@@ -38,10 +38,10 @@ def last_exchange(messages: list[Any], tools: Collection[str]) -> Exchange | Non
     if len(by_id) == len(answered) and all(call.id in by_id for call in asked):
         answered = [by_id[call.id] for call in asked]
     calls = tuple(_call(*pair, tools) for pair in zip(asked, answered, strict=False))
-    return Exchange(calls, hash(tuple(asked)), hash(tuple(next(exchanges, ([], []))[0])))
+    return LastRound(calls, hash(tuple(asked)), hash(tuple(next(exchanges, ([], []))[0])))
 
 
-def last_written_exchange(messages: list[Any]) -> Exchange | None:
+def last_written_exchange(messages: list[Any]) -> LastRound | None:
     """Return the call and the result that CrewAI writes into a reply, for a model without tools."""
     replies = (m for m in map(_read, reversed(messages)) if m.role == "assistant")
     found = _REACT.search(next(replies, Message("assistant")).text)
@@ -50,10 +50,10 @@ def last_written_exchange(messages: list[Any]) -> Exchange | None:
     name, arguments, result = found.groups()
     result = result.strip().partition("\n\n\n")[0]  # Now and then a reminder follows it.
     call = _call(call_of(name, arguments.strip()), ToolResult(None, name, result), ())
-    return Exchange((call,), None, None)
+    return LastRound((call,), None, None)
 
 
-def read_prompt(messages: list[Any], exchange: Exchange | None) -> Tally:
+def read_prompt(messages: list[Any], exchange: LastRound | None) -> Tally:
     """Tally one model call. The rule judges an exchange, so then tool messages are not read."""
     texts: list[str] = []
     about_tools: list[str] = []

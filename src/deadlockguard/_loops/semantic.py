@@ -62,7 +62,7 @@ class Circle:
     laps: int
 
 
-class Talk:
+class Replies:
     """The replies of one branch, as far as they have been compared."""
 
     def __init__(self, setting: Any) -> None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from deadlockguard._core.runs import Run
 
 
-class Totals:
+class RunCounts:
     """The counts of one run. Those that span nested runs are kept in the outermost, `top`."""
 
     model_calls = new_prompts = 0
@@ -25,16 +25,16 @@ class Totals:
     #: Every step past `max_steps` gets this same incident.
     _overrun: Incident | None = None
 
-    def __init__(self, run: Run, outer: Totals | None) -> None:
+    def __init__(self, run: Run, outer: RunCounts | None) -> None:
         settings = run.settings
         self._name = run.name
-        self.top: Totals = outer.top if outer else self
+        self.top: RunCounts = outer.top if outer else self
         #: This guards the records, branches and loops of the outermost run.
         self.mutex: threading.RLock = outer.mutex if outer else threading.RLock()
         self.semantic: Any = (settings and settings.semantic) or (outer and outer.semantic)
         self._max_steps = settings.max_steps if settings else None
         self._steps = itertools.count(1)
-        self._capped: list[Totals] = [self] if self._max_steps else []
+        self._capped: list[RunCounts] = [self] if self._max_steps else []
         if outer:
             self._capped += outer._capped
 
@@ -71,11 +71,11 @@ class Totals:
         raise error
 
 
-def totals_of(run: Run) -> Totals:
-    totals: Totals | None = run.laps
+def totals_of(run: Run) -> RunCounts:
+    totals: RunCounts | None = run.laps
     if totals is None:
         # The runs in an outermost `with run()` block are unrelated, so each counts for itself.
         parent = run.parent
         outer = totals_of(parent) if parent and (parent.parent or not parent.is_block) else None
-        totals = vars(run).setdefault("laps", Totals(run, outer))
+        totals = vars(run).setdefault("laps", RunCounts(run, outer))
     return totals

@@ -10,7 +10,7 @@ from deadlockguard.demo import ANALYSIS, CACHED_FIGURES, DECISION
 from deadlockguard.langgraph import GuardedStateGraph
 
 
-class State(TypedDict, total=False):
+class TeamState(TypedDict, total=False):
     result: str
 
 
@@ -18,28 +18,28 @@ def ask_model(reply: str) -> str:
     return str(FakeListChatModel(responses=[reply]).invoke("Do your part.").content)
 
 
-def manager(state: State) -> State:
+def manager(state: TeamState) -> TeamState:
     analysis = dg.wait_for("analysis", by="analyst")
     dg.provide("approval")
     return {"result": ask_model(DECISION.format(analysis))}
 
 
-def analyst(state: State) -> None:
+def analyst(state: TeamState) -> None:
     figures = dg.wait_for("figures", by="executor")
     dg.provide("analysis", ask_model(ANALYSIS.format(figures)))
 
 
-def executor(state: State) -> None:
+def executor(state: TeamState) -> None:
     dg.wait_for("approval", by="manager")
     dg.provide("figures", ask_model("this week's figures"))
 
 
-def cached_figures(state: State) -> None:
+def cached_figures(state: TeamState) -> None:
     dg.provide("figures", CACHED_FIGURES)
 
 
 def broken() -> Any:
-    graph = GuardedStateGraph(State)
+    graph = GuardedStateGraph(TeamState)
     for name in "brief", "manager", "analyst", "executor":
         graph.add_node(name, lambda state: {})
     graph.add_edge(START, "brief")
@@ -50,8 +50,8 @@ def broken() -> Any:
 
 
 def deadlocked() -> str:
-    graph = StateGraph(State)
+    graph = StateGraph(TeamState)
     for node in manager, analyst, executor:
         graph.add_node(node).add_edge(START, node.__name__)
     per = {"manager": dg.Policy(priority=1), "executor": dg.Policy(fallback=cached_figures)}
-    return str(dg.guard(graph.compile(), per=per).invoke(State())["result"])
+    return str(dg.guard(graph.compile(), per=per).invoke(TeamState())["result"])
