@@ -469,3 +469,29 @@ def test_a_call_that_is_stopped_as_it_starts_is_not_made(clock):
     with pytest.raises(dg.StallError):
         calls.call(work, made.append, ("request",), {})
     assert made == []
+
+
+def test_a_loop_that_is_only_busy_names_nobody(clock):
+    turns, arrived = queue.SimpleQueue(), queue.SimpleQueue()
+
+    @dg.agent_endpoint(timeout=5)
+    async def healthy():
+        for _ in range(5):
+            await asyncio.sleep(0)
+        return "fine"
+
+    async def short_turn():
+        arrived.put(None)
+        turns.get()
+
+    async def main():
+        return (await asyncio.gather(healthy(), *(short_turn() for _ in range(10))))[0]
+
+    with dg.run() as run:
+        call = spawn(asyncio.run, main())
+        for _ in range(10):
+            arrived.get()
+            clock.advance(2)
+            threading.Event().wait(0.06)  # A loop counts as blocked by the real clock.
+            turns.put(None)
+        assert call.result(20) == "fine" and not run.incidents

@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
+from typing import Any
 
 from deadlockguard._core import clock, contexts, diagnosis, reporting
 from deadlockguard._core.activity import Activity, within
@@ -26,6 +27,8 @@ from deadlockguard._model.incident import Incident, Party
 
 #: These are the seconds between the looks at a blocker, and how many looks it takes.
 _PACE, _LOOKS = 0.025, 5
+#: Code outside the guard is named once it has been seen to block for this many seconds.
+_UNGUARDED = 1.0
 _SLOW_CALLS = (blocking.SLEEP, blocking.SOCKET, blocking.SUBPROCESS)
 
 
@@ -35,6 +38,9 @@ class _Blockage:
     thread: int
     #: This is the activity that the blocking code belongs to, if it is guarded.
     owner: Activity | None
+    #: If no guarded coroutine is running, this is the task that was, and when it was first seen.
+    task: asyncio.Task[Any] | None = None
+    seen_at: float | None = None
     until: float = NEVER
     #: This is the first activity whose limit passed meanwhile.
     bystander: Activity | None = None
@@ -70,7 +76,7 @@ class _Loop:
         elif lasting is None and self._is_blocked(loop, activity.thread):
             running = asyncio.current_task(loop)
             owner = None if running is None else contexts.task_activity(running)
-            self.blockage = _Blockage(self.answered_at, activity.thread, owner)
+            self.blockage = _Blockage(self.answered_at, activity.thread, owner, running, now)
         self.ask(loop)
 
     def _is_blocked(self, loop: asyncio.AbstractEventLoop, thread: int) -> bool:
@@ -138,9 +144,11 @@ class BlockedLoops:
 
 def _has_passed(blockage: _Blockage, now: float) -> bool:
     """Tell whether it is over, or its blocker has an incident of its own."""
-    owner = blockage.owner
+    owner, task = blockage.owner, blockage.task
     if blockage.until != NEVER:
         return True
+    if blockage.seen_at is not None and (not task or asyncio.current_task(task.get_loop()) != task):
+        return True  # The loop is busy with many callbacks, and no one of them is to blame.
     return owner is not None and (owner.fenced or owner.timer.deadline <= now + QUIET)
 
 
@@ -149,7 +157,11 @@ def _is_to_blame(blockage: _Blockage, now: float) -> bool:
     frames = stacks.frames_of(blockage.thread)
     in_the_guard = not frames or stacks.origin(frames[-1].f_code.co_filename) == "ours"
     is_waiting = blockage.owner is not None and blockage.owner.runs_on in runtime.waits
-    return now - blockage.since >= QUIET / 2 and (is_waiting or not in_the_guard)
+    if blockage.seen_at is None:
+        is_long = now - blockage.since >= QUIET / 2
+    else:
+        is_long = now - blockage.seen_at >= _UNGUARDED
+    return is_long and (is_waiting or not in_the_guard)
 
 
 def _report(blockage: _Blockage, now: float) -> None:
