@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ from langgraph.errors import GraphInterrupt, ParentCommand
 from deadlockguard._core.activity import Activity, check_fence, here
 from deadlockguard._loops import live
 from deadlockguard._model.policy import UNSET
+from deadlockguard.errors import Abandoned
 from deadlockguard.langgraph import _compat, _dropped, _interrupts
 from deadlockguard.langgraph._listener import listen
 from deadlockguard.langgraph._task_context import Config, TaskContext
@@ -47,11 +50,24 @@ async def aperform(
         try:
             result = await function(input, config)
         except BaseException as error:
+            if activity.fenced and _is_from_a_child(error):
+                raise Abandoned from None
             answer = await _interrupts.ain_vain(activity, config, error)
             if not _starts_again(task, activity, config, error, answer):
                 raise
         else:
             return _finish(task, activity, config, result)
+
+
+def _is_from_a_child(error: BaseException) -> bool:
+    """Tell whether something that this task awaited was cancelled, while the task itself was not.
+
+    The `@task`s of a stopped node may end like that before the node's own cancellation arrives.
+    """
+    if sys.version_info < (3, 11) or not isinstance(error, asyncio.CancelledError):
+        return False
+    task = asyncio.current_task()
+    return task is not None and not task.cancelling()
 
 
 def _begin(task: TaskContext, input: Any, config: Config, turn: int | None) -> Activity:
