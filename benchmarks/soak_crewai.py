@@ -85,7 +85,9 @@ class Model(BaseLLM):
 def task(name, answer=None, work=None, **fields):
     tools = [tool("work")(documented(work))] if work else []
     model = Model(model="scripted", answer=answer)
-    agent = Agent(role=f"{name}'s agent", goal="g", backstory="b", llm=model, tools=tools)
+    agent = Agent(
+        role=f"{name}'s agent", goal="g", backstory="b", llm=model, tools=tools, cache=False
+    )
     return Task(name=name, description=f"Do {name}.", expected_output="Text", agent=agent, **fields)
 
 
@@ -98,7 +100,7 @@ def documented(function):
 
 
 def crew(*tasks):
-    return Crew(agents=[each.agent for each in tasks], tasks=tasks)
+    return Crew(agents=[each.agent for each in tasks], tasks=tasks, cache=False)
 
 
 async def outputs(go, app):

@@ -71,7 +71,8 @@ RENAMED = """
 
     forever = lambda: threading.Event().wait()
     own = {{"s": dg.Policy(timeout=0.2, fallback=lambda: "went on")}}
-    tasks = task("t", using(str), async_execution=True), last_task(), task("s", using(forever))
+    blocked = task("s", using(forever, name="other"))
+    tasks = task("t", using(str), async_execution=True), last_task(), blocked
     Blocked = flow(a=(start(), ""), s=(listen("a"), forever))
     results = [
         outcome(lambda: dg.guard(crew(*tasks), per=own).kickoff()),

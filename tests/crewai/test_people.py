@@ -211,6 +211,7 @@ def test_ask(clock, keyboard):
 
 
 @needs_flows
+@needs_revisions
 def test_the_process_exits_although_nobody_has_answered(tmp_path):
     script = f"""
         import os, sys
