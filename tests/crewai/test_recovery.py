@@ -22,23 +22,23 @@ from tests.support import spawn, until
 
 
 def test_degradation_skips_then_hands_over_until_a_person_confirms(clock, stuck):
-    ladder = dg.Degrade(escalate_after=1, recover_after=10_000)
+    degrade = dg.Degrade(escalate_after=1, recover_after=10_000)
     who = agent("a", [stuck, stuck, stuck, final("well again")])
-    app = dg.guard(crew(task("t", who), last_task()), timeout=60, degrade=ladder)
+    app = dg.guard(crew(task("t", who), last_task()), timeout=60, degrade=degrade)
     for level in 1, 2:
         result = past_deadline(clock, stuck, app.copy().kickoff)
-        assert (result.raw, is_partial(result), ladder.level) == ("ok", True, level)
+        assert (result.raw, is_partial(result), degrade.level) == ("ok", True, level)
     with pytest.raises(dg.StallError, match="handed to a person"):
         past_deadline(clock, stuck, app.kickoff)
     with pytest.raises(dg.StallError, match="suspended"):
         app.kickoff()
-    ladder.confirm()
+    degrade.confirm()
     assert app.kickoff().tasks_output[0].raw == "well again"
 
 
 def test_async_tasks_run_one_at_a_time_at_level_two(clock, stuck):
-    ladder = dg.Degrade(escalate_after=1, recover_after=10_000)
-    failing = dg.guard(crew(task("t", agent("a", [stuck]))), timeout=60, degrade=ladder)
+    degrade = dg.Degrade(escalate_after=1, recover_after=10_000)
+    failing = dg.guard(crew(task("t", agent("a", [stuck]))), timeout=60, degrade=degrade)
     for _ in range(2):
         past_deadline(clock, stuck, failing.kickoff)
     turns = []
@@ -51,7 +51,7 @@ def test_async_tasks_run_one_at_a_time_at_level_two(clock, stuck):
         return final("ok")
 
     tasks = [task(name, agent(name * 2, [work]), async_execution=True) for name in "xy"]
-    spawn(dg.guard(crew(*tasks, last_task()), degrade=ladder).kickoff).result(20)
+    spawn(dg.guard(crew(*tasks, last_task()), degrade=degrade).kickoff).result(20)
     assert turns == ["begin", "end"] * 2
 
 
