@@ -1,6 +1,6 @@
 """Times `validate` against LangGraph's `compile()`, and `check`: python benchmarks/validation.py
 
-Times are CPU time, the best of three. On 10,000 nodes, validation may take half as long as compiling.
+Times are CPU time, the best of three. On 10,000 nodes, validation may take half of compiling.
 """
 
 import gc

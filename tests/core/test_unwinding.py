@@ -456,3 +456,31 @@ def test_ctrl_c_is_not_lost_in_a_sleep_that_is_being_unwound(tmp_path):
             print("interrupted", runtime.innermost)
     """
     assert run_script(tmp_path, script) == "interrupted {}\n"
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="It needs POSIX signals.")
+def test_a_signal_that_comes_while_a_stopped_call_sleeps_is_not_lost(tmp_path):
+    script = """
+        import signal, threading, time
+        import deadlockguard as dg
+        from deadlockguard._core.runtime import runtime
+        from deadlockguard._core.unwinding import Unwinding
+
+        def send():
+            targets = runtime.part(Unwinding)._targets
+            while not any(target.is_unwound for target in list(targets.values())):
+                time.sleep(0.01)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+        @dg.agent_endpoint(timeout=0.5, in_place=True, fallback=lambda: "fallback")
+        def sleeper():
+            time.sleep(40)
+
+        def handler(number, frame):
+            print(signal.Signals(number).name)
+
+        signal.signal(signal.SIGHUP, handler), signal.signal(signal.SIGUSR1, handler)
+        threading.Thread(target=send, daemon=True).start()
+        print(sleeper())
+        """
+    assert run_script(tmp_path, script) == "SIGUSR1\nfallback\n"

@@ -30,7 +30,7 @@ from deadlockguard._core.placement import Placement
 from deadlockguard._core.runs import Run
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.timer import WORTH_TELLING, Timer
-from deadlockguard._cpython import stacks
+from deadlockguard._cpython import signals, stacks
 from deadlockguard._cpython.thread_or_task import ThreadOrTask, current_thread_or_task
 from deadlockguard._model.durations import AUTO
 from deadlockguard._model.incident import Incident, Party
@@ -198,6 +198,8 @@ class Activity(Placement):
             # Ctrl-C ended a sleep that was being unwound, and our exception then took its place.
             raise error.__context__ from None
         elif error is not verdict and (error is None or self._is_from_the_stop(error)):
+            if isinstance(error, Abandoned):
+                signals.raise_again_if_lost(error)
             raise verdict from None
 
     def _pass_on_deadline(self) -> None:
