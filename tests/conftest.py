@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 import threading
 
@@ -19,6 +20,8 @@ os.environ.update(
 for name in ("REDIS_URL", "DEADLOCKGUARD_REDIS_URL", "DEADLOCKGUARD_STORE"):
     os.environ.pop(name, None)
 wiring.connect()
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

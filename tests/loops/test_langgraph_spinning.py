@@ -9,7 +9,8 @@ from langchain.agents import create_agent
 from langchain.tools import ToolRuntime
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import tool
-from langgraph.graph import END, START, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, Send
 from langgraph_supervisor import create_supervisor
 from langgraph_swarm import create_handoff_tool, create_swarm
@@ -310,3 +311,14 @@ def test_a_loop_around_a_graph_that_has_none():
     ask = StateGraph(State).add_node("ask", lambda state: {"text": model.invoke("hi").content})
     stopped(ring(step=ask.add_edge(START, "ask").compile()))
     assert model.calls == 25
+
+
+def test_a_loop_in_an_unnamed_subgraph_is_laid_to_the_node_that_calls_the_model():
+    model = scripted(lambda n: calling("ping"))
+    inner = StateGraph(MessagesState).add_node("tools", ToolNode([ping]))
+    inner.add_node("researcher", lambda state: {"messages": model.invoke(state["messages"])})
+    inner.add_edge(START, "researcher").add_edge("tools", "researcher")
+    researcher = inner.add_conditional_edges("researcher", tools_condition).compile()
+    outer = StateGraph(MessagesState).add_node("supervisor", lambda s: researcher.invoke(s))
+    incident = stopped(outer.add_edge(START, "supervisor").compile())
+    assert "researcher called ping 25 times" in incident.headline

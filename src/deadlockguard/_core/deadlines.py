@@ -46,7 +46,7 @@ def patrol(now: float) -> float:
     _look_at_silent(silent, now)
     due = min(due, _enforce_all(overdue, now))
     # One round serves all that have fallen silent since the last. A long round comes less often.
-    routine = max(quietest + QUIET, now + QUIET / 4) + min(len(live) / 4000, 4)
+    routine = max(quietest + QUIET, now + QUIET / 4) + min(len(live) // 1000 / 4, 4)
     return due if due == NEVER else min(due, routine)
 
 

@@ -39,6 +39,8 @@ _GROWING_LAPS, _WIDE = 5, 100  # A fan-out is runaway after so many wider laps, 
 _NAMES_SHOWN = 12
 _CUT_OFF_AT = 3  # A framework's limit has ended a loop if this many laps were stale.
 
+#: The prebuilt agents give these names to the node that calls the model.
+_ANY_AGENTS = ("model", "agent")
 _CHECK_TOOLS = "find out why these calls get nowhere, and tell the agent what to do instead."
 _CHECK_LOOP = "give the loop a way out."
 _IF_MEANT = " If it is meant to repeat, raise max_repeats or set it to None."
@@ -317,6 +319,8 @@ class Loop:
         if self._is_conversation:
             return activity.name
         if self.last.model_step is not None and self.count.tools:
+            if activity.run.root.work.title is None and self.last.model_step not in _ANY_AGENTS:
+                return self.last.model_step  # Its caller's node would be another agent's.
             callers = (a for a in activity.lineage() if a is not activity)
             names = (a.name for a in callers if a.work.kind != "block" and a.name != "LangGraph")
             return next(names, self.last.model_step)

@@ -163,7 +163,7 @@ def run_in_thread(
         try:
             proceed(agent, context, tools, future, *args, **kwargs)
         except BaseException as error:
-            if not is_enforced():
+            if not (is_enforced() or isinstance(error, Abandoned)):
                 raise
             future.set_exception(error)
 

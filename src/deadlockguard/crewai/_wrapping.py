@@ -94,7 +94,8 @@ def _wrapper(cls: Any, name: str, original: Any, handler: Handler) -> Any:
         return await call(obj, *args, **kwargs)
 
     wrapper = acall if inspect.iscoroutinefunction(handler) else call
-    if isinstance(shown, FunctionType):
-        functools.update_wrapper(wrapper, shown)
+    function = getattr(shown, "__func__", shown)  # A static method has its function inside.
+    if isinstance(function, FunctionType):
+        functools.update_wrapper(wrapper, function)
     setattr(wrapper, _WRAPPER, wrapper)
     return wrapper

@@ -55,7 +55,7 @@ class Lookout:
             cost = time.thread_time() - began
             rest, self.last_cost = 0 if unsure else min(cost, self.last_cost) * _DUTY, cost
             # With thousands of runs waiting for their models, looks must stay cheap for them.
-            crowded = 0 if unsure else min(len(runtime.silent) / 2000, 5)
+            crowded = 0 if unsure else min(len(runtime.silent) // 1000 / 2, 5)
             self._longest_rest = 2 * QUIET + crowded
             self.next_look = now + min(max(_BETWEEN_LOOKS, rest), 2 * QUIET) + crowded
         return self.next_look
