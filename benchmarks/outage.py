@@ -141,7 +141,11 @@ def main():
     command = [sys.executable, *sys.argv, "--way"]
     for way in [args.only] if args.only else WAYS:
         with subprocess.Popen([*command, "provider"], stdout=subprocess.PIPE, text=True) as server:
-            subprocess.run([*command, way, "--port", server.stdout.readline().strip()], check=False)
+            port = server.stdout.readline().strip()
+            try:
+                subprocess.run([*command, way, "--port", port], timeout=args.patience * 1.5)
+            except subprocess.TimeoutExpired:
+                print(f"{way:18} had not returned after {args.patience * 1.5:.0f} s.", flush=True)
             server.kill()
 
 

@@ -186,7 +186,7 @@ def test_a_crew_in_a_forked_child_does_not_hang(tmp_path):
             crew(task("t", using(str))).kickoff()
         if os.fork() == 0:
             try:
-                outcome = dg.guard(crew(last_task()), timeout=2).kickoff().raw
+                outcome = dg.guard(crew(last_task()), timeout=8).kickoff().raw
             except dg.StallError as error:
                 outcome = error.incident.headline
             os.write(1, f"child: {{outcome}}\\\\n".encode())

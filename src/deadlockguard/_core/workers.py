@@ -16,12 +16,16 @@ from collections.abc import Callable
 #: With this many threads still blocked in abandoned calls, work with a deadline is refused.
 MOST_STUCK = 2000
 _IDLE_SECONDS = 0.5
+#: Nobody waits for a worker that was left behind for more than this many seconds.
+_LONGEST_BACKLOG = 10
 
 
 class Workers:
     def __init__(self) -> None:
         self.idle: list[Worker] = []
         self.stuck: set[Worker] = set()
+        #: This counts the workers that have ended after being left behind.
+        self.unstuck = 0
 
     def take(self) -> Worker:
         """Return a worker that is the caller's until it calls `release` or `leave_behind`."""
@@ -75,7 +79,16 @@ class Worker(threading.Thread):
     def run(self) -> None:
         while self._run_next():
             pass
+        self._pool.unstuck += self in self._pool.stuck
         self._pool.stuck.discard(self)
+
+    def wait_while_others_end(self) -> None:
+        """Wait for this worker to end, for as long as a backlog of such workers is clearing."""
+        for _ in range(_LONGEST_BACKLOG):
+            before = self._pool.unstuck
+            self.join(1)
+            if not self.is_alive() or self._pool.unstuck == before:
+                return
 
     def _run_next(self) -> bool:
         try:
