@@ -24,6 +24,7 @@ _JOIN = threading.Thread.join.__code__
 _RESULT = concurrent.futures.Future.result.__code__
 _WAIT = concurrent.futures.wait.__code__
 _ASYNC_WAIT = asyncio.wait.__code__
+_ACQUIRE = asyncio.Lock.acquire.__code__
 _WAIT_FOR = asyncio.wait_for.__code__
 #: By the code that runs an event loop, the variable that holds its main task.
 _MAIN_TASK = {asyncio.BaseEventLoop.run_until_complete.__code__: "future"}
@@ -51,6 +52,11 @@ def uncancel(task: asyncio.Task[Any]) -> None:
 def awaited_by(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
     awaited: asyncio.Future[Any] | None = getattr(task, "_fut_waiter", None)
     return awaited
+
+
+def awaits_a_lock(task: asyncio.Task[Any]) -> bool:
+    innermost = list(stacks.coroutines_from(task.get_coro()))[-2:]
+    return any(getattr(link, "cr_code", None) is _ACQUIRE for link in innermost)
 
 
 def parts_of(future: asyncio.Future[Any] | None) -> list[Any]:

@@ -23,7 +23,7 @@ from deadlockguard._waits.plain import attempts
 from deadlockguard._waits.plain.claims import RLOCK, Claim, held_in, rlock_owner, wanted_in
 from deadlockguard.errors import IncidentError
 
-#: These tasks can be part of no deadlock for as long as they await the same future.
+#: These tasks want no plain lock for as long as they await the same future.
 Uninvolved = dict[asyncio.Task[Any], asyncio.Future[Any]]
 
 
@@ -73,33 +73,41 @@ class Scene:
         }
         self._innermost = stacks.innermost_frames()
         self._innermost.pop(threading.get_ident(), None)
-        threads = self._innermost.keys() - set(self.running.values())
-        self.uninvolved: Uninvolved = {}
-        awake = [task for task in contexts.tasks_of(loops) if self._matters(task, uninvolved)]
-        self.all: list[ThreadOrTask] = [*threads, *awake]
+        self._threads = self._innermost.keys() - set(self.running.values())
+        self._tasks = contexts.tasks_of(loops)
         self._inferred: dict[ThreadOrTask, InferredWait | None] = {}
-        wants = ((runs_on, wanted_in(self.frames(runs_on))) for runs_on in self.all)
+        self.uninvolved: Uninvolved = {}
+        unread = [task for task in self._tasks if self._may_want(task, uninvolved)]
+        each: list[ThreadOrTask] = [*self._threads, *unread]
+        wants = ((runs_on, wanted_in(self.frames(runs_on))) for runs_on in each)
         self.wants = {runs_on: claim for runs_on, claim in wants if claim is not None}
 
-    def _matters(self, task: asyncio.Task[Any], uninvolved: Uninvolved) -> bool:
+    def _may_want(self, task: asyncio.Task[Any], uninvolved: Uninvolved) -> bool:
         """Most tasks await the network. Until they move, they are not read a second time."""
         awaited = tasks.awaited_by(task)
         if awaited is None:
             return task in self.running
-        if uninvolved.get(task) is not awaited and self._may_be_stuck(task):
+        if uninvolved.get(task) is not awaited and tasks.awaits_a_lock(task):
             return True
         self.uninvolved[task] = awaited
         return False
 
+    @cached_property
+    def all(self) -> list[ThreadOrTask]:
+        """The threads, and the tasks that may be in a deadlock. Few looks need these."""
+        return [*self._threads, *filter(self._may_be_stuck, self._tasks)]
+
     def _may_be_stuck(self, task: asyncio.Task[Any]) -> bool:
+        if tasks.awaited_by(task) is None:
+            return task in self.running
         inner = runtime.innermost.get(task)
         if (
             task in runtime.waits
-            or tasks.joined_by(task)
+            or task in self.wants
             or (inner and (inner.moved or inner.children))
         ):
             return True
-        return wanted_in(self.frames(task)) is not None
+        return bool(tasks.joined_by(task))
 
     def frames(self, runs_on: ThreadOrTask) -> list[FrameType]:
         if isinstance(runs_on, int):
