@@ -237,8 +237,7 @@ def test_a_langgraph_dev_project(
 
         reply = spawn(post, "/runs/wait", run)
         assert command("stop", hung("gpt-4.1-mini")["parent_id"])[0] == 0
-        chain = "analyst → research → research's call"
-        headline = f"Timeout: {chain}, stopped by `deadlockguard stop`"
+        headline = "Timeout: analyst → research → model, stopped by `deadlockguard stop`"
         assert reply.result()["__error__"] == {"error": "StallError", "message": headline}
 
         provider.requests.clear()

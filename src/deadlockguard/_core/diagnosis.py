@@ -157,6 +157,10 @@ def describe(kind: Kind, activity: Activity, detail: str, lasted: float, now: fl
         while at is not None and at not in visited and len(visited) < _LONGEST_CHAIN:
             visited.add(at)
             at = _follow(at, incident, now)
+    caller = activity.parent
+    if activity.work.kind == "model" and caller is not None and caller.work.kind == "node":
+        # The name "model" alone would not say whose call it is.
+        incident.chain[:0] = [] if caller.name == activity.name else [caller.name]
     incident.chain = titled(activity, incident.chain)
     return incident
 

@@ -224,7 +224,7 @@ class _Call:
         caller = self.record.activity
         if caller.setting("model_timeout") is None or caller.observes:
             return None
-        return Work(f"{caller.name}'s call", "model", Policy(in_place=caller.setting("in_place")))
+        return Work("model", "model", Policy(in_place=caller.setting("in_place")))
 
     def _wait_in(self, activity: Activity) -> None:
         with self.record.paused():
