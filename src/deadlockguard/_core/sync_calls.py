@@ -34,8 +34,6 @@ _LEFT_BEHIND: _Outcome = (None, [])
 #: These are how sqlite3 and signal complain of being used on another thread.
 _WRONG_THREAD = ("can only be used in that same thread", "only works in main thread")
 
-#: With more stuck threads than this, a stopped request's caller waits for it to be closed.
-_MANY_UNWINDING = 50
 
 _workers = runtime.workers
 
@@ -119,7 +117,7 @@ class WorkerCall:
             if self._activity.work.shares_context and not self._activity.fenced:
                 self._share_context()
             self.end()
-            if self._is_busy and len(_workers.stuck) > _MANY_UNWINDING:
+            if self._is_busy:
                 self._let_unwind()
 
     def _let_unwind(self) -> None:
@@ -128,7 +126,7 @@ class WorkerCall:
         A client's pool gets slower with each connection, so a backlog would otherwise feed itself.
         """
         if any(member.requests is not None for member in self._activity.family()):
-            self._worker.wait_while_others_end()
+            self._worker.wait_if_many_are_closing()
 
     def run(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         activity = self._activity

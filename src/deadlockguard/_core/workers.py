@@ -16,16 +16,17 @@ from collections.abc import Callable
 #: With this many threads still blocked in abandoned calls, work with a deadline is refused.
 MOST_STUCK = 2000
 _IDLE_SECONDS = 0.5
-#: Nobody waits for a worker that was left behind for more than this many seconds.
-_LONGEST_BACKLOG = 10
+#: With more stopped requests open than this, a caller waits for its own, up to this many seconds.
+_MANY_CLOSING, _LONGEST_WAIT = 50, 10
 
 
 class Workers:
     def __init__(self) -> None:
         self.idle: list[Worker] = []
         self.stuck: set[Worker] = set()
-        #: This counts the workers that have ended after being left behind.
-        self.unstuck = 0
+        #: These were left behind in a request, and `closed` such workers have ended.
+        self.closing: set[Worker] = set()
+        self.closed = 0
 
     def take(self) -> Worker:
         """Return a worker that is the caller's until it calls `release` or `leave_behind`."""
@@ -50,6 +51,7 @@ class Workers:
     def forget(self) -> None:
         self.idle.clear()
         self.stuck.clear()
+        self.closing.clear()
 
 
 class Worker(threading.Thread):
@@ -79,15 +81,21 @@ class Worker(threading.Thread):
     def run(self) -> None:
         while self._run_next():
             pass
-        self._pool.unstuck += self in self._pool.stuck
         self._pool.stuck.discard(self)
+        if self in self._pool.closing:
+            self._pool.closing.discard(self)
+            self._pool.closed += 1
 
-    def wait_while_others_end(self) -> None:
-        """Wait for this worker to end, for as long as a backlog of such workers is clearing."""
-        for _ in range(_LONGEST_BACKLOG):
-            before = self._pool.unstuck
+    def wait_if_many_are_closing(self) -> None:
+        """Note that it was left behind in a request. Wait for it while a backlog is clearing."""
+        pool = self._pool
+        pool.closing.add(self)
+        if self not in pool.stuck:  # It has ended already.
+            pool.closing.discard(self)
+        for _ in range(_LONGEST_WAIT if len(pool.closing) > _MANY_CLOSING else 0):
+            before = pool.closed
             self.join(1)
-            if not self.is_alive() or self._pool.unstuck == before:
+            if not self.is_alive() or pool.closed == before:
                 return
 
     def _run_next(self) -> bool:
