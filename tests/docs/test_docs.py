@@ -9,7 +9,8 @@ import pytest
 from tests.support import run_script
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "examples/README.md")]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 RESULTS = {
     "hung_model": "Refunds take five days.",
     "looping_agent": "The handbook is unavailable.",
@@ -26,6 +27,11 @@ def code_in(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if code_in(p)], ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(tmp_path, page):
     assert run_script(tmp_path, code_in(page) + "\nprint('ran')", 170).endswith("ran\n")
@@ -33,8 +39,10 @@ def test_the_code_of_a_page_runs(tmp_path, page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_of_a_page_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
 
 
 @pytest.mark.parametrize("framework", ["langgraph", "crewai"])
