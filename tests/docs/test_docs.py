@@ -61,6 +61,8 @@ def test_a_notebook_runs_and_draws_a_report(tmp_path, name):
     nbclient.execute(notebook, cwd=tmp_path, timeout=170)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("<svg" in output.get("data", {}).get("text/html", "") for output in outputs)
+    if name == "hang_to_postmortem":  # A shell command that fails does not fail its cell.
+        assert "pricing" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_the_reference_is_what_the_docstrings_say():
