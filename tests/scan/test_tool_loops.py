@@ -81,6 +81,17 @@ def test_a_short_loop_that_recovers_is_normal():
     assert status(with_tool_role(LOOP + HEALTHY)) == "NORMAL"
 
 
+def test_refused_calls_in_agent_id_entries_are_a_loop_unless_the_agent_gets_out():
+    other = [({"page": name}, prose(name)) for name in NAMES[:5]]
+    assert status(with_agent_ids(LOOP[:4] + other[:2])) == "DEADLOCK_DETECTED"
+    assert status(with_agent_ids(LOOP[:4] + other)) == "NORMAL"
+
+
+def test_no_results_from_a_write_is_no_refusal():
+    statements = [({"sql": f"CREATE INDEX ON {name} (id)"}, "No results") for name in NAMES]
+    assert status(with_agent_ids(statements)) == "NORMAL"
+
+
 def test_to_give_up_after_three_tries_is_normal():
     answer = assistant("I could not find that order.")
     assert status([*with_tool_role(LOOP[:3]), answer]) == "NORMAL"

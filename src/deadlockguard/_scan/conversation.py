@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from deadlockguard._loops.circling import Likeness
-from deadlockguard._loops.rule import Call, RecentSet
+from deadlockguard._loops.rule import Call, RecentSet, may_be_refused
 from deadlockguard._model.messages import ToolCall, ToolResult, call_of
 from deadlockguard._scan.actions import is_next_id, is_output, read_action
 from deadlockguard._scan.calls import Caller
@@ -111,11 +111,11 @@ class Conversation:
     def _add_plain_lap(self, request: _Numbered, call: ToolCall, answer: _Numbered) -> None:
         """`agent_id` entries have no task that could list a batch, so the next id is let pass."""
         self._held = None
-        if not is_next_id(call, self._last_plain_call):
-            calls = [Call(call.name, call.arguments, answer[1].message.text)]
-            self._caller(request[1].agent).add_lap(request[0], calls)
+        made = Call(call.name, call.arguments, answer[1].message.text)
+        is_next = is_next_id(call, self._last_plain_call)
+        has_news = is_next or self._caller(request[1].agent).add_lap(request[0], [made])
         self._last_plain_call = call
-        self._talk.add_call(request, answer)
+        self._talk.add_call(request, answer, may_be_refused(made), has_news)
 
     def _take_held_as(self, call: ToolCall) -> None:
         if self._held:
