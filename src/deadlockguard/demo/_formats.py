@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import struct
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +27,8 @@ class Answer:
 class Format(ABC):
     """A stream is `opening`, then `word` for each word, then `closing`."""
 
+    stream_type = "text/event-stream"
+
     def __init__(self, answer: Answer) -> None:
         self.answer = answer
 
@@ -45,8 +49,24 @@ class Format(ABC):
 
 
 def format_for(path: str, answer: Answer) -> Format:
-    formats = {"messages": _Messages, "responses": _Responses}
-    return formats.get(urlsplit(path).path.rpartition("/")[2], _Chat)(answer)
+    formats = {
+        "messages": _Messages,
+        "responses": _Responses,
+        "converse": _Converse,
+        "converse-stream": _Converse,
+        "generateContent": _Gemini,
+        "streamGenerateContent": _Gemini,
+    }
+    return formats.get(_operation(path), _Chat)(answer)
+
+
+def asks_for_stream(path: str) -> bool:
+    """Bedrock and Gemini say this in the path, where the others say it in the body."""
+    return _operation(path) in ("converse-stream", "streamGenerateContent")
+
+
+def _operation(path: str) -> str:
+    return urlsplit(path).path.rpartition("/")[2].rpartition(":")[2]
 
 
 def _event(kind: str, /, **fields: Any) -> bytes:
@@ -106,7 +126,7 @@ class _Messages(Format):
             {"type": "tool_use", "id": id, "name": name, "input": json.loads(arguments)}
             for id, name, arguments in self.answer.calls
         ]
-        return self._message(blocks, self._stop_reason())
+        return self._message(blocks, _stop_reason(self.answer))
 
     def opening(self) -> Iterator[bytes]:
         message = self._message([], None)
@@ -130,7 +150,7 @@ class _Messages(Format):
             yield _event("content_block_delta", index=index, delta=delta)
             yield _event("content_block_stop", index=index)
         usage = {"usage": {"output_tokens": self.answer.usage[1]}} if self.answer.usage else {}
-        yield _event("message_delta", delta={"stop_reason": self._stop_reason()}, **usage)
+        yield _event("message_delta", delta={"stop_reason": _stop_reason(self.answer)}, **usage)
         yield _event("message_stop")
 
     def _message(self, content: list[Json], stop_reason: str | None) -> Json:
@@ -141,14 +161,15 @@ class _Messages(Format):
             message["usage"] = {"input_tokens": read, "output_tokens": written}
         return message
 
-    def _stop_reason(self) -> str:
-        reasons = {
-            "stop": "end_turn",
-            "tool_calls": "tool_use",
-            "length": "max_tokens",
-            "content_filter": "refusal",
-        }
-        return reasons.get(self.answer.finish, self.answer.finish)
+
+def _stop_reason(answer: Answer) -> str:
+    reasons = {
+        "stop": "end_turn",
+        "tool_calls": "tool_use",
+        "length": "max_tokens",
+        "content_filter": "refusal",
+    }
+    return reasons.get(answer.finish, answer.finish)
 
 
 class _Responses(Format):
@@ -222,3 +243,102 @@ class _Responses(Format):
             for id, name, a in self.answer.calls
         ]
         return [{**item, "status": "completed"} for item in items]
+
+
+class _Converse(Format):
+    stream_type = "application/vnd.amazon.eventstream"
+
+    def whole(self) -> Json:
+        blocks: list[Json] = [{"text": self.answer.text}] * bool(self.answer.text)
+        blocks += [
+            {"toolUse": {"toolUseId": id, "name": name, "input": json.loads(arguments)}}
+            for id, name, arguments in self.answer.calls
+        ]
+        message = {"role": "assistant", "content": blocks}
+        return {"output": {"message": message}, "stopReason": self._stop_reason(), **self._usage()}
+
+    def opening(self) -> Iterator[bytes]:
+        yield _frame("messageStart", role="assistant")
+
+    def word(self, text: str) -> bytes:
+        return _frame("contentBlockDelta", contentBlockIndex=0, delta={"text": text})
+
+    def keepalive(self) -> bytes:
+        return self.word("")  # This API has no event of that kind.
+
+    def closing(self) -> Iterator[bytes]:
+        if self.answer.text:
+            yield _frame("contentBlockStop", contentBlockIndex=0)
+        for index, (id, name, arguments) in enumerate(self.answer.calls, bool(self.answer.text)):
+            start, delta = {"toolUseId": id, "name": name}, {"input": arguments}
+            yield _frame("contentBlockStart", contentBlockIndex=index, start={"toolUse": start})
+            yield _frame("contentBlockDelta", contentBlockIndex=index, delta={"toolUse": delta})
+            yield _frame("contentBlockStop", contentBlockIndex=index)
+        yield _frame("messageStop", stopReason=self._stop_reason())
+        yield _frame("metadata", **self._usage())
+
+    def _stop_reason(self) -> str:
+        is_filtered = self.answer.finish == "content_filter"
+        return "content_filtered" if is_filtered else _stop_reason(self.answer)
+
+    def _usage(self) -> Json:
+        fields: Json = {"metrics": {"latencyMs": 1}}
+        if self.answer.usage:
+            read, written = self.answer.usage
+            counts = {"inputTokens": read, "outputTokens": written}
+            fields["usage"] = {**counts, "totalTokens": read + written}
+        return fields
+
+
+def _frame(kind: str, /, **fields: Any) -> bytes:
+    """Return one message of Amazon's binary event stream, in which header type 7 is a string."""
+    named = {b":event-type": kind.encode(), b":message-type": b"event"}
+    headers = b"".join(
+        struct.pack(">B", len(name)) + name + struct.pack(">BH", 7, len(value)) + value
+        for name, value in named.items()
+    )
+    payload = json.dumps(fields).encode()
+    lengths = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
+    return _with_checksum(_with_checksum(lengths) + headers + payload)
+
+
+def _with_checksum(data: bytes) -> bytes:
+    return data + struct.pack(">I", zlib.crc32(data))
+
+
+class _Gemini(Format):
+    def whole(self) -> Json:
+        return self._last([{"text": self.answer.text}] * bool(self.answer.text))
+
+    def opening(self) -> Iterator[bytes]:
+        yield from ()
+
+    def word(self, text: str) -> bytes:
+        return self._chunk(self._response([{"text": text}]))
+
+    def keepalive(self) -> bytes:
+        return b"\r\n"  # Google's SDK fails on a comment line.
+
+    def closing(self) -> Iterator[bytes]:
+        yield self._chunk(self._last([]))
+
+    def _chunk(self, response: Json) -> bytes:
+        return f"data: {json.dumps(response)}\r\n\r\n".encode()
+
+    def _response(self, parts: list[Json], **more: Any) -> Json:
+        candidate = {"content": {"role": "model", "parts": parts}, "index": 0, **more}
+        return {"candidates": [candidate], "responseId": self.answer.id}
+
+    def _last(self, parts: list[Json]) -> Json:
+        calls = [
+            {"functionCall": {"name": name, "args": json.loads(arguments)}}
+            for _, name, arguments in self.answer.calls
+        ]
+        reasons = {"length": "MAX_TOKENS", "content_filter": "SAFETY"}
+        finish = reasons.get(self.answer.finish, "STOP")
+        response = self._response([*parts, *calls] or [{"text": ""}], finishReason=finish)
+        if self.answer.usage:
+            read, written = self.answer.usage
+            counts = {"promptTokenCount": read, "candidatesTokenCount": written}
+            response["usageMetadata"] = {**counts, "totalTokenCount": read + written}
+        return response

@@ -4,7 +4,8 @@
         ChatOpenAI(model="m", base_url=provider.url, api_key="x")
         ChatAnthropic(model="m", base_url=provider.root, api_key="x")
 
-It speaks OpenAI's chat completions and Responses, and Anthropic's messages, whole or streamed.
+It speaks OpenAI's chat completions and Responses, Anthropic's messages, Bedrock's Converse and
+Gemini's generateContent, whole or streamed.
 It uses only the standard library, so that it runs wherever the package does.
 """
 
@@ -23,7 +24,7 @@ from typing import Any, Literal
 
 from typing_extensions import Self
 
-from deadlockguard.demo._formats import Answer, Format, format_for
+from deadlockguard.demo._formats import Answer, Format, asks_for_stream, format_for
 
 __all__ = ["HANG", "RATE_LIMITED", "Provider", "Reply", "Request"]
 
@@ -40,7 +41,9 @@ class Request:
 
     @property
     def messages(self) -> list[Any]:
-        messages = self.body.get("messages", self.body.get("input", []))
+        messages = next(
+            (self.body[k] for k in ("messages", "input", "contents") if k in self.body), []
+        )
         return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
 
     @property
@@ -48,7 +51,9 @@ class Request:
         """The names of the tools that the model may call. `tool_choice` can forbid them all."""
         if self.body.get("tool_choice") in ("none", {"type": "none"}):
             return []
-        return [tool.get("function", tool).get("name") for tool in self.body.get("tools") or []]
+        offered = self.body.get("tools") or self.body.get("toolConfig", {}).get("tools") or []
+        each = [one for tool in offered for one in tool.get("functionDeclarations", [tool])]
+        return [(tool.get("function") or tool.get("toolSpec") or tool).get("name") for tool in each]
 
     @property
     def text(self) -> str:
@@ -215,8 +220,8 @@ class _Connection(BaseHTTPRequestHandler):
             self._send_answer(request, reply, format_for(request.path, _answer(request, reply)))
 
     def _send_answer(self, request: Request, reply: Reply, api: Format) -> None:
-        if request.body.get("stream"):
-            self._send_chunks(reply, "text/event-stream", self._events(reply, api))
+        if request.body.get("stream") or asks_for_stream(request.path):
+            self._send_chunks(reply, api.stream_type, self._events(reply, api))
         elif reply.stall_after is not None:
             # Some gateways keep an unstreamed request alive with white space.
             filler = [b"\n"] if reply.filler else []
