@@ -38,7 +38,7 @@ from tests.support import run_script
 @pytest.fixture
 def warnings(caplog):
     """Forgets what has been probed, and returns a function that lists the warnings since."""
-    caches = _compat.missing, _compat.warn_of, _compat._identifier
+    caches = _compat._missing, _compat.warn_of, _compat._identifier
     for cache in caches:
         cache.cache_clear()
     with caplog.at_level(logging.WARNING, "deadlockguard"):

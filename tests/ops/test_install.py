@@ -150,3 +150,107 @@ def test_a_framework_that_cannot_be_guarded_is_named_and_the_program_goes_on(pro
     done = project.run(sys.executable, "-c", "import crewai; print('ran')")
     assert done.stdout == "ran\n" and done.stderr.count("crewai is NOT guarded") == 1
     assert "Traceback" not in done.stderr
+
+
+FIRST_RUNS = """
+    import os, sys, threading
+    from concurrent.futures import ThreadPoolExecutor
+
+    def loaded(*names):
+        return [name for name in names if name in sys.modules]
+
+    def first_runs(*runs):
+        \"\"\"Make the first runs of the process all at once, and return how each one ended.\"\"\"
+        assert not loaded("deadlockguard._api.wiring", "deadlockguard._core.activity")
+        os.environ.pop("DEADLOCKGUARD_RUN")
+        barrier = threading.Barrier(len(runs))
+        with ThreadPoolExecutor(len(runs)) as pool:
+            ends = [pool.submit(lambda run=run: (barrier.wait(), run())) for run in runs]
+        return {type(end.exception()).__name__ for end in ends}
+"""
+
+
+@needs_langgraph
+def test_run_loads_the_guard_at_the_first_run_of_a_graph_and_only_what_that_needs(project):
+    project.write("graphs.py", GRAPHS)
+    project.write("racing.py", FIRST_RUNS)
+    script = """
+        import asyncio
+        from graphs import build
+        from racing import first_runs, loaded
+
+        unused = "networkx", "langgraph.prebuilt", "langchain_core.language_models.chat_models"
+        before, app = loaded(*unused), build()
+        invoke, ainvoke, stream = app.invoke, app.ainvoke, app.stream
+        runs = [lambda: invoke({}), lambda: asyncio.run(ainvoke({})), lambda: list(stream({}))]
+        print(first_runs(*runs, *runs), loaded(*unused) == before)
+    """
+    assert project.run_app(script, "--timeout", "0.05") == "{'StallError'} True"
+
+
+@needs_langgraph
+def test_a_model_and_a_tool_that_a_node_imports_are_guarded_in_that_same_run(project):
+    script = """
+        import threading
+        from langgraph.graph import START, StateGraph
+
+        def research(state):
+            from langchain_core.tools import Tool
+
+            print(Tool("hang", lambda _: threading.Event().wait(), "Hangs.").invoke("x"))
+
+        def write(state):
+            from langchain_core.language_models import FakeListChatModel
+
+            for _ in range(2):
+                print(FakeListChatModel(responses=["answer"]).invoke("Go.").content)
+
+        for node in research, write:
+            try:
+                StateGraph(dict).add_node("n", node).add_edge(START, "n").compile().invoke({})
+            except Exception as error:
+                print(type(error).__name__)
+    """
+    printed = project.run_app(script, "--max-model-calls", "1", "--tool-timeout", "0.05")
+    assert printed.startswith("hang was stopped") and printed.endswith("\nanswer\nBudgetError")
+
+
+@needs_crewai
+def test_run_loads_the_guard_at_the_first_kickoff_of_methods_that_were_taken_early(project):
+    project.write("racing.py", FIRST_RUNS)
+    script = """
+        import asyncio, threading
+        from crewai import Agent, BaseLLM, Crew, Task
+        from racing import first_runs
+
+        class Silent(BaseLLM):
+            def call(self, *args, **kwargs):
+                threading.Event().wait()
+
+        def agent():
+            return Agent(role="writer", goal="Write.", backstory="None.", llm=Silent(model="any"))
+
+        def crew():
+            task = Task(description="Write.", expected_output="Text.", agent=(writer := agent()))
+            return Crew(agents=[writer], tasks=[task])
+
+        later, each = crew().kickoff_async, crew().kickoff_for_each
+        alone = agent().kickoff
+        runs = lambda: asyncio.run(later()), lambda: each([{}]), lambda: alone("Go.")
+        print(first_runs(crew().kickoff, *runs))
+    """
+    assert project.run_app(script, "--timeout", "0.2").endswith("{'StallError'}")
+
+
+@needs_langgraph
+def test_settings_that_fail_at_the_first_run_are_named_once_and_the_program_goes_on(project):
+    script = """
+        import sys
+        from langgraph.graph import START, StateGraph
+
+        sys.modules["deadlockguard._loops.semantic"] = None
+        app = StateGraph(dict).add_node("a", lambda state: state).add_edge(START, "a").compile()
+        print(app.invoke({"n": 1}), app.invoke({"n": 2}))
+    """
+    done = project.run("--semantic", "--", sys.executable, project.write("app.py", script))
+    assert done.stdout == "{'n': 1} {'n': 2}\n" and done.stderr.count("NOT guarded") == 1

@@ -14,7 +14,8 @@ from deadlockguard._api import wiring
 from deadlockguard._api.exports import adapter
 from deadlockguard._core.activity import Activity, active
 from deadlockguard._core.calls import Function, acall, call
-from deadlockguard._core.generators import aiterate, iterate, relaying
+from deadlockguard._core.generators import aiterate, iterate
+from deadlockguard._core.relaying import relaying
 from deadlockguard._core.runtime import runtime
 from deadlockguard._core.work import ENDPOINT, Args, Kwargs, Work, endpoint_of
 from deadlockguard._model.frameworks import framework_of

@@ -2,6 +2,14 @@
 
 No framework is imported here. Each adapter is asked to patch its framework's classes once the
 program has imported that framework, and it reads the current settings as each run starts.
+
+Under `deadlockguard run`, an import has only the framework's entry points wrapped. The first call
+of one loads the rest, so a process that runs nothing never pays for that.
+
+Guarantees:
+- The wrappers of the entry points stay, so a method that was looked up before the load is guarded.
+- A thread that finds the load unfinished never goes on without it. Each step may be done twice.
+- No lock of ours is taken as an import ends, because Python then holds that module's lock.
 """
 
 from __future__ import annotations
@@ -10,16 +18,20 @@ import json
 import logging
 import os
 import sys
-from typing import Any
+import threading
+from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Unpack
 
-from deadlockguard._api import config, wiring
+from deadlockguard._api import config
 from deadlockguard._api.exports import adapter
-from deadlockguard._core.runtime import runtime
-from deadlockguard._core.settings import KEYWORDS, GuardFields, Settings
+from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._cpython.import_hook import ImportWatcher
 from deadlockguard._model.policy import reject_unknown
+from deadlockguard._providers import prices
+
+if TYPE_CHECKING:
+    from deadlockguard._core.settings import GuardFields, Settings
 
 #: The module whose presence shows that a framework's graphs, crews or Flows can be run.
 _MARKERS = {"langgraph": "langgraph.pregel", "crewai": "crewai"}
@@ -36,19 +48,19 @@ def install(
     the options of `deadlockguard run` and `[tool.deadlockguard]` in the nearest pyproject.toml.
     An object's own `guard(...)` wins over all three. A second call replaces the first.
     """
+    from deadlockguard._core.settings import KEYWORDS
+
     reject_unknown(settings, [*KEYWORDS, "store"])
     if config.is_off():
         return
-    wiring.connect()
-    configured = _configured()
-    configured_store = configured.pop("store", None)
-    merged = Settings(**settings).over(Settings(**configured))
-    if (store := configured_store if store is None else store) is not None:
-        from deadlockguard._history.store import store_incidents
-
-        store_incidents(store)
-    runtime.installed = merged
+    runtime.installed = _settings(_configured(), store, **settings)
     runtime.part(_Frameworks).patch_imported()
+
+
+def install_at_first_run() -> None:
+    """Do what `install()` does, but leave the loading until something runs."""
+    if not config.is_off():
+        runtime.part(_Frameworks).defer(_configured())
 
 
 def _configured() -> dict[str, Any]:
@@ -57,23 +69,82 @@ def _configured() -> dict[str, Any]:
     return config.keywords(table, folders)
 
 
+def _settings(
+    configured: dict[str, Any], store: str | os.PathLike[str] | None = None, **given: Any
+) -> Settings:
+    """Load the guard, open the store, and return the given keywords over the configured ones."""
+    from deadlockguard._api import wiring
+    from deadlockguard._core.settings import Settings
+    from deadlockguard._history.store import store_incidents
+
+    wiring.connect()
+    fields = {key: value for key, value in configured.items() if key != "store"}
+    merged = Settings(**given).over(Settings(**fields))
+    if (store := configured.get("store") if store is None else store) is not None:
+        store_incidents(store)
+    return merged
+
+
 class _Frameworks:
-    """Has each framework patched once, as soon as it has been imported."""
+    """Has each framework patched as soon as it has been imported."""
 
     def __init__(self) -> None:
-        self._unpatched = dict(_MARKERS)
+        #: These are the keywords of an installation that has yet to be loaded.
+        self._deferred: dict[str, Any] | None = None
+        #: Each is a framework and the function of its adapter that has been called.
+        self._done: set[tuple[str, str]] = set()
+        #: A child that is forked in the middle of the load could never finish its imports.
+        self._loading = threading.RLock()
+        self.before_fork, self.after_fork = self._loading.acquire, self._loading.release
         # An adapter imports its framework, and cannot be asked to patch it until that is over.
-        ImportWatcher([*_MARKERS, "deadlockguard"], self.patch_imported)
+        self._watcher = ImportWatcher([*_MARKERS, "deadlockguard", "openai"], self._after_import)
+
+    def defer(self, configured: dict[str, Any]) -> None:
+        self._deferred = configured
+        self._after_import()
 
     def patch_imported(self) -> None:
-        for framework, marker in list(self._unpatched.items()):
-            # Of two threads that get here together, only one succeeds in removing the entry.
-            if marker in sys.modules and self._unpatched.pop(framework, ""):
-                _patch(framework)
+        self._tell_adapters("install", lambda: runtime.installed)
 
+    def _after_import(self) -> None:
+        if self._deferred is None:
+            self.patch_imported()
+        elif "deadlockguard._api.wiring" in sys.modules:  # The program uses the guard itself.
+            self._watcher.unwatched(self._load)
+        else:
+            self._tell_adapters("wrap_entry_points", self._before_run)
+            if "openai" in sys.modules:  # By the first run, other threads may be calling it.
+                prices.import_early()
 
-def _patch(framework: str) -> None:
-    try:
-        adapter(framework, "_install").install(lambda: runtime.installed)
-    except Exception as error:  # It would otherwise fail the program's own import statement.
-        _log.error("deadlockguard: %s is NOT guarded in this process. %s", framework, error)
+    def _before_run(self) -> None:
+        if self._deferred is not None:
+            with self._loading:
+                self._watcher.unwatched(self._load)
+
+    def _load(self) -> None:
+        if (configured := self._deferred) is None:
+            return
+        try:
+            settings = _settings(configured)
+        except Exception as error:  # It would otherwise fail the program's own run or import.
+            _log.error("deadlockguard: this process is NOT guarded. %s", error)
+        else:
+            with mutex:  # The program's own call of `install` wins.
+                runtime.installed = runtime.installed or settings
+            self.patch_imported()
+        self._deferred = None
+
+    def _tell_adapters(self, function: str, argument: object) -> None:
+        for framework, marker in _MARKERS.items():
+            if marker in sys.modules and (framework, function) not in self._done:
+                self._watcher.unwatched(self._tell, framework, function, argument)
+
+    def _tell(self, framework: str, function: str, argument: object) -> None:
+        try:
+            # Another thread may still be importing it, and will then import the adapter too.
+            __import__(_MARKERS[framework])
+            getattr(adapter(framework, "_install"), function)(argument)
+        except Exception as error:  # It would otherwise fail the program's own import statement.
+            self._done.add((framework, "install"))
+            _log.error("deadlockguard: %s is NOT guarded in this process. %s", framework, error)
+        self._done.add((framework, function))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from importlib import import_module
 from types import FrameType
 
 from deadlockguard._api import server_errors, sharing
@@ -30,8 +30,6 @@ from deadlockguard._waits.plain import claims
 from deadlockguard._waits.plain.looks import Lookout
 from deadlockguard.errors import GuardError
 
-__all__ = ["adapter", "connect"]
-
 
 def connect() -> None:
     """Give the runtime its duties and hooks, if that has not been done. It starts no thread."""
@@ -40,7 +38,7 @@ def connect() -> None:
     runtime.read_environment()
     runtime.hooks = Hooks(
         guarding=_guarding,
-        run_opens=_run_opens,
+        run_opens=runtime.part(_RunSetUp),
         incident_changed=store.save,
         on_detection=_on_detection,
         on_outcome=_on_outcome,
@@ -82,15 +80,33 @@ def _guarding(settings: Settings | None) -> None:
     writer.current().prepare()
 
 
-def _run_opens() -> None:
-    runtime.follow_gevent()
-    server_errors.show_headlines()
-    writer.current().run_opens()
-    runtime.part(telemetry.Metrics).connect()
-    http.watch()
-    if "crewai" in sys.modules:
-        # The run must see the crews that its code kicks off.
-        _crewai_listener()()
+class _RunSetUp:
+    """It is called as each outermost run opens, and does what has become due since the last."""
+
+    def __init__(self) -> None:
+        self._writer = writer.current()
+        #: Each step is taken once, at the first run after its module has been imported.
+        self._steps: dict[str, Callable[[], object]] = {
+            __name__: http.watch,  # The code in a `run()` block may have guarded nothing.
+            "httpx": http.watch,  # Its import may have begun before it was watched for.
+            "httpx2": http.watch,
+            "crewai": lambda: adapter("crewai", "_install").listen(),
+            "langgraph_api.serde": server_errors.show_headlines,
+            "opentelemetry.metrics": runtime.part(telemetry.Metrics).connect,
+        }
+
+    def __call__(self) -> None:
+        runtime.follow_gevent()
+        self._writer.run_opens()
+        if not sys.modules.keys().isdisjoint(self._steps):
+            self._take_steps()
+
+    def _take_steps(self) -> None:
+        for module, step in self._steps.items():
+            if sys.modules.get(module):
+                import_module(module)  # Another thread may still be importing it.
+                step()
+                self._steps = {name: each for name, each in self._steps.items() if name != module}
 
 
 def _on_detection() -> Callable[[Incident], object] | None:
@@ -102,12 +118,6 @@ def _on_outcome() -> list[Callable[[Incident], object]]:
     if "opentelemetry.metrics" in sys.modules:
         readers.append(runtime.part(telemetry.Metrics).count)
     return readers
-
-
-@cache
-def _crewai_listener() -> Callable[[], None]:
-    listen: Callable[[], None] = adapter("crewai", "_install").listen
-    return listen
 
 
 def _locks_of(activity: Activity, frames: list[FrameType]) -> tuple[list[str], str | None]:

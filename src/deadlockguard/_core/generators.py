@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any
 
 from deadlockguard._core import reporting
@@ -16,6 +15,7 @@ from deadlockguard._core.activity import Activity, check_fence
 from deadlockguard._core.async_calls import run_inline
 from deadlockguard._core.attempts import Attempts, Function, to_its_end
 from deadlockguard._core.calls import acall
+from deadlockguard._core.relaying import AsyncItems, first_step
 from deadlockguard._core.runtime import runtime
 from deadlockguard._core.sync_calls import WorkerCall, run_here, worker_for
 from deadlockguard._core.waiting import ablock, block
@@ -23,7 +23,6 @@ from deadlockguard._core.work import Args, Kwargs, Work
 from deadlockguard.errors import Abandoned
 
 Items = Generator[Any, Any, Any]
-AsyncItems = AsyncGenerator[Any, Any]
 
 
 def iterate(
@@ -119,7 +118,7 @@ async def aiterate(work: Work, function: Function, args: Args, kwargs: Kwargs) -
                     return
                 with attempts.activity as activity:
                     items = _afallback(attempts) if attempts.fallback else function(*args, **kwargs)
-                    resume, value = _first_step(items), None
+                    resume, value = first_step(items), None
                     try:
                         while True:
                             item = await run_inline(activity, resume, (value,), {})
@@ -158,45 +157,6 @@ async def _afallback(attempts: Attempts) -> AsyncItems:
     else:
         for item in _as_items(result):
             yield item
-
-
-def relaying(
-    opening: Callable[..., AbstractContextManager[AsyncItems]],
-) -> Callable[..., AsyncItems]:
-    """Make an async generator function that does `with opening(...) as items: yield from items`."""
-
-    async def relay(*args: Any, **kwargs: Any) -> AsyncItems:
-        with opening(*args, **kwargs) as items:
-            resume, value = _first_step(items), None
-            while True:
-                try:
-                    item = await resume(value)
-                except StopAsyncIteration:
-                    break
-                try:
-                    resume, value = items.asend, (yield item)
-                except BaseException as error:
-                    # An event loop that is ending may cut `aclose` short, with a warning.
-                    resume, value = items.athrow, error
-
-    return relay
-
-
-def _first_step(items: AsyncItems) -> Callable[[Any], Any]:
-    """Return `items.asend`, for a generator that its caller will close.
-
-    A loop that ends closes all the generators that it knows of at once, and would get in the way.
-    """
-
-    def start(value: Any) -> Any:
-        hooks = sys.get_asyncgen_hooks()
-        sys.set_asyncgen_hooks(firstiter=None)
-        try:
-            return items.asend(value)
-        finally:
-            sys.set_asyncgen_hooks(*hooks)
-
-    return start
 
 
 async def _aclose(activity: Activity, items: Any) -> None:

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any
+    from typing import Any, TypeVar
+
+    T = TypeVar("T")
 
 
 class ImportWatcher:
@@ -26,24 +28,30 @@ class ImportWatcher:
     def __init__(self, packages: Collection[str], callback: Callable[[], object]) -> None:
         self._packages, self.callback = packages, callback
         #: These threads are inside a watched import.
-        self.busy: set[int] = set()
+        self._busy: set[int] = set()
         sys.meta_path.insert(0, self)
 
     def stop(self) -> None:
         # Leaving `sys.meta_path` would make another thread's import skip a finder.
         self._packages = ()
 
+    def unwatched(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call `function`, and let the imports that it makes on this thread pass unremarked."""
+        if (thread := get_ident()) in self._busy:
+            return function(*arguments)
+        self._busy.add(thread)
+        try:
+            return function(*arguments)
+        finally:
+            self._busy.discard(thread)
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] not in self._packages or get_ident() in self.busy:
+        if name.partition(".")[0] not in self._packages or get_ident() in self._busy:
             return None
-        self.busy.add(thread := get_ident())
-        try:
-            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
-            spec = next(filter(None, specs), None)
-        finally:
-            self.busy.discard(thread)
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
+        spec: ModuleSpec | None = self.unwatched(next, filter(None, specs), None)
         if spec is not None and spec.loader is not None:
             loader: Any = _WatchingLoader(self, spec)
             spec.loader = loader
@@ -60,9 +68,5 @@ class _WatchingLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
-        self._finder.busy.add(thread := get_ident())
-        try:
-            self._loader.exec_module(module)
-            self._finder.callback()
-        finally:
-            self._finder.busy.discard(thread)
+        self._finder.unwatched(self._loader.exec_module, module)
+        self._finder.unwatched(self._finder.callback)

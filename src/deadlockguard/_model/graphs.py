@@ -76,8 +76,13 @@ def reverse(links: Mapping[V, Sequence[V]]) -> dict[V, list[V]]:
 
 def loops(links: Mapping[V, Sequence[V]]) -> list[list[V]]:
     """Return each group of keys that can all reach each other, in the order of the keys."""
-    if not any(links.values()):
-        return []
+    # Most graphs have one loop or none, and their first run need not wait for networkx.
+    backwards = reverse(links)
+    forwards = reverse(backwards)
+    outside = _clear_of_loops(forwards, backwards) | _clear_of_loops(backwards, forwards)
+    rest = [vertex for vertex in links if vertex not in outside]
+    if all(reach(rest[:1], way.get).keys() >= set(rest) for way in (forwards, backwards)):
+        return [rest] if rest else []
     import networkx
 
     vertices, graph = _numbered(links)
@@ -87,6 +92,11 @@ def loops(links: Mapping[V, Sequence[V]]) -> list[list[V]]:
         if len(group) > 1 or graph.has_edge(min(group), min(group))
     )
     return [[vertices[number] for number in group] for group in groups]
+
+
+def _clear_of_loops(links: Mapping[V, Sequence[V]], backwards: Mapping[V, Sequence[V]]) -> set[V]:
+    """Return the vertices from which no loop can be reached."""
+    return strike_out({vertex: len(targets) for vertex, targets in links.items()}, backwards.get)
 
 
 def distinct_cycles(links: Mapping[V, Sequence[V]], most: int) -> list[list[V]]:

@@ -33,6 +33,22 @@ def handle(cls: type, handlers: Mapping[str, Handler]) -> None:
     _cover_class(cls)
 
 
+def wrap_early(cls: type, name: str, before: Callable[[], None]) -> None:
+    """Wrap a method whose handler is not loaded. A call uses the one that it has after `before`."""
+
+    def handler(obj: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+        before()
+        loaded = getattr(cls, _HANDLERS, {}).get(name)
+        return loaded(obj, proceed, *args, **kwargs) if loaded else proceed(*args, **kwargs)
+
+    async def ahandler(obj: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+        return await handler(obj, proceed, *args, **kwargs)
+
+    if _wrapper_in(method := getattr(cls, name)) is None:
+        chosen = ahandler if inspect.iscoroutinefunction(method) else handler
+        type.__setattr__(cls, name, _wrapper(cls, name, vars(cls).get(name), chosen))
+
+
 def share(cls: type, base: type) -> None:
     """Have `cover` treat every subclass of `base` as it does `cls`."""
     type.__setattr__(base, _HANDLERS, getattr(cls, _HANDLERS, {}))

@@ -22,20 +22,23 @@ from enum import Enum
 from functools import cache, partial
 from importlib import import_module
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.runnables import Runnable, RunnableLambda, RunnableSequence
 from langchain_core.runnables.config import run_in_executor
-from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.channels import NamedBarrierValue, NamedBarrierValueAfterFinish
 from langgraph.func import task
 from langgraph.graph import END, START, StateGraph
-from langgraph.prebuilt import ToolNode
 from langgraph.pregel import NodeBuilder, Pregel
 from langgraph.types import Command, PregelExecutableTask
 from langgraph.version import __version__
 
 from deadlockguard.errors import GuardError
+from deadlockguard.langgraph import _optional
+
+if TYPE_CHECKING:
+    from langchain_core.tools import BaseTool
+    from langgraph.prebuilt import ToolNode
 
 Conf = dict[str, Any]
 Runner = dict[str, Any]
@@ -85,9 +88,13 @@ def require(capability: Capability, setting: str) -> None:
         )
 
 
-@cache
 def missing() -> frozenset[Capability]:
     """Return the capabilities that are known to be off before any graph runs."""
+    return _missing(_optional.find("ToolNode") is not None)
+
+
+@cache
+def _missing(has_tool_node: bool) -> frozenset[Capability]:
     if not _passes(_probe_nodes):
         raise GuardError(
             f"deadlockguard cannot guard the nodes of langgraph {__version__}, whose internals "
@@ -95,7 +102,7 @@ def missing() -> frozenset[Capability]:
         )
     probes = {
         Capability.ROUTERS: _probe_routers,
-        Capability.TOOLS: _probe_tools,
+        Capability.TOOLS: lambda: not has_tool_node or _probe_tools(),
         Capability.TASKS: lambda: task_function(task(_same)) == (_same, None),
         Capability.CHECKPOINTS: lambda: callable(Pregel._defaults),
         Capability.CACHE: lambda: _identifier()(_same) == f"{__name__}._same",
@@ -136,7 +143,7 @@ def _probe_routers() -> bool:
 
 
 def _probe_tools() -> bool:
-    node = ToolNode([])
+    node = _optional.find("ToolNode")([])
     with_hooks(node, SimpleNamespace(run=_same, arun=_same, execute=_same))
     methods = node._execute_tool_sync, node._execute_tool_async
     takes_request = all(next(iter(inspect.signature(m).parameters)) == "request" for m in methods)
@@ -214,7 +221,7 @@ def function_of(runnable: Any) -> object:
     """Return the user's function in a node, router or tool, if there is just one."""
     fields = getattr(runnable, "__dict__", {})  # A wrapper's `__getattr__` may raise anything.
     function = fields.get("func") or fields.get("afunc") or fields.get("coroutine")
-    return function or (runnable._run if BaseTool in type(runnable).__mro__ else None)
+    return function or (runnable._run if _optional.is_a(runnable, "BaseTool") else None)
 
 
 def task_function(thing: Any) -> tuple[Callable[..., Any], Any] | None:
@@ -275,13 +282,14 @@ def answer_each(node: ToolNode, state: Any, answer: Callable[[Any], Any]) -> Any
 
 def awaits_invoke(tool: BaseTool) -> bool:
     """Tell whether awaiting `tool` only runs its `invoke` on the loop's executor."""
-    return type(tool) in (StructuredTool, Tool) and not getattr(tool, "coroutine", None)
+    is_plain = type(tool) in (_optional.find("StructuredTool"), _optional.find("Tool"))
+    return is_plain and not getattr(tool, "coroutine", None)
 
 
 def is_sync_tool(tool: BaseTool) -> bool:
     """Tell whether `tool` has no async code of its own."""
-    methods = ("ainvoke", "arun", "_arun")
-    inherits = all(getattr(type(tool), name, None) is getattr(BaseTool, name) for name in methods)
+    base, methods = _optional.find("BaseTool"), ("ainvoke", "arun", "_arun")
+    inherits = all(getattr(type(tool), name, None) is getattr(base, name) for name in methods)
     return inherits or awaits_invoke(tool)
 
 

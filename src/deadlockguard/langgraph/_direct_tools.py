@@ -6,25 +6,25 @@ Such a call stays part of its node: the node's clock runs on, and the graph's fa
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.runnables.config import run_in_executor
-from langchain_core.tools import BaseTool
 
 from deadlockguard._core.activity import check_fence, current
 from deadlockguard._core.calls import acall, call
 from deadlockguard._core.work import Args, Kwargs, Work, endpoint_of
 from deadlockguard._model.incident import Incident
 from deadlockguard._model.wording import for_model
-from deadlockguard.langgraph import _compat
+from deadlockguard.langgraph import _compat, _optional
 from deadlockguard.langgraph._location import Location, location_of
 from deadlockguard.langgraph._work import tool_input, tool_message, with_tool_timeout
-from deadlockguard.langgraph._wrapping import wrap_method
+
+if TYPE_CHECKING:
+    from langchain_core.tools import BaseTool
 
 
 def wrap_tools() -> None:
-    wrap_method(BaseTool, "invoke", _around_invoke)
-    wrap_method(BaseTool, "ainvoke", _around_ainvoke)
+    _optional.wrap("BaseTool", {"invoke": _around_invoke, "ainvoke": _around_ainvoke})
 
 
 def _around_invoke(original: Any) -> Any:

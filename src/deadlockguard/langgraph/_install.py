@@ -4,31 +4,39 @@ One mechanism thus serves a graph that was given to `guard`, every graph under `
 subgraph, however a node's code came by it. No graph's class is swapped, and a graph that is none of
 these three runs straight through the wrappers.
 
-This module is imported while a program starts, so it loads the rest of the adapter on first use.
+This module is imported while a program starts, so it loads nothing that only a run needs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from langgraph.pregel import Pregel
 
-from deadlockguard._api import wiring
 from deadlockguard._api.exports import adapter
-from deadlockguard._core.calls import acall, call
-from deadlockguard._core.generators import aiterate, iterate, relaying
+from deadlockguard._core.relaying import relaying
 from deadlockguard._core.runtime import runtime
-from deadlockguard._core.settings import Settings
 from deadlockguard.langgraph._wrapping import GUARD, unguarded_copy, wrap_method
+
+if TYPE_CHECKING:
+    from deadlockguard._core.settings import Settings
 
 
 class Installed:
-    """The process's source of settings for graphs, once `install` has been called."""
+    """What `install` has given to the graphs of this process."""
 
-    settings: Callable[[], Settings | None] | None = None
+    def __init__(self) -> None:
+        self.before_run: Callable[[], None] = lambda: None
+        self.settings: Callable[[], Settings | None] = lambda: None
+
+
+def wrap_entry_points(before_run: Callable[[], None]) -> None:
+    """Have `before_run` called as each graph starts, in time for it to call `install`."""
+    runtime.part(Installed).before_run = before_run
+    _wrap_methods()
 
 
 def install(settings_for: Callable[[], Settings | None]) -> None:
@@ -38,20 +46,34 @@ def install(settings_for: Callable[[], Settings | None]) -> None:
 
 
 def wrap_graphs() -> None:
+    from deadlockguard._api import wiring
+
     wiring.connect()
+    _wrap_methods()
+
+
+def _wrap_methods() -> None:
     for method in (invoke, ainvoke, stream, astream, copy):
         wrap_method(Pregel, method.__name__, method)
 
 
 def _start(graph: Any) -> Any:
-    settings_for = runtime.part(Installed).settings
-    return adapter("langgraph", "_start").start_of(graph, settings_for and settings_for())
+    installed = runtime.part(Installed)
+    installed.before_run()
+    return _start_module().start_of(graph, installed.settings())
+
+
+@cache
+def _start_module() -> Any:
+    return adapter("langgraph", "_start")
 
 
 def invoke(original: Any) -> Any:
     def invoke(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (start := _start(self)) is None:
             return original(self, *args, **kwargs)
+        from deadlockguard._core.calls import call
+
         return call(start.work, partial(start.invoke, original), args, kwargs)
 
     return invoke
@@ -61,6 +83,8 @@ def ainvoke(original: Any) -> Any:
     async def ainvoke(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (start := _start(self)) is None:
             return await original(self, *args, **kwargs)
+        from deadlockguard._core.calls import acall
+
         return await acall(start.work, partial(start.ainvoke, original), args, kwargs)
 
     return ainvoke
@@ -71,6 +95,8 @@ def stream(original: Any) -> Any:
         if (start := _start(self)) is None:
             yield from original(self, *args, **kwargs)
         else:
+            from deadlockguard._core.generators import iterate
+
             yield from iterate(start.work, partial(start.stream, original), args, kwargs)
 
     return stream
@@ -83,6 +109,8 @@ def astream(original: Any) -> Any:
         if (start := _start(self)) is None:
             yield original(self, *args, **kwargs)
         else:
+            from deadlockguard._core.generators import aiterate
+
             yield aiterate(start.work, partial(start.astream, original), args, kwargs)
 
     return astream

@@ -19,20 +19,19 @@ from contextlib import (
 from functools import partial
 from typing import Any
 
-from langchain_core.language_models import BaseChatModel, BaseLLM
 from langchain_core.messages import AIMessageChunk, HumanMessage
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.outputs import LLMResult
-from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables.config import var_child_runnable_config
 
 from deadlockguard._core import calls
 from deadlockguard._core.activity import Activity, current, here
-from deadlockguard._core.generators import relaying
+from deadlockguard._core.relaying import relaying
 from deadlockguard._core.work import Args, Kwargs, Work
 from deadlockguard._model.policy import Policy
 from deadlockguard._providers.calls import ModelCall
 from deadlockguard._providers.replies import Completion
+from deadlockguard.langgraph import _optional
 from deadlockguard.langgraph._listener import model_call, with_listener
 from deadlockguard.langgraph._task_context import task_of
 from deadlockguard.langgraph._wrapping import wrap_method
@@ -45,11 +44,10 @@ _FINISH_REASONS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 
 
 def wrap_models() -> None:
-    for kind in (BaseChatModel, BaseLLM):
-        wrap_method(kind, "generate", _around_generate)
-        wrap_method(kind, "agenerate", _around_agenerate)
-    wrap_method(BaseChatModel, "stream", _around_stream)
-    wrap_method(BaseChatModel, "astream", _around_astream)
+    generating = {"generate": _around_generate, "agenerate": _around_agenerate}
+    streaming = {"stream": _around_stream, "astream": _around_astream}
+    _optional.wrap("BaseLLM", generating)
+    _optional.wrap("BaseChatModel", generating | streaming)
 
 
 def _around_generate(original: Any) -> Any:
@@ -149,7 +147,7 @@ class _Call:
         name = name or getattr(model, "model_id", None)
         record = ModelCall.announce(
             name if isinstance(name, str) else type(model).__name__,
-            prompt.to_messages() if isinstance(prompt, PromptValue) else prompt,
+            prompt.to_messages() if _optional.is_a(prompt, "PromptValue") else prompt,
             filter(None, map(_tool_name, options.get("tools") or ())),
             options.get("max_tokens") or getattr(model, "max_tokens", None),
         )
@@ -311,7 +309,7 @@ def _queued() -> AbstractContextManager[None]:
 
 
 def _messages_in(prompt: Any) -> list[Any]:
-    return prompt.to_messages() if isinstance(prompt, PromptValue) else list(prompt)
+    return prompt.to_messages() if _optional.is_a(prompt, "PromptValue") else list(prompt)
 
 
 def _tool_name(tool: Any) -> str | None:

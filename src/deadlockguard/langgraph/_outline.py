@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from types import FunctionType
-from typing import Any, NamedTuple
-
-from langchain_core.tools import BaseTool
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from deadlockguard._model.policy import DEFAULT, Policy
-from deadlockguard.langgraph import _compat
+from deadlockguard.langgraph import _compat, _optional
 from deadlockguard.langgraph._location import Location
 from deadlockguard.langgraph._tools import tool_defaults, tool_node_in
 from deadlockguard.langgraph._topology_code import functions_of, is_graph, result_maker, used_by
 from deadlockguard.langgraph._work import GraphWork
 from deadlockguard.langgraph._wrapping import GUARD
+
+if TYPE_CHECKING:
+    from langchain_core.tools import BaseTool
 
 
 class Entry(NamedTuple):
@@ -102,7 +103,7 @@ class _Walk(NamedTuple):
 def _tools_in(thing: Any) -> Iterable[BaseTool]:
     if node := tool_node_in(thing):
         return node.tools_by_name.values()
-    return [thing] if BaseTool in type(thing).__mro__ else []
+    return [thing] if _optional.is_a(thing, "BaseTool") else []
 
 
 def _used_by(functions: list[object]) -> list[object]:

@@ -18,7 +18,7 @@ from langgraph.types import Command
 from deadlockguard._core import stopping
 from deadlockguard._core.activity import Activity, current, here
 from deadlockguard._core.durations import identity_of
-from deadlockguard._core.generators import relaying
+from deadlockguard._core.relaying import relaying
 from deadlockguard._core.runtime import runtime
 from deadlockguard._core.settings import Settings
 from deadlockguard._core.work import Args, Kwargs, Work, run_work

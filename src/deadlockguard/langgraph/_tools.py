@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from langchain_core.runnables import Runnable, RunnableWithFallbacks
+from langchain_core.runnables import Runnable
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.runnables.config import run_in_executor
-from langgraph.prebuilt import ToolNode
 
 from deadlockguard._core.activity import Activity, here
 from deadlockguard._core.calls import acall, call
 from deadlockguard._loops import live
 from deadlockguard._model.policy import DEFAULT, Policy
 from deadlockguard.errors import IncidentError
-from deadlockguard.langgraph import _compat
+from deadlockguard.langgraph import _compat, _optional
 from deadlockguard.langgraph._attempts import report_failure
 from deadlockguard.langgraph._location import Location
 from deadlockguard.langgraph._task_context import Config, TaskContext, task_of
 from deadlockguard.langgraph._work import ToolWork, may_move
+
+if TYPE_CHECKING:
+    from langgraph.prebuilt import ToolNode
 
 
 class Escape(BaseException):
@@ -33,14 +35,14 @@ def _inner_field(runnable: object) -> str | None:
     bases = type(runnable).__mro__
     if RunnableBindingBase in bases:
         return "bound"
-    return "runnable" if RunnableWithFallbacks in bases else None
+    return "runnable" if _optional.find("RunnableWithFallbacks") in bases else None
 
 
 def tool_node_in(runnable: Any) -> ToolNode | None:
     """Return the `ToolNode` under any `with_config`, `with_retry` or `with_fallbacks`."""
     while field := _inner_field(runnable):
         runnable = getattr(runnable, field)
-    return runnable if ToolNode in type(runnable).__mro__ else None
+    return runnable if _optional.is_a(runnable, "ToolNode") else None
 
 
 def guard_tools(runnable: Any, location: Location) -> Runnable[Any, Any]:

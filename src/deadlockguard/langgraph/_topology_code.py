@@ -15,6 +15,7 @@ from deadlockguard._cpython.bytecode import returns_only_data
 from deadlockguard._model.topology import Habits
 from deadlockguard._static.code import named_by, unwrapped
 from deadlockguard._static.uses import mentions, uses
+from deadlockguard.langgraph import _optional
 
 _PAUSING = {"interrupt", "GraphInterrupt", "NodeInterrupt"}
 _LEAVING = {"PARENT", Command.PARENT, "ParentCommand"}
@@ -35,15 +36,9 @@ def is_graph(thing: object) -> bool:
     return Pregel in type(thing).__mro__
 
 
-def _is_tool_node(thing: object) -> bool:
-    """The package is not imported for this: it is a separate one, and may not match LangGraph."""
-    module = sys.modules.get("langgraph.prebuilt.tool_node")
-    return getattr(module, "ToolNode", None) in type(thing).__mro__
-
-
 def functions_of(runnable: Any) -> list[object]:
     """Return the sync and async functions that make `runnable`'s result; none if unknown."""
-    if _is_tool_node(runnable):
+    if _optional.is_a(runnable, "ToolNode"):
         return []
     func, afunc = _field(runnable, "func"), _field(runnable, "afunc")
     if func is None or afunc is None:
@@ -132,7 +127,7 @@ def _parts(thing: Any) -> Iterable[object]:
         return [*(spec.runnable for spec in builder.nodes.values()), *routers, *stops]
     if Runnable not in type(thing).__mro__:
         return ()
-    if _is_tool_node(thing):
+    if _optional.is_a(thing, "ToolNode"):
         wrappers = [value for value in vars(thing).values() if type(value) is FunctionType]
         return [*thing.tools_by_name.values(), *wrappers, None]
     if functions := functions_of(thing):

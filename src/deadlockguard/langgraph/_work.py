@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import inspect
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import BaseMessage, ToolCall, ToolMessage
 from langgraph.constants import END
-from langgraph.prebuilt import ToolNode
 from langgraph.runtime import DEFAULT_RUNTIME
 from langgraph.types import Command, Send
 
@@ -21,6 +20,9 @@ from deadlockguard.errors import GuardError
 from deadlockguard.langgraph import _compat
 from deadlockguard.langgraph._location import Location
 from deadlockguard.langgraph._open_calls import answer, field_of, open_calls
+
+if TYPE_CHECKING:
+    from langgraph.prebuilt import ToolNode
 
 
 class GraphWork(Work):

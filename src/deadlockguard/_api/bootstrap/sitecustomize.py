@@ -30,13 +30,13 @@ def _watch_imports():  # type: () -> None
         return
 
     def install():  # type: () -> None
-        watcher.stop()
         try:
-            import deadlockguard
+            from deadlockguard._api.install import install_at_first_run
 
-            deadlockguard.install()
+            install_at_first_run()
         except Exception as error:  # It would otherwise fail the program's own import statement.
             _warn("cannot start deadlockguard", str(error))
+        watcher.stop()
 
     watcher = ImportWatcher(("langgraph", "crewai", "deadlockguard"), install)
 
