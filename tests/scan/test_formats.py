@@ -8,11 +8,16 @@ import pytest
 
 import deadlockguard as dg
 from deadlockguard._scan import histories
+from deadlockguard._scan.formats import Reader
 from deadlockguard._scan.records import BadInput
 from deadlockguard._scan.stream import read_values
+from tests.loops.talk import prose
 from tests.scan import recordings
-from tests.scan.providers import PROVIDERS
+from tests.scan.providers import PROVIDERS, gemini
 from tests.scan.recordings import HEALTHY, LOOP, WRITERS, history
+
+CHAT = {"gen_ai.operation.name": "chat"}
+HIDDEN = {"input.value": "__REDACTED__", "output.value": "__REDACTED__"}
 
 
 def scan_bytes(data):
@@ -88,6 +93,118 @@ def test_lines_that_hold_only_the_new_messages_are_one_conversation():
     assert scan({"messages": [message]} for message in messages).status == "DEADLOCK_DETECTED"
 
 
+def cleared(messages):
+    old = messages[:-2]
+    return [{**m, "content": "[cleared]"} if m["role"] == "tool" else m for m in old] + messages[
+        -2:
+    ]
+
+
+def reminded(messages):
+    return [*messages, {"role": "user", "content": f"You have used {len(messages)} steps."}]
+
+
+def dated(messages):
+    return [{"role": "user", "content": f"It is 10:{len(messages)}. Go on."}, *messages[2:]]
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "order"), [(cleared, list), (reminded, list), (dated, list), (dated, reversed)]
+)
+def test_a_history_that_is_rewritten_for_each_request_is_one_conversation(rewrite, order):
+    def requests(laps):
+        histories = order(history(laps, run="Xq3vT8mB1kLw9ZpR"))
+        return [{"model": "m", "messages": rewrite(messages)} for messages in histories]
+
+    (finding,) = scan(requests(LOOP)).findings
+    assert "6 times" in finding.message
+    assert scan(requests(LOOP[:3] + HEALTHY)).status == "NORMAL"
+
+
+def test_the_same_system_prompt_starts_another_conversation():
+    opening = {"role": "system", "content": "Be brief."}
+    verdict = scan([opening, *history(LOOP[:1])[-1]] * 12)
+    assert (verdict.status, verdict.coverage.conversations) == ("NORMAL", 12)
+
+
+def test_a_state_may_have_items_beside_its_messages():
+    assert scan([{"chat": history(LOOP)[-1], "items": [{"sku": 1}]}]).findings
+
+
+def invocation(**fields):
+    return {"schemaType": "ModelInvocationLog", "modelId": "amazon.nova-lite-v1:0", **fields}
+
+
+def test_bedrock_s_logs_as_cloudwatch_gives_them():
+    records = [
+        invocation(errorCode="ThrottlingException"),
+        invocation(
+            modelId="amazon.titan-embed-text-v2:0", input={"inputBodyJson": {"inputText": 1}}
+        ),
+        *(invocation(**record) for record in recordings.bedrock_invocations(HEALTHY, "a")),
+    ]
+    messages = ["Permissions are correctly set for Amazon Bedrock logs.", *map(json.dumps, records)]
+    verdict = scan([{"events": [{"ingestionTime": 1, "message": each} for each in messages]}])
+    assert verdict.status == "NORMAL"
+    assert verdict.coverage.entries_read > 2 * len(HEALTHY)
+
+
+def test_embeddings_in_a_request_log_are_passed_over():
+    embedding = {"model": "text-embedding-3-small", "input": ["a", "b"]}
+    assert scan([embedding, *recordings.chat_requests(LOOP, "a")]).findings
+
+
+def test_the_calls_that_gemini_s_sdk_made_are_read_from_its_response():
+    answer = {"content": {"role": "model", "parts": [{"text": "I could not find it."}]}}
+    calls = history(LOOP, provider=gemini)[-1]
+    assert scan([{"candidates": [answer], "automatic_function_calling_history": calls}]).findings
+
+
+def test_the_chunks_of_one_reply_are_one_turn():
+    contents = ({"role": "model", "parts": [{"text": prose(n)}]} for n in (0, 0, 0, 1, 2, 3))
+    chunks = ({"responseId": "a", "candidates": [{"content": each}]} for each in contents)
+    assert scan(chunks).status == "NORMAL"
+
+
+def anthropic_events(name, halves):
+    block = {"type": "tool_use", "id": "z", "name": name, "input": {}}
+    pieces = ({"index": 0, "delta": {"partial_json": half}} for half in halves)
+    return [{"type": "message_start"}, {"index": 0, "content_block": block}, *pieces]
+
+
+def openai_chunks(name, halves):
+    functions = [{"name": name}, *({"arguments": half} for half in halves)]
+    deltas = ({"tool_calls": [{"index": 0, "function": each}]} for each in functions)
+    return "".join(f"data: {json.dumps({'choices': [{'delta': each}]})}\n\n" for each in deltas)
+
+
+@pytest.mark.parametrize("streamed", [anthropic_events, openai_chunks])
+def test_a_streamed_response_is_put_together(streamed):
+    arguments = json.dumps(LOOP[0][0])
+    record = {
+        "request": {"messages": []},
+        "response": streamed("get", [arguments[:5], arguments[5:]]),
+    }
+    (excerpt,) = Reader().read(record)
+    assert [str(call) for call in excerpt.reply[0].message.calls] == [f"get({arguments})"]
+
+
+def test_jaeger_s_download_of_google_adk_s_spans():
+    def span(n, arguments, result):
+        tags = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": "get_order",
+            "gcp.vertex.agent.tool_call_args": json.dumps(arguments),
+            "gcp.vertex.agent.tool_response": json.dumps({"result": result}),
+        }
+        pairs = [{"key": key, "type": "string", "value": value} for key, value in tags.items()]
+        return {"traceID": "a", "operationName": "execute_tool", "startTime": n, "tags": pairs}
+
+    for laps, status in ((LOOP, "DEADLOCK_DETECTED"), (HEALTHY, "NORMAL")):
+        spans = [span(n, *lap) for n, lap in enumerate(laps)]
+        assert scan([{"data": [{"traceID": "a", "spans": spans}]}]).status == status
+
+
 def test_a_loop_is_still_found_when_its_conversation_had_to_be_closed(monkeypatch):
     monkeypatch.setattr(histories, "MAX_OPEN", 2)
     others = [recordings.chat_requests(HEALTHY, f"run{n}") for n in range(3)]
@@ -110,6 +227,13 @@ def test_a_loop_is_still_found_when_its_conversation_had_to_be_closed(monkeypatc
             "no readable content",
         ),
         ([{"run_type": "llm", "inputs": {"messages": [{"who": "me"}]}}], "unknown form"),
+        ([{"run_type": "chain", "inputs": {"messages": [["user", "Hello"]]}}], "only its input"),
+        ([{"type": "GENERATION", "input": "<truncated due to size exceeding limit>"}], "cut short"),
+        (recordings.otlp("a", [CHAT | {"gen_ai.input.messages": '[{"role": "us'}]), "cut short"),
+        (recordings.otlp("a", [{"openinference.span.kind": "LLM", **HIDDEN}]), "no readable"),
+        (recordings.otlp("a", [{"openinference.span.kind": "TOOL", **HIDDEN}] * 9), "no readable"),
+        ([{"id": "a", "input": "Hello", "observations": ["b", "c"]}], "no readable content"),
+        ([invocation(input={"inputBodyS3Path": "s3://logs/a"})], "S3"),
     ],
 )
 def test_what_cannot_be_read_is_never_normal(records, cause):

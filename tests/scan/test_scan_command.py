@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import subprocess
@@ -43,6 +44,13 @@ def test_every_form_gives_the_same_result(scan, data):
 def test_entries_may_be_cut_anywhere(data, size):
     file = io.BytesIO(data)
     assert list(stream.read_values(lambda: file.read(size))) in (LOOP, [LOOP])
+
+
+def test_a_gzipped_file_is_read_and_a_damaged_one_is_refused(tmp_path):
+    path, data = tmp_path / "run.json.gz", gzip.compress(LINES.encode())
+    for content, code in ((data, 1), (data[:-9], 2), (data[:10] + b"\xff" * 9, 2), (b"[]", 2)):
+        path.write_bytes(content)
+        assert main(["scan", str(path), "--lexical"]) == code
 
 
 def test_a_normal_run_exits_with_0(scan):

@@ -1,10 +1,12 @@
 """`deadlockguard scan`: find loops and wait cycles in a recording."""
 
 import argparse
+import gzip
 import json
 import sqlite3
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from typing import BinaryIO
 
@@ -46,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
             semantic=False if args.lexical else args.model,
             budget=budget,
         )
-    except (GuardError, OSError, sqlite3.Error) as error:
+    except (GuardError, OSError, sqlite3.Error, EOFError, zlib.error) as error:
         print(f"deadlockguard scan: {printable(str(error))}", file=sys.stderr)
         return _BAD_INPUT
     print(verdict if args.format == "text" else json.dumps(verdict.to_dict(), indent=2))
@@ -57,7 +59,11 @@ def _reader(path: str, deadline: float) -> Callable[[], bytes]:
     """Read on another thread: a pipe may stay open and silent for longer than the budget."""
     # The file is unbuffered, because a thread left holding a buffer's lock aborts the exit.
     source = sys.stdin.fileno() if path == "-" else path
-    file: BinaryIO = open(source, "rb", buffering=0, closefd=path != "-")  # noqa: SIM115
+    file: BinaryIO | gzip.GzipFile = (
+        gzip.open(path)  # noqa: SIM115
+        if path.endswith(".gz")
+        else open(source, "rb", buffering=0, closefd=path != "-")  # noqa: SIM115
+    )
 
     def next_chunk() -> bytes:
         chunk = b"" if file.closed else file.read(_CHUNK)

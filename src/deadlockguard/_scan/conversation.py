@@ -94,7 +94,9 @@ class Conversation:
     def _add_text(self, number: int, entry: Entry) -> None:
         message, held = entry.message, self._held
         is_user = message.role == "user"
-        if held and _may_answer(entry, held[1]) and (call := _call_in(held[1], entry)):
+        if held and entry.reply_id and entry.reply_id == held[1].reply_id:
+            held[1].message.text += message.text
+        elif held and _may_answer(entry, held[1]) and (call := _call_in(held[1], entry)):
             if entry.is_plain:
                 self._add_plain_lap(held, call, (number, entry))
             else:

@@ -4,6 +4,8 @@ A request log or a stream of states repeats the whole history in every record, a
 conversations with no ids. So conversations are recognised by content: a history continues the
 conversation whose entries it starts with. Two that open alike are one until they differ, and the
 second is then judged from its beginning, so neither is ever judged with the other's entries.
+Agents also rewrite their histories, to clear old results or to give the time. Such a history is
+recognised by the id of a tool call, which the provider made at random.
 
 Memory is bounded. Entries are remembered only as hashes, the oldest of which are forgotten, and
 the conversation that has been quiet for longest is closed when too many are open.
@@ -14,7 +16,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, dropwhile, islice, takewhile
 
 from deadlockguard._scan.conversation import Conversation
 from deadlockguard._scan.records import Entry, Excerpt, unreadable
@@ -22,6 +24,7 @@ from deadlockguard._scan.records import Entry, Excerpt, unreadable
 MAX_OPEN = 1000
 _REMEMBERED = 200_000
 _NOTHING = 0  # This is the hash of a history with no entries.
+_RANDOM_ID = 16  # An id that is shorter, such as `call_1`, may be in any number of conversations.
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +34,7 @@ class _History:
     whole: int = _NOTHING
     #: The model's last answer is held back, as the next request may spell it another way.
     reply: list[Entry] = field(default_factory=list)
+    instructions: int | None = None
     last_update: list[int] = field(default_factory=list)
     #: For each way of finding it, this holds the key under which it is filed.
     keys: dict[str, Hashable] = field(default_factory=dict)
@@ -45,6 +49,8 @@ class Histories:
         self._seen_earlier: set[int] = set()
 
     def add(self, excerpt: Excerpt) -> None:
+        if excerpt.kind == "history":
+            _hold_back_reminders(excerpt)
         found = self._match(excerpt) if excerpt.kind == "history" else self._follow(excerpt)
         if found is None:
             return
@@ -77,8 +83,11 @@ class Histories:
         for count in range(len(entries) - 1, 0, -1):
             if history := self._index.get(("whole", prefixes[count])):
                 return history, entries[count:]
-        if trimmed := self._match_trimmed(hashes):
-            return trimmed[0], entries[trimmed[1] :]
+        if found := self._match_trimmed(hashes) or self._match_rewritten(entries):
+            return found[0], entries[found[1] :]
+        last_lap = dropwhile(_is_result, reversed(entries))
+        if any(self._has_seen(call) for entry in islice(last_lap, 1) for call in _unique(entry)):
+            return None  # The log has the newest request first, or has this one twice.
         if excerpt.is_fragment:
             return self._follow(excerpt)
         return self._new(), excerpt.entries
@@ -91,6 +100,14 @@ class Histories:
                 return history, count
         return None
 
+    def _match_rewritten(self, entries: list[Entry]) -> tuple[_History, int] | None:
+        """A rewritten history still holds the last call that we read."""
+        for count in range(len(entries), 0, -1):
+            for call in _unique(entries[count - 1]):
+                if history := self._index.get(("call", call)):
+                    return history, count + len([*takewhile(_is_result, entries[count:])])
+        return None
+
     def _follow(self, excerpt: Excerpt) -> tuple[_History, list[Entry]]:
         """Find the conversation to which entries are added, by the ids that the file gives."""
         entries = excerpt.entries
@@ -98,7 +115,9 @@ class Histories:
             history = self._index.get(("name", (excerpt.conversation, excerpt.channel)))
         elif not (history := self._index.get(("response", excerpt.previous_response_id))):
             entries = [unreadable("previous response that is not in the file"), *entries]
-        history = history or self._new()
+        is_linked = excerpt.previous_response_id or excerpt.conversation
+        if history is None or (not is_linked and _starts_again(history, entries)):
+            history = self._new()
         if excerpt.kind == "update":
             entries = self._unseen(history, entries)
         return history, history.reply + entries
@@ -118,6 +137,8 @@ class Histories:
 
     def _extend(self, history: _History, entries: Iterable[Entry]) -> None:
         for entry in entries:
+            if history.whole == _NOTHING and entry.message.role == "system" and entry.message.text:
+                history.instructions = history.instructions or _hash(entry)
             if _has_content(entry) and not entry.is_plain:
                 each = _hash(entry)
                 history.whole = _extended(history.whole, each)
@@ -126,6 +147,9 @@ class Histories:
                 )
                 self._file(history, "whole", history.whole)
                 self._file(history, "last", each)
+                for call in _unique(entry):
+                    self._remember(call)
+                    self._file(history, "call", call)
             history.conversation.add(entry)
 
     def _new(self) -> _History:
@@ -157,6 +181,29 @@ class Histories:
 
     def _has_seen(self, value: int) -> bool:
         return value in self._seen or value in self._seen_earlier
+
+
+def _hold_back_reminders(excerpt: Excerpt) -> None:
+    """A request may end with a note after its last result, which the next request leaves out."""
+    messages = [entry.message for entry in excerpt.entries[-2:]]
+    if [bool(each.results) for each in messages] == [True, False] and messages[1].role == "user":
+        excerpt.reply.insert(0, excerpt.entries.pop())
+
+
+def _starts_again(history: _History, entries: list[Entry]) -> bool:
+    """In a list of single messages, each conversation opens with the same system prompt."""
+    is_system = bool(entries) and entries[0].message.role == "system"
+    return is_system and history.whole != _NOTHING and _hash(entries[0]) == history.instructions
+
+
+def _unique(entry: Entry) -> list[int]:
+    """Hash the calls that have random ids. Some models number them, as in `functions.search:0`."""
+    calls = entry.message.calls
+    return [hash(c) for c in calls if c.id and len(c.id) >= _RANDOM_ID and ":" not in c.id]
+
+
+def _is_result(entry: Entry) -> bool:
+    return bool(entry.message.results) and not entry.message.calls
 
 
 def _has_content(entry: Entry) -> bool:

@@ -27,6 +27,8 @@ class Entry:
     blocked_on: tuple[str, ...] = ()
     #: It was written in our own `agent_id` form, which does not say what is a call or a result.
     is_plain: bool = False
+    #: The chunks of one streamed reply share this id.
+    reply_id: str | None = None
 
 
 @dataclass(slots=True)

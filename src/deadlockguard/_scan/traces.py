@@ -71,12 +71,14 @@ def _excerpts(spans: Iterable[Span]) -> Iterator[Excerpt]:
     tools_read: set[str] = set()
     read: set[str] = set()
     empty: set[str] = set()
+    has_answer = False
     for kind, of_kind in groupby(spans, lambda span: span.kind):
         known = frozenset(tools_read)
         for place, span in enumerate(of_kind):
             (read if span.excerpts else empty).add(kind)
             for excerpt in span.excerpts:
                 tools = {call.name for entry in excerpt.entries for call in entry.message.calls}
+                has_answer |= any(entry.message.role == "assistant" for entry in excerpt.entries)
                 is_node_output = kind == "state" and place and excerpt.is_fragment
                 if (not known or tools - known) and not is_node_output:
                     tools_read |= tools
@@ -84,6 +86,8 @@ def _excerpts(spans: Iterable[Span]) -> Iterator[Excerpt]:
     # A question and its final answer say nothing about the calls that were made between them.
     if empty and read <= {"state"} and not tools_read:
         yield Excerpt([unreadable("span with no readable content")], "new", span.trace)
+    elif read == {"state"} and not has_answer:
+        yield Excerpt([unreadable("trace with only its input")], "new", span.trace)
 
 
 def _labelled(excerpt: Excerpt, span: Span) -> Excerpt:

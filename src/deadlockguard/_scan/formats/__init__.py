@@ -8,9 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from deadlockguard._model.messages import Fields, fields_of
-from deadlockguard._scan.formats import chat, crewai, langfuse, langgraph, langsmith, otel, requests
-from deadlockguard._scan.formats.values import described
+from deadlockguard._model.messages import Fields, fields_of, parsed
+from deadlockguard._scan.formats import (
+    bedrock,
+    chat,
+    crewai,
+    langfuse,
+    langgraph,
+    langsmith,
+    otel,
+    requests,
+)
+from deadlockguard._scan.formats.values import conversation_of, described
 from deadlockguard._scan.records import BadInput, Record
 
 SUPPORTED = (
@@ -21,9 +30,17 @@ SUPPORTED = (
 )
 
 # The formats with the most telling keys come first, since almost anything may be a graph's state.
-_READERS = (langsmith.read, langfuse.read, otel.read, crewai.read, chat.read, requests.read)
+_READERS = (
+    bedrock.read,
+    langsmith.read,
+    langfuse.read,
+    otel.read,
+    crewai.read,
+    chat.read,
+    requests.read,
+)
 #: APIs return a page of records under one of these keys.
-_PAGES = ("data", "items", "runs", "traces", "spans", "conversations", "threads")
+_PAGES = ("data", "items", "runs", "traces", "spans", "conversations", "threads", "events")
 
 
 class Reader:
@@ -37,6 +54,7 @@ class Reader:
             raise BadInput(f"entry {self.records_read + 1}: {error}") from error
 
     def _read(self, value: object) -> Iterator[Record]:
+        value = _unwrapped(value)
         records = _recognised(value)
         if records is not None:
             yield from records
@@ -44,6 +62,15 @@ class Reader:
             return
         for item in _items(value):
             yield from self._read(item)
+
+
+def _unwrapped(value: object) -> object:
+    """A record may have been encoded twice, and CloudWatch gives it as the message of an event."""
+    if isinstance(value, dict) and ("@message" in value or "ingestionTime" in value):
+        value = value.get("@message") or value.get("message")
+        if isinstance(value, str) and value.startswith(bedrock.FIRST_EVENT):
+            return []
+    return parsed(value)
 
 
 def _recognised(value: object) -> Iterable[Record] | None:
@@ -57,7 +84,11 @@ def _recognised(value: object) -> Iterable[Record] | None:
     for read in (requests.read,) if has_messages else _READERS:
         if (found := read(fields)) is not None:
             return found
-    return langgraph.read(fields) if has_messages or not _page(fields) else None
+    if has_messages or not _page(fields):
+        return langgraph.read(fields)
+    # A state may have a key such as `items` beside its messages.
+    others = {key: value for key, value in fields.items() if key not in _PAGES}
+    return langgraph.read_state(others, conversation_of(fields)) or None
 
 
 def _page(fields: Fields) -> list[object] | None:

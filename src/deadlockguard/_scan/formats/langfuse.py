@@ -33,6 +33,8 @@ def _trace(record: Fields) -> Iterator[Span]:
     id = text_at(trace, "id")
     if state := tracing.final_state(_decoded(trace, "output"), _decoded(trace, "input")):
         yield Span("state", id, text_at(trace, "timestamp") or "", True, state)
+    if record.get("observations") and not objects_at(record, "observations"):
+        yield Span("model", id, "", False, [])  # A list of traces gives only their ids.
     for observation in objects_at(record, "observations", "trace.observations"):
         yield from _observation(observation, id)
 

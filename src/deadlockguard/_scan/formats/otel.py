@@ -1,8 +1,9 @@
 """Reads OpenTelemetry spans that follow the GenAI or the OpenInference conventions.
 
-A span may come in OTLP's JSON encoding, as the Python SDK's console exporter prints it, or as a
-row of a Phoenix export. Its dotted attribute names are first turned into nested objects, since
-both conventions flatten lists into names such as `llm.input_messages.0.message.role`.
+A span may come in OTLP's JSON encoding, as the Python SDK's console exporter prints it, in a
+download from Jaeger, or as a row of a Phoenix export. Its dotted attribute names are first turned
+into nested objects, since both conventions flatten lists into names such as
+`llm.input_messages.0.message.role`.
 """
 
 from __future__ import annotations
@@ -20,11 +21,14 @@ _MESSAGE_EVENTS = {f"gen_ai.{role}.message": role for role in ("user", "assistan
 _FAILED = ("ERROR", "STATUS_CODE_ERROR", 2)
 _BATCHES = ("resourceSpans", "resource_spans", "batches")  # The last is Grafana Tempo's name.
 _SPAN_KEYS = ("traceId", "trace_id", "context", "context.trace_id", "name")
+_ADK = "gcp.vertex.agent"  # Google's ADK keeps the content of its GenAI spans under this name.
 
 
 def read(record: Fields) -> Iterator[Span] | None:
     if objects_at(record, *_BATCHES):
         return _batch(record)
+    if "operationName" in record and "traceID" in record:
+        return _span(_jaeger(record))
     has_attributes = "attributes" in record or "span_kind" in record
     return _span(record) if has_attributes and any(key in record for key in _SPAN_KEYS) else None
 
@@ -36,6 +40,22 @@ def _batch(record: Fields) -> Iterator[Span]:
         ):
             for span in objects_at(scope, "spans"):
                 yield from _span(span)
+
+
+def _jaeger(span: Fields) -> Fields:
+    def pairs(holder: Fields, key: str) -> Fields:
+        return {str(pair.get("key")): pair.get("value") for pair in objects_at(holder, key)}
+
+    tags, logs = pairs(span, "tags"), [pairs(log, "fields") for log in objects_at(span, "logs")]
+    return {
+        "trace_id": span["traceID"],
+        "name": span["operationName"],
+        "start_time": span.get("startTime"),
+        "parent_id": span.get("references") or None,
+        "status_code": tags.get("otel.status_code"),
+        "attributes": tags,
+        "events": [{"name": log.get("event"), "attributes": log} for log in logs],
+    }
 
 
 def _span(record: Fields) -> Iterator[Span]:
@@ -68,8 +88,10 @@ def _tool_call(span: Fields, events: list[Fields], agent: str | None) -> list[Ex
     if at(span, "status.status_code", "status.code", "status_code") in _FAILED:
         error = text_at(span, "status.description", "status.message", "status_message") or ""
     bodies = {text_at(event, "name"): _attributes(event) for event in events}
-    arguments = at(attributes, "gen_ai.tool.call.arguments", "input.value")
-    output = at(attributes, "gen_ai.tool.call.result", "output.value")
+    arguments = at(
+        attributes, "gen_ai.tool.call.arguments", "input.value", f"{_ADK}.tool_call_args"
+    )
+    output = at(attributes, "gen_ai.tool.call.result", "output.value", f"{_ADK}.tool_response")
     return tracing.tool_call(
         text_at(attributes, "gen_ai.tool.name", "tool.name") or text_at(span, "name"),
         at(bodies.get("gen_ai.tool.message"), "content") if arguments is None else arguments,
@@ -83,8 +105,11 @@ def _model_call(attributes: Fields, events: list[Fields], agent: str | None) -> 
     """OpenInference's raw request is preferred, since its flattened copy may be cut short."""
     if call := _gen_ai_call(attributes, events, agent):
         return call
-    request = parsed(at(attributes, "input.value"))
-    call = tracing.model_call(request, at(attributes, "output.value"), agent)
+    request = parsed(at(attributes, "input.value", f"{_ADK}.llm_request"))
+    response = at(attributes, "output.value") or at(
+        parsed(at(attributes, f"{_ADK}.llm_response")), "content"
+    )
+    call = tracing.model_call(request, response, agent)
     prompt = objects_at(attributes, "llm.input_messages")
     if not prompt or (fields_of(request) and call and not call[0].entries[0].message.unreadable):
         return call
@@ -97,9 +122,10 @@ def _model_call(attributes: Fields, events: list[Fields], agent: str | None) -> 
 def _gen_ai_call(attributes: Fields, events: list[Fields], agent: str | None) -> list[Excerpt]:
     """The conventions have kept messages in attributes, in one event, and in an event each."""
     for source in (attributes, *(_nested(_attributes(event)) for event in events)):
-        if prompt := objects_at(source, "gen_ai.input.messages", "gen_ai.prompt"):
-            reply = objects_at(source, "gen_ai.output.messages", "gen_ai.completion")
-            return tracing.model_call(prompt, reply, agent)
+        given = at(source, "gen_ai.input.messages", "gen_ai.prompt")
+        reply = objects_at(source, "gen_ai.output.messages", "gen_ai.completion")
+        if call := tracing.model_call(given, reply, agent):
+            return call
     prompt = [
         {"role": _MESSAGE_EVENTS[name], "content": None, **_event_body(event)}
         for event in events

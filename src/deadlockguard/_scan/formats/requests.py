@@ -10,29 +10,49 @@ from deadlockguard._model.messages import (
     read_response,
 )
 from deadlockguard._scan.formats.chat import entries_if_messages, entries_of, entry_of
+from deadlockguard._scan.formats.chunks import joined
 from deadlockguard._scan.formats.values import at, conversation_of, text_at
 from deadlockguard._scan.records import Entry, Excerpt
 
-# Besides the plain names, these are the keys of OpenAI's and Anthropic's batch files, and of
-# Bedrock's invocation logs.
-_REQUESTS = ("request.body", "request", "request_body", "body", "params", "input.inputBodyJson")
-_RESPONSES = ("response.body", "response", "response_body", "output.outputBodyJson")
+# Besides the plain names, these are the keys of the providers' batch files, of Bedrock's invocation
+# logs and of Vertex AI's request logs.
+_REQUESTS = (
+    *("request.body", "request", "request_body", "body", "params"),
+    *("modelInput", "input.inputBodyJson", "full_request"),
+)
+_RESPONSES = (
+    *("response.body", "response", "response_body"),
+    *("modelOutput", "output.outputBodyJson", "full_response"),
+)
+#: Where Gemini's SDK runs the tools itself, its response holds the calls that led to it.
+_CALLS_MADE = ("automatic_function_calling_history", "automaticFunctionCallingHistory")
+_PREVIOUS = ("previous_response_id", "previous_interaction_id")
 
 
 def read(record: Fields) -> list[Excerpt] | None:
     request, response = fields_of(parsed(at(record, *_REQUESTS))), parsed(at(record, *_RESPONSES))
+    if _is_embedding(request or record):
+        return []
     is_wrapped = request is not None and ("messages" in request or _is_request(request))
     excerpt = read_exchange(request, response) if is_wrapped else None
     if excerpt is None and _is_request(record):
         excerpt = read_exchange(record, response)
     if excerpt is None:
         reply = None if "messages" in record else read_response(response or record)
-        if not reply:
+        if reply is None or not (reply or "candidates" in record):
             return None
-        excerpt = Excerpt([], reply=[entry_of(message) for message in reply])
-        excerpt.response_id = _response_id(response or record)
+        excerpt = _answered([entry_of(message) for message in reply], response or record)
     excerpt.conversation = conversation_of(record) or excerpt.conversation
     return [excerpt]
+
+
+def _answered(reply: list[Entry], response: object) -> Excerpt:
+    """Read a response that was saved without its request."""
+    for entry in reply:
+        entry.reply_id = text_at(response, "responseId", "response_id")
+    if calls := at(response, *_CALLS_MADE):
+        return Excerpt(entries_of(calls), "history", reply=reply)
+    return Excerpt([], reply=reply, response_id=_response_id(response))
 
 
 def read_exchange(request: object, response: object, agent: str | None = None) -> Excerpt | None:
@@ -42,7 +62,10 @@ def read_exchange(request: object, response: object, agent: str | None = None) -
         return None
     # With either of these keys the provider holds the history, and the request adds to it.
     stored = text_at(request, "conversation.id", "conversation")
-    previous = text_at(request, "previous_response_id")
+    previous = text_at(request, *_PREVIOUS)
+    if calls := at(response, *_CALLS_MADE):
+        entries = entries_of(calls, agent)
+    response = joined(response)
     return Excerpt(
         entries,
         "new" if stored or previous else "history",
@@ -57,7 +80,12 @@ def _is_request(body: Fields) -> bool:
     """A graph's state has `messages` too, and a key such as `input` could be anything."""
     if "model" in body or "modelId" in body:
         return at(body, "messages", "contents", "input") is not None
-    return bool(entries_if_messages(body.get("contents"))) or "previous_response_id" in body
+    return bool(entries_if_messages(body.get("contents"))) or any(key in body for key in _PREVIOUS)
+
+
+def _is_embedding(body: Fields) -> bool:
+    """A proxy logs these among the chats. Their `input` is texts or tokens, and no messages."""
+    return "input" in body and "messages" not in body and "embed" in (text_at(body, "model") or "")
 
 
 def _history(request: object, agent: str | None) -> list[Entry] | None:
@@ -86,4 +114,4 @@ def _reply(response: object, agent: str | None) -> list[Entry]:
 
 
 def _response_id(response: object) -> str | None:
-    return text_at(response, "id") if isinstance(at(response, "output"), list) else None
+    return text_at(response, "id") if isinstance(at(response, "output", "steps"), list) else None
