@@ -3,7 +3,7 @@
 Guarantees:
 - An activity either finishes or is stopped, never both. Whoever appends to `_verdicts` first has
   decided, so the healthy path takes no lock.
-- Only its own methods change its state.
+- Only its own methods change its state, which is two flags that are each set once.
 - The fence of a stopped activity ends at its call. A thread or task that the call merely started,
   and that may be serving other callers, no longer belongs to it.
 
@@ -15,7 +15,6 @@ membership of the run, after any recovery. Its clocks are in `timer.py`, and whe
 from __future__ import annotations
 
 import asyncio
-import enum
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -50,20 +49,6 @@ active: ContextVar[Activity | None] = ContextVar("deadlockguard_activity", defau
 _live, _main_blocks = runtime.live, runtime.main_blocks
 #: Most activities never have a child, so they share this until they do. It stays empty.
 _NO_CHILDREN: dict[Activity, None] = {}
-#: No limit is learned for these kinds of work.
-_UNTIMED = ("run", "block", "fallback", "router")
-
-
-class State(enum.Enum):
-    RUNNING = enum.auto()
-    FINISHED = enum.auto()
-    #: It has been told to stop, and its caller is still waiting for it.
-    STOPPED = enum.auto()
-    #: It has been stopped, and its caller has gone on. Its code may still be running.
-    ABANDONED = enum.auto()
-
-
-_RUNNING, _FINISHED, _STOPPED, _ABANDONED = State
 
 
 class PendingRequest(Protocol):
@@ -82,9 +67,9 @@ class PendingRequest(Protocol):
 class Activity(Placement):
     # fmt: off
     __slots__ = (
-        "_covers", "_on_end", "_parts", "_verdicts", "attempt", "children", "context",
-        "has_yielded", "id", "lap", "last_request", "mode", "name", "note", "parent", "priority",
-        "requests", "run", "state", "timer", "unsettled", "work",
+        "_covers", "_on_end", "_parts", "_verdicts", "attempt", "children", "context", "fenced",
+        "has_yielded", "id", "lap", "last_request", "mode", "name", "note", "over", "parent",
+        "priority", "requests", "run", "timer", "unsettled", "work",
     )
     # fmt: on
 
@@ -95,15 +80,17 @@ class Activity(Placement):
         self.id = next(runtime.serials)
         self.name, self.work = work.name, work
         parent = current() if after is None else after.parent
-        if work.outlives_caller and parent is not None and parent.fenced:
+        if parent is not None and parent.fenced and work.outlives_caller:
             parent = None
         self.parent: Activity | None = parent
         self.children = _NO_CHILDREN
         self.context = copy_context()
-        self.attempt: int = 0 if after is None else after.attempt + 1
-        self.state = _RUNNING
+        #: It has been stopped, so its code may start nothing more.
+        self.fenced = False
+        #: Its caller has stopped waiting for it. If it was stopped, its code may still be running.
+        self.over = False
         self._verdicts: list[BaseException | None] = []
-        self.timer: Timer = Timer(parent.timer if parent else None, after.timer if after else None)
+        self.timer: Timer = Timer(None if parent is None else parent.timer)
         self._covers = work.endpoint
         self.has_yielded = False
         #: This is the note of its last heartbeat.
@@ -114,8 +101,9 @@ class Activity(Placement):
         #: For the last request that ended a long silence, this is when that began, and its text.
         self.last_request: tuple[float, str, str] | None = None
         #: An outermost activity sees these incidents delivered before it returns.
-        self.unsettled: list[Incident] | None = None if after is None else after.unsettled
-        self._parts: dict[type, Any] | None = None if after is None else after._parts
+        self.unsettled: list[Incident] | None = None
+        self._parts: dict[type, Any] | None = None
+        self.attempt = 0
         self._on_end: tuple[Callable[[bool], object], ...] = ()
         if parent is None:
             self.mode: Mode = runtime.mode(work.mode)
@@ -123,31 +111,26 @@ class Activity(Placement):
         else:
             self.mode = parent.mode if work.mode is None else runtime.mode(work.mode)
             self.priority = parent.priority if work.priority is None else work.priority
-        self.run: Run = self._find_run() if after is None else after.run.with_root(after, self)
+        if after is not None:
+            self._follow(after)
+        elif parent is None or work.kind in ("run", "block"):
+            self._open_run()
+        else:
+            self.run: Run = parent.run
         if work.is_leaf and self.run.inherited is not None:
             self.work = work.under(self.run.inherited)
 
-    def _find_run(self) -> Run:
-        parent = self.parent
-        if parent is None:
-            if self.mode != "off":
-                runtime.hooks.run_opens()
-            return Run(self, None, self.work.opens)
-        if self.work.kind in ("run", "block"):
-            return Run(self, parent.run, self.work.opens)
-        return parent.run
+    def _follow(self, failed: Activity) -> None:
+        self.attempt, self.unsettled = failed.attempt + 1, failed.unsettled
+        self._parts, self.timer.first_started = failed._parts, failed.timer.first_started
+        self.run = failed.run.with_root(failed, self)
+
+    def _open_run(self) -> None:
+        if self.parent is None and self.mode != "off":
+            runtime.hooks.run_opens()
+        self.run = Run(self, self.parent.run if self.parent else None, self.work.opens)
 
     # Its state
-
-    @property
-    def fenced(self) -> bool:
-        """Whether it has been stopped, so that its code may start nothing more."""
-        return self.state is _STOPPED or self.state is _ABANDONED
-
-    @property
-    def over(self) -> bool:
-        """Whether its caller has stopped waiting for it."""
-        return self.state is _FINISHED or self.state is _ABANDONED
 
     @property
     def verdict(self) -> BaseException | None:
@@ -167,7 +150,7 @@ class Activity(Placement):
                 self.leave_parent()
                 return self.__enter__()
             self.stop(Abandoned())
-            self.state = _ABANDONED
+            self.over = True
             raise Abandoned
         policy, timer = self.work.policy, self.timer
         limit = policy.timeout
@@ -188,10 +171,10 @@ class Activity(Placement):
             self._on_end = ()
             verdict = self.finish()
         if verdict is None:
-            if error is None and self.work.kind not in _UNTIMED and self.mode != "off":
+            if error is None and self.work.is_timed and self.mode != "off":
                 timer = self.timer
                 took = timer.progress - timer.started - timer.excused
-                runtime.durations.add(self.work.kind, self.qualified_name, took)
+                runtime.durations.add(self.work.kind, qualified(self.run.identity, self.name), took)
             elif error is not None and self.work.kind == "run":
                 self._pass_on_deadline()
         elif isinstance(error, Abandoned) and isinstance(error.__context__, KeyboardInterrupt):
@@ -222,11 +205,11 @@ class Activity(Placement):
         _live.pop(self, None)
         verdict = self._verdicts[0]
         if verdict is None:
-            self.state = _FINISHED
+            self.over = True
             self.timer.end()
         else:
             with mutex:  # The stop has recorded its incident by the time that it lets go.
-                self.state = _ABANDONED
+                self.over = True
         return verdict
 
     def stop(self, verdict: BaseException) -> bool:
@@ -236,7 +219,7 @@ class Activity(Placement):
             self._verdicts.append(verdict)
             if not is_first or self._verdicts[0] is not verdict:
                 return False
-            self.state = _STOPPED
+            self.fenced = True
             return True
 
     # Its place in the run
@@ -263,12 +246,12 @@ class Activity(Placement):
     def close(self) -> None:
         parent = self.parent
         if parent is None:
-            if self.state is _FINISHED and self.context.get(active) is not None:
+            if self.over and not self.fenced and self.context.get(active) is not None:
                 self._let_go_of_caller(Context())
             return
         parent.children.pop(self, None)
         self.run.remove(self)
-        if parent.state is _FINISHED and not self.fenced:
+        if parent.over and not (parent.fenced or self.fenced):
             self.parent, self.timer.outer = parent.parent, parent.timer.outer
             self._let_go_of_caller(parent.context)
 
@@ -349,11 +332,14 @@ class Activity(Placement):
 
     def setting(self, name: str) -> Any:
         """Return a field of the nearest policy that gives it, from this activity's outwards."""
-        for caller in self.lineage():
-            opens = caller.work.opens
-            for policy in (caller.work.policy, opens.policy if opens else DEFAULT):
-                if policy.sets(name):
-                    return getattr(policy, name)
+        caller: Activity | None = self
+        while caller is not None:
+            work = caller.work
+            if name in (given := vars(work.policy)):
+                return given[name]
+            if work.opens is not None and name in (given := vars(work.opens.policy)):
+                return given[name]
+            caller = caller.parent
         return getattr(runtime.installed.policy if runtime.installed else DEFAULT, name)
 
     def lineage(self) -> Iterator[Activity]:
@@ -382,7 +368,7 @@ def current() -> Activity | None:
     """Return the activity that this code belongs to."""
     activity = active.get()
     if activity is not None:
-        return activity if activity.state is _RUNNING else _after_its_end(activity)
+        return _after_its_end(activity) if activity.fenced or activity.over else activity
     if _main_blocks:
         # A plain thread inherits no context, yet one started in a script's block is part of it.
         thread = threading.current_thread()
@@ -397,7 +383,7 @@ def _after_its_end(activity: Activity) -> Activity | None:
             return activity
     elif activity.includes(current_thread_or_task(), threading.get_ident()):
         return activity
-    return next((a for a in activity.lineage() if a.state is _RUNNING), None)
+    return next((a for a in activity.lineage() if not (a.fenced or a.over)), None)
 
 
 def within(inner: Activity | None, outer: Activity | None) -> bool:
@@ -408,7 +394,7 @@ def within(inner: Activity | None, outer: Activity | None) -> bool:
 
 
 def is_running(activity: Activity) -> bool:
-    return activity.state is _RUNNING and activity.work.kind != "block"
+    return not (activity.fenced or activity.over) and activity.work.kind != "block"
 
 
 def here() -> Activity:

@@ -74,38 +74,37 @@ class _Driver(Generator[Any, Any, Any]):
         # This is the name by which readers of stacks follow a chain of coroutines.
         self.cr_await = awaitable if type(awaitable) is CoroutineType else awaitable.__await__()
         self._activity = activity
-        self._task: Any = activity.runs_on
+        task = activity.runs_on
+        self._task: Any = task
         self._awaited: Any = None
-        self._cancels: int = 0 if isinstance(self._task, int) else tasks.cancellations(self._task)
-        self._scope = None if isinstance(self._task, int) else tasks.anyio_scope(self._task)
+        self._cancels = 0 if isinstance(task, int) else tasks.cancellations(task)
+        self._scope = tasks.anyio_scope(task)
         self._cancelled = self._giving_up = False
 
     def __await__(self) -> Generator[Any, Any, Any]:
         return self
 
-    def __next__(self) -> Any:
-        return self._step(self.cr_await.send, None)
-
-    def send(self, value: Any) -> Any:
-        return self._step(self.cr_await.send, value)
-
-    def throw(self, kind: Any, error: Any = None, traceback: Any = None) -> Any:
-        return self._step(self.cr_await.throw, kind if error is None else error)
-
-    def close(self) -> None:
-        self.cr_await.close()
-
-    def _step(self, resume: Callable[[Any], Any], value: Any) -> Any:
+    def __next__(self, resume: Callable[[Any], Any] | None = None, value: Any = None) -> Any:
+        """Run one step. A task resumes its coroutine through this, so nothing stands between."""
         if self._giving_up:
             self._leave_behind()
             raise asyncio.CancelledError
-        activity = self._activity
-        activity.timer.resumed = clock.now()
+        timer = self._activity.timer
+        timer.resumed = clock.now()
         try:
-            awaited = self._awaited = resume(value)
+            awaited = self._awaited = resume(value) if resume else self.cr_await.send(None)
         finally:
-            activity.timer.resumed = None
+            timer.resumed = None
         return awaited
+
+    def send(self, value: Any) -> Any:
+        return self.__next__(self.cr_await.send, value)
+
+    def throw(self, kind: Any, error: Any = None, traceback: Any = None) -> Any:
+        return self.__next__(self.cr_await.throw, kind if error is None else error)
+
+    def close(self) -> None:
+        self.cr_await.close()
 
     def __call__(self) -> None:
         """Cancel the coroutine, from any thread."""

@@ -95,13 +95,10 @@ class Attempts:
             # The successor joins first, so there is no moment at which neither is in the run.
             self.activity = Activity(self.fallback.work if self.fallback else self.work, failed)
             self.activity.join()
-            self._close(failed)
+            self.close(failed)
         return True
 
-    def close(self) -> None:
-        self._close(self.activity)
-
-    def _close(self, activity: Activity) -> None:
+    def close(self, activity: Activity) -> None:
         activity.close()
         if self.work.degrade is not None:
             self.work.degrade.dismiss(activity)

@@ -56,7 +56,7 @@ def call(
                                 activity.leave()
                 return attempts.succeeded(result)
     finally:
-        attempts.close()
+        attempts.close(attempts.activity)
         if attempts.activity.unsettled:
             reporting.see_delivered(attempts.activity)
 
@@ -86,7 +86,7 @@ async def acall(
         may_await = False  # The coroutine is being closed.
         raise
     finally:
-        attempts.close()
+        attempts.close(attempts.activity)
         if attempts.activity.unsettled and may_await:
             await reporting.asee_delivered(attempts.activity)
 

@@ -12,8 +12,9 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 
 from deadlockguard._model.durations import AUTO
 
@@ -27,6 +28,7 @@ LOWEST_LIMIT = 5.0
 MAX_NAMES = 2048
 # At this many calls all counts are halved, so that old behaviour fades.
 MAX_CALLS = 50_000
+_BATCH = 64
 
 # Bucket i holds the durations from 2 ** (i / 8) seconds up to the next bucket. The incident store
 # keeps these numbers, so a change to them is a change to its format.
@@ -120,6 +122,20 @@ class _Learned:
         self.stale_at = 0  # The limit is worked out again once there are this many calls.
         self.after_stop = 0.0  # Stops have raised the limit to at least this.
 
+    def add(self, seconds: float) -> None:
+        within = _SHORTEST if seconds < _SHORTEST else _LONGEST if seconds > _LONGEST else seconds
+        bucket = math.floor(math.log2(within) * _PER_DOUBLING)
+        counts, unsaved = self.counts, self.unsaved
+        before = counts.get(bucket, 0)
+        counts[bucket] = before + 1
+        unsaved[bucket] = unsaved.get(bucket, 0) + 1
+        self.calls += 1
+        if not before:
+            self.stale_at = 0
+        if self.calls >= MAX_CALLS:
+            self.replace(self.sketch().plus({}))
+            self.after_stop /= 2
+
     def sketch(self) -> Sketch:
         return Sketch(self.counts.copy())
 
@@ -132,30 +148,32 @@ class Durations:
 
     def __init__(self) -> None:
         self._learned: dict[Key, _Learned] = {}
+        self._uncounted: deque[tuple[str, str, float]] = deque()
         # This is told of each healthy call, on that call's thread. Telemetry sets it.
         self.listener: Callable[[str, str, float], None] | None = None
 
     def add(self, kind: str, name: str, seconds: float) -> None:
-        """Count a call that ended well. Do not call this under the runtime's mutex."""
-        learned = self._learned.get((kind, name)) or self._start((kind, name))
-        within = _SHORTEST if seconds < _SHORTEST else _LONGEST if seconds > _LONGEST else seconds
-        bucket = math.floor(math.log2(within) * _PER_DOUBLING)
-        counts, unsaved = learned.counts, learned.unsaved
-        before = counts.get(bucket, 0)
-        counts[bucket] = before + 1
-        unsaved[bucket] = unsaved.get(bucket, 0) + 1
-        learned.calls += 1
-        if not before:
-            learned.stale_at = 0
-        if learned.calls >= MAX_CALLS:
-            learned.replace(learned.sketch().plus({}))
-            learned.after_stop /= 2
+        """Note a call that ended well. Do not call this under the runtime's mutex."""
+        self._uncounted.append((kind, name, seconds))
+        if len(self._uncounted) >= _BATCH:
+            self._count()
         if self.listener is not None:
             self.listener(kind, name, seconds)
 
+    def _count(self) -> None:
+        """Count the calls that have been noted. A batch is quicker than one at a time."""
+        with suppress(IndexError):  # Another thread has taken the last one.
+            while self._uncounted:
+                kind, name, seconds = self._uncounted.popleft()
+                (self._learned.get((kind, name)) or self._start((kind, name))).add(seconds)
+
+    def _of(self, kind: str, name: str) -> _Learned | None:
+        self._count()
+        return self._learned.get((kind, name))
+
     def limit(self, kind: str, name: str) -> float:
         """Return the "auto" limit of a name, in seconds."""
-        learned = self._learned.get((kind, name))
+        learned = self._of(kind, name)
         if learned is None or learned.calls < ENOUGH_CALLS:
             return float(AUTO)
         if learned.calls >= learned.stale_at:
@@ -169,7 +187,7 @@ class Durations:
         The call may have been healthy, on a slow path that could never be learned if it were
         always stopped. So the limit doubles, as far as the allowance for a slow path goes.
         """
-        learned = self._learned.get((kind, name))
+        learned = self._of(kind, name)
         if learned is None or learned.calls < ENOUGH_CALLS or limit >= AUTO:
             return
         most = max(_SLOW_PATH_SECONDS, _SLOW_PATH_FACTOR * learned.sketch().quantile(0.5))
@@ -178,7 +196,7 @@ class Durations:
 
     def is_usual(self, kind: str, name: str, seconds: float) -> bool:
         """Tell whether at least three healthy calls of a name, and 1 in 20, took about as long."""
-        learned = self._learned.get((kind, name))
+        learned = self._of(kind, name)
         if learned is None:
             return False
         counts = learned.counts.copy()
@@ -187,6 +205,7 @@ class Durations:
 
     def take_unsaved(self) -> dict[Key, dict[int, int]]:
         """Return the counts that were added since the last time, for a store to keep."""
+        self._count()
         taken = {}
         for key, learned in self._learned.copy().items():
             if learned.unsaved:
@@ -196,6 +215,7 @@ class Durations:
 
     def load(self, stored: Mapping[Key, Sketch]) -> None:
         """Adopt a store's sketches, which hold all that `take_unsaved` has handed out."""
+        self._count()
         for key, sketch in stored.items():
             learned = self._learned.get(key) or self._start(key)
             learned.replace(sketch.plus(learned.unsaved.copy()))

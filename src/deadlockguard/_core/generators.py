@@ -39,7 +39,7 @@ def iterate(
                     return (yield from _as_items(attempts.succeeded(attempts.function())))
                 return (yield from _attempt(attempts, movable))
     finally:
-        attempts.close()
+        attempts.close(attempts.activity)
         reporting.see_delivered(attempts.activity)
 
 
@@ -136,7 +136,7 @@ async def aiterate(work: Work, function: Function, args: Args, kwargs: Kwargs) -
                     finally:
                         await _aclose(activity, items)
     finally:
-        attempts.close()
+        attempts.close(attempts.activity)
         if attempts.activity.unsettled:
             await reporting.asee_delivered(attempts.activity)
 

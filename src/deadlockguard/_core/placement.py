@@ -68,8 +68,12 @@ class Placement:
             self.frame = frame
         self.outer = _innermost.get(caller)
         _innermost[caller] = cast("Activity", self)
-        if self.parent is not None and (self.work.is_leaf or self.work.opens):
-            self._pause_caller(self.parent)
+        above = self.parent if self.work.is_leaf or self.work.opens else None
+        while above is not None and not above.work.is_leaf and not above.work.opens:
+            above = above.parent
+        if above is not None and above.work.pauses_for_children:
+            above.timer.pause()
+            self._paused = above.timer
 
     def leave(self) -> None:
         self.wake = None
@@ -84,13 +88,6 @@ class Placement:
         paused, self._paused = self._paused, None
         if paused is not None:
             paused.resume()
-
-    def _pause_caller(self, above: Activity | None) -> None:
-        while above is not None and not above.work.is_leaf and not above.work.opens:
-            above = above.parent
-        if above is not None and above.work.pauses_for_children:
-            above.timer.pause()
-            self._paused = above.timer
 
     def move(self) -> None:
         """Note that its code will run on a worker."""

@@ -22,14 +22,12 @@ class Timer:
         *("pauses", "paused_at", "excused", "resumed", "expiries", "quiet_since", "_seen"),
     )
 
-    def __init__(self, outer: Timer | None, earlier: Timer | None = None) -> None:
-        """`outer` is the caller's timer, and `earlier` that of the attempt before this one."""
+    def __init__(self, outer: Timer | None) -> None:
+        """`outer` is the caller's timer."""
         self.outer = outer
         self.started = self.progress = self.first_started = clock.now()
         #: This is its last progress before it ended, since ending is progress too.
         self.quiet_since = self.progress
-        if earlier is not None:
-            self.first_started = earlier.first_started
         self.limit = self.idle_limit = self.deadline = self.paused_at = NEVER
         self.pauses = 0
         #: These seconds have passed without counting against it.
@@ -51,7 +49,8 @@ class Timer:
     def schedule(self) -> None:
         """Have the watchdog awake by the time that anything can be due."""
         due = self.progress + (QUIET if self.idle_limit > QUIET else self.idle_limit)
-        _watchdog.wake_by(due if due < self.deadline else self.deadline)
+        if due < _watchdog.due or self.deadline < _watchdog.due:
+            _watchdog.wake_by(min(due, self.deadline))
 
     def touch(self, now: float) -> None:
         """Note progress, which is also progress for everything that waits on this."""

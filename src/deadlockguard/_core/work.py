@@ -37,6 +37,8 @@ PASSED_ON = (
 _OF_THE_RUN = ("mode", *BudgetFields.__annotations__)
 #: A decorated function has its `Work` under this name.
 ENDPOINT = "__deadlockguard__"
+#: No limit is learned for these kinds of work.
+_UNTIMED = ("run", "block", "fallback", "router")
 
 
 class Work:
@@ -79,7 +81,7 @@ class Work:
     ) -> None:
         self.name, self.kind, self.own = name, kind, own
         self.routes, self.joins, self.endpoint = routes, joins, endpoint
-        self.is_leaf = settings is not None
+        self.is_leaf, self.is_timed = settings is not None, kind not in _UNTIMED
         if kind == "run":
             self.limit_name = "run_timeout"
         self.degrade = settings.degrade if settings else None

@@ -337,6 +337,10 @@ def nodes_in(runner: Runner) -> dict[str, Any]:
     return _loop(runner).nodes  # type: ignore[no-any-return]
 
 
+def runtime_of(runner: Runner) -> Any:
+    return _loop(runner).config.get("configurable", {}).get(RUNTIME)
+
+
 def tasks(runner: Runner) -> list[PregelExecutableTask]:
     """Return the tasks of this step, whether they are waiting, running or done."""
     return list(_loop(runner).tasks.values())

@@ -47,27 +47,30 @@ class TaskContext:
         self._outer: TaskContext | None = conf.get(_KEY)
         #: These are the ids of the replies that have been streamed from inside it.
         self._streamed: tuple[str, ...] = ()
-        self._take_calls(conf, submit)
+        #: This is LangGraph's own function that starts a `@task`.
+        self.call: Any = conf.get(_compat.CALL)
+        if self._outer is not None and getattr(self.call, "func", None) is submit:
+            self.call = self.call.args[0].call  # LangGraph is retrying the task.
+        if self.call is not None and graph_run.prepared.guards_tasks:
+            conf[_compat.CALL] = partial(submit, self)
+        runner = _compat.runner_of(self.call)
+        if graph_run.runner is not None or self._meets(runner):
+            graph_run.runner = runner
         _watch_outputs(conf)
         _compat.count_questions(conf)
         conf[_KEY] = self
 
-    def _take_calls(self, conf: _compat.Conf, submit: Callable[..., Any]) -> None:
-        call = conf.get(_compat.CALL)
-        if type(call) is partial and call.func is submit:  # LangGraph is retrying the task.
-            call = call.args[0].call
-        self.call: Any = call
-        if call is None:
+    def _meets(self, runner: _compat.Runner | None) -> bool:
+        """Do what the first task of a run must do. Return whether its runner can be read."""
+        if self.call is None:
             _compat.warn_of(Capability.TASKS)
-        elif self.graph_run.prepared.guards_tasks:
-            conf[_compat.CALL] = partial(submit, self)
-        graph_run, runner = self.graph_run, _compat.runner_of(call)
-        if graph_run.runner is None:
-            if not _compat.is_readable(runner):
-                return _compat.warn_of(Capability.SCHEDULER)
-            assert runner is not None
-            graph_run.unsaved = _interrupts.notes_of_answers(runner, graph_run)
-        graph_run.runner = runner
+        if runner is None or not _compat.is_readable(runner):
+            _compat.warn_of(Capability.SCHEDULER)
+            return False
+        self.graph_run.unsaved = _interrupts.notes_of_answers(runner, self.graph_run)
+        if shared := _compat.runtime_of(runner):  # The tasks of later steps get copies of it.
+            _count_writes(shared)
+        return True
 
     def end(self) -> None:
         """Note that the task's code and its recovery are over."""
@@ -127,9 +130,15 @@ def _watch_outputs(conf: _compat.Conf) -> None:
     if send is None or runtime is None:
         return _compat.warn_of(Capability.CHANNELS)
     conf[_compat.SEND] = partial(_if_not_fenced, send)
+    if type(getattr(runtime, "stream_writer", None)) is not _AsProgress:
+        _count_writes(runtime)
+
+
+def _count_writes(runtime: object) -> None:
+    """LangGraph makes a runtime for each run and each task, so the user's own is not changed."""
     for name in ("stream_writer", "heartbeat"):
-        if function := getattr(runtime, name, None):  # LangGraph makes a runtime for each task.
-            object.__setattr__(runtime, name, partial(_as_progress, function))
+        if (function := getattr(runtime, name, None)) and type(function) is not _AsProgress:
+            object.__setattr__(runtime, name, _AsProgress(function))
 
 
 def _if_not_fenced(function: Callable[[Any], Any], value: Any) -> Any:
@@ -137,6 +146,7 @@ def _if_not_fenced(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def _as_progress(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    heartbeat()
-    return function(*args, **kwargs)
+class _AsProgress(partial[Any]):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        heartbeat()
+        return self.func(*args, **kwargs)
