@@ -128,6 +128,36 @@ def test_what_is_content(event, is_content):
     assert (reader_for("text/event-stream").feed(sse(event)) is not None) == is_content
 
 
+def chat_delta(text):
+    return {"choices": [{"index": 0, "delta": {"content": text}}]}
+
+
+def anthropic_delta(text):
+    return {"type": "content_block_delta", "index": 0, "delta": {"text": text}}
+
+
+@pytest.mark.parametrize("cut", [0, 5])
+@pytest.mark.parametrize(
+    ("delta", "last"),
+    [
+        (chat_delta, b"data: [DONE]\n\n"),
+        (anthropic_delta, sse({"type": "message_stop"})),
+        (lambda text: {"response": text, "done": False}, sse({"response": "", "done": True})),
+    ],
+)
+def test_a_long_stream_loses_no_text_and_ends_with_its_last_event(delta, last, cut):
+    words = [f"word{n} " for n in range(100)]
+    reader = reader_for("text/event-stream")
+    returned = [reader.feed(sse(delta(word))) for word in words[:-1]]
+    assert reader.feed(b": keep-alive\n\n") is None
+    assert reader.feed(sse(delta(""))) is None
+    ending = sse(delta(words[-1])) + last
+    returned.append(reader.feed(ending[: len(ending) - cut]))
+    assert reader.feed(ending[len(ending) - cut :]) is None
+    assert reader.is_over
+    assert "".join(returned) == reader.completion().message.text == "".join(words)
+
+
 def prompt_at(path, **body):
     return read_prompt(api_of(path), path, json.dumps(body).encode())
 

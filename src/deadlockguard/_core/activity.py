@@ -86,9 +86,9 @@ class Activity(Placement):
         self.children = _NO_CHILDREN
         self.context = copy_context()
         #: It has been stopped, so its code may start nothing more.
-        self.fenced = False
+        self.fenced: bool = False
         #: Its caller has stopped waiting for it. If it was stopped, its code may still be running.
-        self.over = False
+        self.over: bool = False
         self._verdicts: list[BaseException | None] = []
         self.timer: Timer = Timer(None if parent is None else parent.timer)
         self._covers = work.endpoint

@@ -9,7 +9,7 @@ They hold no policy on loops. Laps are counted in two ways, and one judge serves
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable
 from typing import TYPE_CHECKING, Any
 
 from deadlockguard._core.runtime import runtime
@@ -237,9 +237,11 @@ def _open_record(activity: Activity | None) -> StepRecord | None:
 
 def _host_of(activity: Activity) -> Activity:
     """Return the activity that outlasts the model calls and tool calls of one conversation."""
-    for caller in activity.lineage():
+    caller: Activity | None = activity
+    while caller is not None:
         if caller.work.kind == "agent" or (caller.lap is not None and caller.lap.is_open):
             return caller
+        caller = caller.parent
     return activity.run.root
 
 
@@ -267,10 +269,12 @@ def _branch_of(parent: Activity, key: Hashable, *, is_conversation: bool = False
     return branches[key]
 
 
-def _branches_at(step: StepRecord | None) -> Iterator[Branch]:
-    """Yield the branch that a step is part of, and those that it holds."""
-    if step is not None:
-        yield from filter(None, [step.branch, *(step.branches or {}).values()])
+def _branches_at(step: StepRecord | None) -> list[Branch]:
+    """Return the branch that a step is part of, and those that it holds."""
+    if step is None:
+        return []
+    held = list(step.branches.values()) if step.branches else []
+    return held if step.branch is None else [step.branch, *held]
 
 
 def _enter(branch: Branch, activity: Activity, turn: Hashable) -> None:

@@ -10,11 +10,19 @@ from typing import Any
 from deadlockguard._loops import results, stamps
 from deadlockguard._loops.laps import Tally
 from deadlockguard._loops.rule import Call
-from deadlockguard._model.messages import Message, ToolCall, ToolResult, call_of, read_messages
+from deadlockguard._model.messages import (
+    Message,
+    ToolCall,
+    ToolResult,
+    call_of,
+    read_message,
+    read_messages,
+)
 
 #: A name that the model made up is the model's text, which no incident may hold.
 UNKNOWN_TOOL = "an unknown tool"
 
+_SPEAKERS = ("user", "assistant", "system")
 _REACT = re.compile(r"Action:\s*(.+?)\s*Action Input:(.*?)\nObservation:(.*)", re.DOTALL)
 
 
@@ -60,7 +68,16 @@ def read_prompt(messages: list[Any], exchange: LastRound | None) -> Tally:
     for message in messages:
         # A history may hold thousands of messages, so the commonest forms are read at a glance.
         fields = message if type(message) is dict else getattr(message, "__dict__", {})
-        content, has_calls = fields.get("content"), _has_calls(fields)
+        content = fields.get("content")
+        if (
+            len(fields) == 2
+            and type(content) is str
+            and content
+            and fields.get("role") in _SPEAKERS
+        ):
+            texts.append(content)
+            continue
+        has_calls = fields.get("tool_calls") or fields.get("function_call")
         is_result = fields.get("tool_call_id") or fields.get("role") == "function"
         if exchange is not None and (has_calls or is_result):
             continue
@@ -73,9 +90,9 @@ def read_prompt(messages: list[Any], exchange: LastRound | None) -> Tally:
             texts.append(read.text)
     tally = Tally()
     tally.prompts = tuple(texts)
-    tally.prompt_alike = hash(frozenset(stamps.read_text(t, keep_ids=True)[0] for t in texts))
+    tally.prompt_alike = hash(frozenset([stamps.read_text(t, keep_ids=True)[0] for t in texts]))
     # A set of lines stays the same when a history, or a text that quotes one, only repeats itself.
-    lines = {line for text in texts for line in text.split("\n")}
+    lines = set("\n".join(texts).split("\n"))
     if exchange is None:
         lines.update(about_tools)
         tally.asks = True
@@ -83,10 +100,6 @@ def read_prompt(messages: list[Any], exchange: LastRound | None) -> Tally:
         tally.quoted_calls = exchange.calls
     tally.prompt = hash(frozenset(lines))
     return tally
-
-
-def _has_calls(fields: dict[str, Any]) -> bool:
-    return bool(fields.get("tool_calls") or fields.get("function_call"))
 
 
 def _exchanges(messages: list[Any]) -> Iterator[tuple[list[ToolCall], list[ToolResult]]]:
@@ -107,7 +120,7 @@ def _exchanges(messages: list[Any]) -> Iterator[tuple[list[ToolCall], list[ToolR
 
 
 def _read(message: Any) -> Message:
-    return read_messages([message], "user")[0]
+    return read_message(message) or read_messages([message], "user")[0]
 
 
 def _call(call: ToolCall, result: ToolResult, tools: Collection[str]) -> Call:

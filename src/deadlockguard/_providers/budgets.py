@@ -43,8 +43,9 @@ class Account:
 
     def __init__(self, activity: Activity) -> None:
         self.budgets = list(_budgets_of(activity))
-        ledgers = [run.ledger for run in activity.run.lineage()]
-        self._ledgers = dict.fromkeys(ledgers + [budget.ledger for budget in self.budgets])
+        self._ledgers = {run.ledger for run in activity.run.lineage()}
+        for budget in self.budgets:
+            self._ledgers.add(budget.ledger)
 
     @property
     def limits_cost(self) -> bool:

@@ -176,7 +176,7 @@ class ModelCall:
         """Check the budgets for a new call, or with 0 for another attempt at this one."""
         activity, account = self.activity, self._account
         self._note_what_followed_timeouts()
-        if calls and account.limits_cost and self._cost() is None:
+        if calls and account.budgets and account.limits_cost and self._cost() is None:
             self._refuse_unpriced()
         agent = agent_of(activity)
         agents = history_of(agent.parent or agent).agents
@@ -192,7 +192,8 @@ class ModelCall:
     def is_progress(self, text: str) -> bool:
         """Note content. It is progress, unless the reply is going round and round."""
         repetition = self._repetition
-        repetition.add(text)
+        if text:
+            repetition.add(text)
         if not repetition.is_stale:
             self.activity.timer.touch(clock.now())
             return True
@@ -330,6 +331,8 @@ class ModelCall:
 
     def _note_what_followed_timeouts(self) -> None:
         timeouts = history_of(self.activity).timeouts
+        if not timeouts:
+            return
         with mutex:
             while timeouts:
                 if (incident := timeouts.pop()).action == "stopped":

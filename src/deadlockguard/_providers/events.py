@@ -11,12 +11,13 @@ from typing import Any
 UNREADABLE: dict[str, Any] = {"type": "unreadable"}
 DONE: dict[str, Any] = {"type": "done"}
 
-_KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
+_KEEP_ALIVES = {b"ping", b"keepalive", b"keep-alive", b"heartbeat"}
+_decode = json.JSONDecoder().raw_decode
 
 
 def _parsed(data: bytes | bytearray) -> Any:
     try:
-        return json.loads(data.decode())
+        return _decode(data.decode().lstrip())[0]
     except (ValueError, RecursionError):
         return DONE if data == b"[DONE]" else UNREADABLE
 
@@ -33,15 +34,19 @@ class Lines:
         """Whether an event has begun to arrive and not ended, as a large one may for long."""
         return len(self._rest) > 256
 
+    def is_whole(self, chunk: bytes) -> bool:
+        """Tell whether the next chunk holds only whole lines."""
+        return not self._rest and chunk.endswith(b"\n")
+
     def feed(self, chunk: bytes) -> list[Any]:
         end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
         if not end:
             self._rest += chunk
             return []
         lines = (bytes(self._rest) + chunk[:end]).splitlines()
-        self._rest = bytearray(chunk[end:])
+        self._rest[:] = chunk[end:]
         events = []
-        for line in lines:
+        for line in filter(None, lines):
             field, _, value = line.partition(b":")
             if field == b"data":
                 value = value.strip()
@@ -66,6 +71,9 @@ class AwsFrames:
 
     def __init__(self) -> None:
         self._rest = b""
+
+    def is_whole(self, chunk: bytes) -> bool:
+        return False
 
     def feed(self, chunk: bytes) -> list[Any]:
         self._rest += chunk

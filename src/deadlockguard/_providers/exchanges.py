@@ -26,7 +26,7 @@ from deadlockguard._providers.calls import ModelCall
 from deadlockguard._providers.events import Lines
 from deadlockguard._providers.history import history_of
 from deadlockguard._providers.replies import Completion, StreamedReply, WholeReply, reader_for
-from deadlockguard.errors import Abandoned
+from deadlockguard.errors import Abandoned, StallError
 
 _RETRIED_STATUSES = (408, 409, 429)
 # The providers' SDKs wait for at most 8 s between attempts, unless the server asks for longer.
@@ -42,6 +42,9 @@ _TIMED_OUT, _NO_CONNECTION = "timed out", "could not connect or was cut off"
 
 class Exchange:
     """A request to any server. It is named in reports, and its data is progress."""
+
+    #: The driver must enforce this limit on silence.
+    limit: float | None = None
 
     def __init__(self, activity: Activity, request: Any, earlier: Exchange | None) -> None:
         self.activity, self._request = activity, request
@@ -85,14 +88,27 @@ class Exchange:
         protocol = "the MCP server at " if "mcp-protocol-version" in self._request.headers else ""
         return f"{protocol}{url.host}{f':{url.port}' if url.port else ''}"
 
-    # What the driver calls
+    # What the driver calls. Each wait for the server stands between `begin_wait` and `end_wait`.
+
+    def begin_wait(self, wake: Callable[[], object] | None) -> None:
+        """`wake` ends the wait from any thread, without blocking."""
+
+    def end_wait(self) -> None:
+        pass
+
+    def check(self) -> None:
+        """Raise if the request has been stopped or has timed out."""
 
     def opened(self, response: Any, decode: Callable[[bytes], bytes] | None) -> None:
         self._has_response, self._decode = True, decode
         status = response.status_code
         if status in _RETRIED_STATUSES or status >= 500:
             self._await_retry(f"got HTTP {status}", _retry_after(response))
-        elif "text/event-stream" in response.headers.get("content-type", ""):
+        else:
+            self._expect(status, response.headers.get("content-type", ""))
+
+    def _expect(self, status: int, content_type: str) -> None:
+        if "text/event-stream" in content_type:
             self._events = Lines()
 
     def received(self, chunk: bytes) -> None:
@@ -197,14 +213,15 @@ class ModelExchange(Exchange):
         self.call = call
         call.is_sending = True
         self._limit = call.silence_limit()
-        #: This is the limit that the driver must enforce.
         self.limit = None if activity.observes else self._limit
         #: Whether the caller reads the response as a stream.
         self.is_passed_on = is_passed_on
         #: The driver sets this, and it closes the response from any thread without blocking.
         self.release: Callable[[], object] | None = None
+        #: The driver sets this too, to make its client's own timeout error from a message.
+        self.timeout_error: Callable[[str], Exception] = TimeoutError
         self._reader: WholeReply | StreamedReply | None = None
-        self._is_answer = self._is_stopped = False
+        self._is_answer = self._is_stopped = self._must_fail = False
         self._characters = 0
         self._silence = self._longest_silence = 0.0
         self._waiting_since: float | None = None
@@ -254,18 +271,16 @@ class ModelExchange(Exchange):
 
     def close(self) -> None:
         with mutex:
-            self._is_stopped = True
+            self._is_stopped = self._must_fail = True
             if self._waiting_since is not None:
                 self._wake_reader()
             elif self.release is not None and not self._is_over:
                 self.release()
 
-    # Each wait for the server stands between these two calls
-
     def begin_wait(self, wake: Callable[[], object] | None) -> None:
         with mutex:
-            if self._is_stopped:
-                raise Abandoned
+            if self._must_fail:
+                self.check()
             now = self._waiting_since = clock.now()
             self._wake = wake
             if self._limit is not None and self._timeout is None and not self._is_over:
@@ -280,11 +295,11 @@ class ModelExchange(Exchange):
             if self._limit is not None and not self._is_over:  # Otherwise it is the back-off's.
                 alarms().cancel(self)
 
-    def check(self) -> Incident | None:
-        """Return the incident for which the request must fail, if it has timed out."""
+    def check(self) -> None:
         if self._is_stopped:
             raise Abandoned
-        return None if self.limit is None else self._timeout
+        if self._must_fail and self._timeout is not None:
+            raise self.timeout_error(self._timeout.headline) from StallError(self._timeout)
 
     def time_out(self) -> None:
         with mutex:
@@ -294,6 +309,7 @@ class ModelExchange(Exchange):
             if self.limit is None:
                 reporting.observe(incident, self.activity)
                 return
+            self._must_fail = True
             incident.steps.append(Step("stopped"))
             reporting.record(incident, self.activity)
             history_of(self.activity).timeouts.append(incident)
@@ -306,46 +322,49 @@ class ModelExchange(Exchange):
 
     # The response
 
-    def opened(self, response: Any, decode: Callable[[bytes], bytes] | None) -> None:
-        super().opened(response, decode)
-        self._is_answer = response.is_success
+    def _expect(self, status: int, content_type: str) -> None:
+        self._is_answer = 200 <= status < 300
         if not self._is_answer:
             self.ended()
         elif self.call.prompt.api is not None:
-            self._reader = reader_for(response.headers.get("content-type", ""))
+            self._reader = reader_for(content_type)
 
     def received(self, chunk: bytes) -> None:
-        check_fence()
+        if self._must_fail or self.activity.fenced:
+            self.check()
+            check_fence()
         if self._is_over:
             return
-        text = self._read(chunk)
+        reader = self._reader
+        try:
+            data = self._decode(chunk) if self._decode else chunk
+            text = reader.feed(data) if reader else "" if data.strip() else None
+        except Exception:  # A reply that we cannot read must not fail the call.
+            reader, self._reader, self._decode, text = None, None, None, ""
         if text is None:
             self._has_filler = self._silence > _OPENING
         else:
-            self._has_content, self._has_filler = True, False
-            self._characters += len(text)
-            self.call.has_streamed |= self.is_passed_on
-            if self.call.is_progress(text):
-                self._longest_silence = max(self._longest_silence, self._silence)
-                self._silence = 0.0
-        if self._reader is not None and self._reader.is_over:
+            self._take_content(text)
+        if reader is not None and reader.is_over:
             self.completed()
         elif self._limit is not None and self._silence >= self._limit:
             self.time_out()
+            self.check()
 
-    def _read(self, chunk: bytes) -> str | None:
-        if self._reader is not None:
-            try:
-                return self._reader.feed(self._decode(chunk) if self._decode else chunk)
-            except Exception:  # A reply that we cannot read must not fail the call.
-                self._reader = None
-        return "" if chunk.strip() else None
+    def _take_content(self, text: str) -> None:
+        self._has_content, self._has_filler = True, False
+        self._characters += len(text)
+        self.call.has_streamed |= self.is_passed_on
+        if self.call.is_progress(text):
+            if self._silence > self._longest_silence:
+                self._longest_silence = self._silence
+            self._silence = 0.0
 
     def _reply(self) -> Completion:
-        with suppress(Exception):  # As in `_read`.
-            if self._reader is not None:
-                return self._reader.completion()
-        return Completion.unreadable()
+        try:
+            return self._reader.completion() if self._reader else Completion.unreadable()
+        except Exception:  # As in `received`.
+            return Completion.unreadable()
 
     def completed(self) -> None:
         """The whole reply has come. A stream's call ends here, since it cannot be sent again."""

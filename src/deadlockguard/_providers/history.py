@@ -36,7 +36,9 @@ def history_of(activity: Activity) -> CallHistory:
 
 def agent_of(activity: Activity) -> Activity:
     """Return the activity itself, unless an adapter made it for just one model call."""
-    return next((a for a in activity.lineage() if a.work.kind != "model"), activity)
+    while activity.work.kind == "model" and activity.parent is not None:
+        activity = activity.parent
+    return activity
 
 
 def chain_of(activity: Activity) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 from urllib.parse import unquote
 
@@ -47,8 +48,7 @@ class Prompt:
 
     def with_instructions(self) -> list[Any]:
         """Return the messages, led by any system prompt that the API keeps beside them."""
-        body = self.body or {}
-        given = [body[key] for key in _INSTRUCTIONS if body.get(key)]
+        given = list(filter(None, map((self.body or {}).get, _INSTRUCTIONS)))
         return (
             [{"role": "system", "content": as_text(given)}, *self.messages]
             if given
@@ -56,6 +56,7 @@ class Prompt:
         )
 
 
+@lru_cache(maxsize=256)
 def api_of(path: str) -> Api | None:
     match = _PATHS.search(path)
     return match and match.lastgroup  # type: ignore[return-value]
@@ -75,14 +76,15 @@ def read_prompt(api: Api | None, path: str, content: bytes) -> Prompt | None:
     if not isinstance(body, dict):
         return None
     model = body.get("model") or _model_in(path)
-    history = next((body[key] for key in _HISTORIES if key in body), None)
+    history = body.get(next(filter(body.__contains__, _HISTORIES), None))
     if not isinstance(model, str):
         return None
     if api is None:
         return Prompt(model, [], [])
     if history is None:
         return None
-    cap = next((body[key] for key in _CAPS if isinstance(body.get(key), int)), None)
+    cap = next(filter(None, map(body.get, _CAPS)), None)
+    cap = cap if isinstance(cap, int) else None
     return Prompt(model, as_messages(history), _tool_names(body), cap, api, body)
 
 

@@ -26,14 +26,12 @@ class Repetition:
         self._unread = 0
         self._period = self._length = 0
         self._limits = _PROSE
+        #: The text has repeated itself for so long that more of it is no progress.
+        self.is_stale = False
 
     @property
     def laps(self) -> int:
         return self._length // self._period if self._period else 0
-
-    @property
-    def is_stale(self) -> bool:
-        return self._length >= self._limits[0] and self.laps >= _FEWEST_LAPS
 
     def is_loop(self, max_repeats: int) -> bool:
         return self._length >= self._limits[1] and self.laps >= max_repeats
@@ -44,6 +42,7 @@ class Repetition:
         if self._unread >= _STEP:
             self._examine(self._tail, self._unread)
             self._tail, self._unread = self._tail[-_KEPT:], 0
+            self.is_stale = self._length >= self._limits[0] and self.laps >= _FEWEST_LAPS
 
     def _examine(self, tail: str, new: int) -> None:
         if self._period and _goes_on(tail, new, self._period):

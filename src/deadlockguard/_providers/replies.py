@@ -7,6 +7,7 @@ Whatever is not understood counts as content, so that a live stream is never tak
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,10 @@ _NO_CONTENT = (
     *("response.output_item.added", "response.content_part.added"),
 )
 _LAST_RESPONSE_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+# These look at bytes that have not been parsed. The second may match in vain, but must not miss.
+_has_text = re.compile(rb'"(?:content|text|delta|arguments|partial_json|thinking)": ?"[^"]').search
+_may_be_last = re.compile(rb'DONE|_stop"|"response"|"done": ?true').search
+_MOST_UNREAD = 32
 
 
 @dataclass(slots=True)
@@ -86,7 +91,7 @@ def reader_for(content_type: str) -> WholeReply | StreamedReply:
 
 
 class WholeReply:
-    is_streamed = is_over = False
+    is_over = False
 
     def __init__(self) -> None:
         self._chunks: list[bytes] = []
@@ -147,15 +152,10 @@ def _read_usage(fields: Json, reply: Completion) -> None:
 
 
 def _first(fields: Json, keys: tuple[str, ...]) -> Any:
-    for key in keys:
-        if value := fields.get(key):
-            return value
-    return None
+    return next(filter(None, map(fields.get, keys)), None)
 
 
 class StreamedReply:
-    is_streamed = True
-
     def __init__(self, events: Lines | AwsFrames) -> None:
         self._events = events
         #: Whether the event that ends the reply has come. A client may read no further.
@@ -165,14 +165,31 @@ class StreamedReply:
         self._text: list[str] = []
         #: These are each call's id, name and pieces of arguments, by its index.
         self._calls: dict[object, tuple[str | None, str, list[str]]] = {}
-        #: This is what the chunk in hand has brought: text, reasoning and arguments.
+        #: This text, with reasoning and arguments, has been read and not yet returned.
         self._new: list[str] = []
+        self._unread: list[bytes] = []
 
     def feed(self, chunk: bytes) -> str | None:
-        """Return the text that a chunk brings, which may be empty, or None if it has no content."""
-        self._new = []
+        """Return None if a chunk has no content, and otherwise any text not yet returned.
+
+        Chunks that plainly bring more text are parsed in batches, which is several times quicker.
+        """
+        can_wait = len(self._unread) < _MOST_UNREAD and self._events.is_whole(chunk)
+        if can_wait and _has_text(chunk) and not _may_be_last(chunk):
+            self._unread.append(chunk)
+            return ""
+        self._catch_up()
+        known = len(self._new)
         self.read(self._events.feed(chunk))
-        return "".join(self._new) if self._new or self._events.is_within_data else None
+        if len(self._new) == known and not self._events.is_within_data:
+            return None
+        text, self._new = "".join(self._new), []
+        return text
+
+    def _catch_up(self) -> None:
+        if self._unread:
+            unread, self._unread = b"".join(self._unread), []
+            self.read(self._events.feed(unread))
 
     def read(self, events: list[Any]) -> None:
         for event in events:
@@ -186,6 +203,7 @@ class StreamedReply:
                 self._read_plain(event)
 
     def completion(self) -> Completion:
+        self._catch_up()
         self.read(self._events.flush())
         message = self._reply.message
         if not self._is_whole:
@@ -196,7 +214,8 @@ class StreamedReply:
 
     def _read_choices(self, event: Json) -> None:
         """Read a chunk of OpenAI's chat completions, or of Gemini."""
-        _read_usage(event, self._reply)
+        if event.get("usage") or "usageMetadata" in event:
+            _read_usage(event, self._reply)
         for choice in event.get("choices") or event.get("candidates") or ():
             delta = choice.get("delta") or {"content": choice.get("text")}
             if choice.get("index"):  # Only the first choice is kept.
@@ -206,7 +225,8 @@ class StreamedReply:
                 self._add_message({"role": "model", **choice["content"]})
             else:
                 self._add_delta(delta)
-            self._note(_read_finish(choice, self._reply))
+            if any(map(choice.get, _FINISHES)):
+                self._note(_read_finish(choice, self._reply))
 
     def _read_typed(self, kind: str, event: Json) -> None:
         """Read an event of Anthropic's messages or of OpenAI's Responses."""

@@ -24,7 +24,7 @@ from deadlockguard._cpython.thread_or_task import running_loop
 from deadlockguard._providers.calls import Lookup, ModelCall
 from deadlockguard._providers.exchanges import Exchange, ModelExchange, earlier_attempt
 from deadlockguard._providers.prompts import Prompt, amended, api_of, is_lookup, read_prompt
-from deadlockguard.errors import Abandoned, StallError
+from deadlockguard.errors import Abandoned
 
 _PHASES = ("connect", "read", "write", "pool")
 
@@ -55,11 +55,12 @@ async def asend(library: Any, activity: Activity, request: Any, real: Any) -> An
 
 def _begin(activity: Activity, request: Any, real: Any) -> Exchange:
     earlier = earlier_attempt(activity, request)
-    prompt = _prompt_of(request)
+    url = request.url
+    path = url.path
+    prompt = _prompt_of(request, path)
     if prompt is None:
         return Exchange(activity, request, earlier)
-    url = request.url
-    address = f"{url.scheme}://{url.host}{url.path}"
+    address = f"{url.scheme}://{url.host}{path}"
     if prompt.api is None:
         call: ModelCall | None = Lookup(activity, prompt, url=address)
     else:
@@ -76,10 +77,9 @@ def _begin(activity: Activity, request: Any, real: Any) -> Exchange:
     return ModelExchange(call, activity, request, earlier, is_passed_on=is_passed_on)
 
 
-def _prompt_of(request: Any) -> Prompt | None:
+def _prompt_of(request: Any, path: str) -> Prompt | None:
     if request.method != "POST":
         return None
-    path = request.url.path
     api = api_of(path)
     if api is None and not is_lookup(path):
         return None
@@ -114,6 +114,8 @@ class _Transfer:
         self._model = exchange if isinstance(exchange, ModelExchange) else None
         self._stream: Any = None
         self._read_ahead: deque[bytes] = deque()
+        if self._model is not None:
+            self._model.timeout_error = functools.partial(library.ReadTimeout, request=request)
 
     def _advised(self, call: ModelCall) -> Any:
         request, advice = self._request, call.advice
@@ -158,20 +160,14 @@ class _Transfer:
 
         return decode
 
-    def _check(self) -> None:
-        """Raise the client's own timeout error if `model_timeout` has passed."""
-        if self._model is not None and (incident := self._model.check()) is not None:
-            error = self._library.ReadTimeout(incident.headline, request=self._request)
-            raise error from StallError(incident)
-
-    def _take(self, chunk: bytes | None) -> None:
+    def _take(self, chunk: bytes | None) -> bytes | None:
         """None is the end of the body."""
-        self._check()
         if chunk is None:
+            self._exchange.check()
             self._exchange.completed()
         else:
             self._exchange.received(chunk)
-            self._check()
+        return chunk
 
 
 class _SyncTransfer(_Transfer):
@@ -184,7 +180,7 @@ class _SyncTransfer(_Transfer):
         try:
             response = real(self._request) if model is None else self._send(model, client, real)
             if self._watch(response, self._library.SyncByteStream):
-                self._chunks = iter(self._stream)
+                self._read = functools.partial(next, iter(self._stream), None)
                 if model is not None:
                     self._read_start(model, response)
         except BaseException as error:
@@ -205,7 +201,7 @@ class _SyncTransfer(_Transfer):
             request.extensions = {**extensions, "timeout": capped}
         token = _sending_for.set(model.activity)
         try:
-            return self._wait(lambda: real(request, stream=True))
+            return self._wait(functools.partial(real, request, stream=True))
         finally:
             _sending_for.reset(token)
             if limit is not None:
@@ -214,7 +210,7 @@ class _SyncTransfer(_Transfer):
     def _read_start(self, model: ModelExchange, response: Any) -> None:
         self._wake = functools.partial(_shut_down, response.extensions)
         if not model.is_passed_on:
-            self._check()
+            model.check()
             response.read()
             return
         model.release = _releaser(response, lambda open: runtime.workers.start(open.close))
@@ -222,26 +218,21 @@ class _SyncTransfer(_Transfer):
             self._read_ahead.append(chunk)
 
     def _wait(self, step: Callable[[], Any]) -> Any:
-        model = self._model
-        if model is None:
-            return step()
-        self._check()
-        model.begin_wait(self._wake)
+        exchange = self._exchange
+        exchange.begin_wait(self._wake)
         try:
             try:
                 return step()
             finally:
-                model.end_wait()
+                exchange.end_wait()
         except Exception as error:
-            if type(error).__name__.removesuffix("Timeout").lower() in self._capped:
-                model.time_out()
-            self._check()
+            if self._model and type(error).__name__.removesuffix("Timeout").lower() in self._capped:
+                self._model.time_out()
+            exchange.check()
             raise
 
     def _next_chunk(self) -> bytes | None:
-        chunk: bytes | None = self._wait(lambda: next(self._chunks, None))
-        self._take(chunk)
-        return chunk
+        return self._take(self._wait(self._read))
 
     def chunks(self) -> Iterator[bytes]:
         try:
@@ -280,13 +271,13 @@ class _AsyncTransfer(_Transfer):
         request = self._advised(model.call)
         token = _sending_for.set(model.activity)
         try:
-            return await self._wait(lambda: real(request, stream=True))
+            return await self._wait(functools.partial(real, request, stream=True))
         finally:
             _sending_for.reset(token)
 
     async def _read_start(self, model: ModelExchange, response: Any) -> None:
         if not model.is_passed_on:
-            self._check()
+            model.check()
             await response.aread()
             return
         if (loop := running_loop()) is not None:
@@ -295,30 +286,25 @@ class _AsyncTransfer(_Transfer):
             self._read_ahead.append(chunk)
 
     async def _wait(self, step: Callable[[], Awaitable[Any]]) -> Any:
-        model = self._model
-        if model is None:
-            return await step()
-        self._check()
-        if model.limit is None or (loop := running_loop()) is None:
-            model.begin_wait(None)
+        exchange = self._exchange
+        if exchange.limit is None or (loop := running_loop()) is None:
+            exchange.begin_wait(None)
             try:
                 return await step()
             finally:
-                model.end_wait()
+                exchange.end_wait()
         import anyio  # Both libraries need it, and clean up after a scope's cancellation.
 
         with anyio.CancelScope() as scope:
-            model.begin_wait(lambda: loop.call_soon_threadsafe(scope.cancel, context=Context()))
+            exchange.begin_wait(lambda: loop.call_soon_threadsafe(scope.cancel, context=Context()))
             try:
                 return await step()
             finally:
-                model.end_wait()
-        self._check()  # Only a timeout or a stop cancels the scope, so this raises.
+                exchange.end_wait()
+        exchange.check()  # Only a timeout or a stop cancels the scope, so this raises.
 
     async def _next_chunk(self) -> bytes | None:
-        chunk: bytes | None = await self._wait(lambda: anext(self._chunks, None))
-        self._take(chunk)
-        return chunk
+        return self._take(await self._wait(functools.partial(anext, self._chunks, None)))
 
     async def chunks(self) -> AsyncIterator[bytes]:
         try:

@@ -43,27 +43,30 @@ class SilentEnd:
 
 def silent_end(prompt: Prompt, reply: Completion) -> SilentEnd | None:
     message, finish = reply.message, (reply.finish or "").lower()
-    reason = f" (finish reason: {_plain(reply.finish, 'unknown')})" if finish else ""
     broken = [call.name for call in message.calls if _is_broken(call.name, call.arguments, prompt)]
     if broken or finish in _MALFORMED:
         tool = _plain(broken[0] if broken else None, "a tool")
         return SilentEnd(
-            f"its call of {tool} could not be parsed, and never ran{reason}",
+            f"its call of {tool} could not be parsed, and never ran{_reason(reply)}",
             _fix_for(finish) or "set `retries` to ask again, or give the tool a strict schema.",
         )
     if message.calls or (prompt.max_tokens or _DELIBERATE_CAP + 1) <= _DELIBERATE_CAP:
         return None
     if not (message.text.strip() or message.unreadable or message.results):
         fix = _fix_for(finish) or "set `retries` to ask again."
-        return SilentEnd(f"its reply was empty{reason}", fix)
+        return SilentEnd(f"its reply was empty{_reason(reply)}", fix)
     if cause := _fix_for(finish):
-        return SilentEnd(f"its reply was cut off{reason}", cause)
+        return SilentEnd(f"its reply was cut off{_reason(reply)}", cause)
     if written := _written_call(message.text, prompt):
         return SilentEnd(
             f"it wrote its call of {written} as text, so the tool never ran",
             "use a model and a server with native tool calling, or set `retries` to ask again.",
         )
     return None
+
+
+def _reason(reply: Completion) -> str:
+    return f" (finish reason: {_plain(reply.finish, 'unknown')})" if reply.finish else ""
 
 
 def _fix_for(finish: str) -> str | None:
