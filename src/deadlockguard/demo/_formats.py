@@ -49,7 +49,7 @@ class Format(ABC):
 
 
 def format_for(path: str, answer: Answer) -> Format:
-    formats = {
+    formats: dict[str, type[Format]] = {
         "messages": _Messages,
         "responses": _Responses,
         "converse": _Converse,

@@ -41,7 +41,7 @@ class Request:
 
     @property
     def messages(self) -> list[Any]:
-        messages = next(
+        messages: Any = next(
             (self.body[k] for k in ("messages", "input", "contents") if k in self.body), []
         )
         return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
