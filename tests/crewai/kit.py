@@ -72,6 +72,11 @@ class Scripted(BaseLLM):
         reply = script(number) if callable(script) else script[min(number, len(script) - 1)]
         return reply() if callable(reply) else reply
 
+    if _compat.RELEASE < (1, 14):  # A later BaseLLM does this itself.
+
+        async def acall(self, *args, **kwargs):
+            return await asyncio.to_thread(self.call, *args, **kwargs)
+
     def supports_function_calling(self):
         return self.native
 

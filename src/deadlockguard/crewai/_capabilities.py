@@ -127,6 +127,8 @@ def _probe_flow_questions() -> None:
 
 
 def _probe_failure_events() -> None:
+    if "started_event_id" not in need("BaseEvent").model_fields:
+        raise AttributeError("its events do not say which event they end")
     _compat.set_open_events(_compat.open_events())
 
 
