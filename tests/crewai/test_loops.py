@@ -6,9 +6,10 @@ import json
 import pytest
 from crewai.events import crewai_event_bus
 from crewai.events.types.a2a_events import A2ADelegationCompletedEvent
+from crewai.utilities import agent_utils
 
 import deadlockguard as dg
-from deadlockguard.crewai import is_partial
+from deadlockguard.crewai import _compat, is_partial
 from tests.crewai.kit import (
     act,
     agent,
@@ -18,6 +19,7 @@ from tests.crewai.kit import (
     delegate,
     final,
     managed,
+    needs_tool_failures,
     outcomes,
     prompts,
     task,
@@ -84,6 +86,17 @@ def test_where_max_iter_comes_first_the_loop_is_still_named(native):
     [incident] = run.incidents
     assert (incident.kind, "called work" in str(incident)) == ("livelock", True)
     assert "raise max_iter" not in str(incident)
+
+
+@needs_tool_failures
+def test_where_crewai_raises_for_identical_calls_the_loop_is_still_named():
+    if not hasattr(agent_utils, "MAX_REPEATED_TOOL_CALLS"):
+        pytest.skip("this release does not count identical calls")
+    tools = [as_tool(lambda: "Error: the index is offline")]
+    who = agent("a", [act("work", True, x="1")], True, tools=tools, tool_failure_policy="raise")
+    with dg.run() as run, pytest.raises(_compat.need("ToolExecutionFailedError")):
+        dg.guard(crew(task("t", who))).kickoff()
+    assert [(i.kind, "called work" in str(i)) for i in run.incidents] == [("livelock", True)]
 
 
 def test_the_answer_that_crewai_forces_on_the_last_lap_is_not_stopped():

@@ -91,6 +91,9 @@ class AgentStep(Assignment):
         limit = getattr(self.agent, "max_execution_time", None)
         if limit and type(outcome) is TimeoutError and "max_execution_time" in str(outcome):
             self.run_out_of_time(activity)
+        if isinstance(outcome, _compat.find("ToolExecutionFailedError") or ()):
+            # CrewAI's check for identical calls raises this, in some releases and configurations.
+            live.cut_off(activity, "a tool failure that CrewAI raised")
         if not activity.fenced and _user_of(self.agent) is activity and _has_unwound(outcome):
             del _compat.notes(self.agent)[_USER]
         super().end(activity, outcome)
