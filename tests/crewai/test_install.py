@@ -9,6 +9,7 @@ from crewai import Crew
 from crewai.flow import start
 
 import deadlockguard as dg
+from deadlockguard._core.calls import to_its_end
 from deadlockguard._core.settings import Settings
 from deadlockguard.crewai._install import install
 from tests.crewai.kit import (
@@ -60,6 +61,27 @@ def test_a_kickoff_that_was_looked_up_before_its_class_was_wrapped(clock, stuck,
     installed(timeout=60, fallback=lambda: "stand-in")
     kickoff = partial(inspect.unwrap(Crew.kickoff), crew(task("t", using(stuck))))
     assert past_deadline(clock, stuck, kickoff).raw == "stand-in"
+
+
+@pytest.mark.parametrize("how", ["guard", "install"])
+@pytest.mark.parametrize(
+    "method", ["Agent.kickoff", "Agent.kickoff_async", pytest.param("Flow", marks=needs_flows)]
+)
+def test_a_kickoff_that_cannot_be_caught_is_not_unguarded_in_silence(
+    installed, caplog, method, how
+):
+    if method == "Flow":
+        app, name, args = flow(s=(start(), str))(), "kickoff_async", ()
+    else:
+        app, name, args = agent("writer"), method.partition(".")[2], ("Go.",)
+    dg.guard(app) if how == "guard" else installed()
+    earlier = partial(inspect.unwrap(getattr(type(app), name)), app)
+
+    def warnings_after(kickoff):
+        to_its_end(kickoff, *args)
+        return caplog.text.count("is running without its guard")
+
+    assert [*map(warnings_after, (getattr(app, name), earlier, earlier))] == [0, 1, 1]
 
 
 def test_an_objects_own_guard_wins_field_by_field(clock, stuck, installed):

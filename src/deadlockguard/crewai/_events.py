@@ -15,7 +15,7 @@ from deadlockguard._core import contexts, reporting
 from deadlockguard._core.activity import Activity, current, heartbeat
 from deadlockguard._cpython import stacks
 from deadlockguard._model.incident import Incident, Party
-from deadlockguard.crewai import _compat, _models, _side_work
+from deadlockguard.crewai import _compat, _kickoffs, _models, _side_work
 from deadlockguard.crewai._assignments import Assignment
 from deadlockguard.crewai._steps import (
     Kickoff,
@@ -33,6 +33,8 @@ _STARTS = ("crew_kickoff_started", "flow_started")
 
 def emit(bus: Any, proceed: Proceed, /, source: Any, event: Any, *args: Any, **kwargs: Any) -> Any:
     activity = current()
+    if event.type in ("lite_agent_execution_started", "flow_started"):
+        _kickoffs.warn_if_bypassed(getattr(source, "original_agent", source))
     if activity is None or not is_guarded():
         return proceed(source, event, *args, **kwargs)
     if not (event.type in _TOKENS and _models.hear_token(event)):

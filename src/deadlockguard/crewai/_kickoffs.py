@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
@@ -9,19 +10,21 @@ from typing import Any
 from crewai import BaseLLM, Crew
 
 from deadlockguard._api.validation import enforce
-from deadlockguard._core.activity import current
+from deadlockguard._core.activity import current, here
 from deadlockguard._core.runs import Run
 from deadlockguard._core.runtime import runtime
 from deadlockguard._core.settings import Settings
 from deadlockguard._core.work import Kwargs
 from deadlockguard.crewai import _compat
 from deadlockguard.crewai._attached import NO_GUARD, Guard, attach, guard_of
+from deadlockguard.crewai._capabilities import FLOWS
 from deadlockguard.crewai._method_order import topology_of
 from deadlockguard.crewai._names import keep_name, name_of
 from deadlockguard.crewai._steps import UNNAMED, Kickoff, is_guarded, kickoff_of
 from deadlockguard.crewai._wrapping import Proceed, cover, cover_subclasses
 
 _CONTEXT = "_deadlockguard_context"
+_WARNED = "_deadlockguard_warned"
 
 
 class Installed:
@@ -81,6 +84,28 @@ def _opened(app: Any) -> Kickoff | None:
         enforce(shape, acyclic=settings.acyclic, allow=settings.allow, mode=settings.mode)
     name = app.name if isinstance(app, Crew) else _compat.definition(app).name
     return Kickoff(app, name or UNNAMED, guard)
+
+
+def warn_if_bypassed(app: Any) -> None:
+    """An agent or a Flow has begun. Say so once if it should have opened a run and has not.
+
+    A method that was looked up before we wrapped its class is still CrewAI's own.
+    """
+    is_flow = isinstance(app, _compat.Flow) and FLOWS.is_on and not _compat.is_internal(app)
+    if not (is_flow or isinstance(app, _compat.BaseAgent)) or guard_for(app) is None:
+        return
+    if is_guarded() and guard_of(app) is None:
+        return  # The guard around it is the only one that it has.
+    works = [caller.work for caller in here().lineage()] if current() else []
+    if any(isinstance(work, Kickoff) and work.app is app for work in works):
+        return
+    if not _compat.note(app, _WARNED):
+        _compat.notes(app)[_WARNED] = True
+        logging.getLogger("deadlockguard").warning(
+            "%s is running without its guard, because its kickoff method was looked up before "
+            "anything was guarded. Look it up after `guard` or `install`, or at each call.",
+            type(app).__name__ if is_flow else name_of(app),
+        )
 
 
 def _restored(app: Any, kwargs: Kwargs) -> Any:
