@@ -102,11 +102,27 @@ def test_suggestions_cover_the_healthy_calls_and_leave_room_for_a_model_retry(pa
         ("tool", "a/search"): [0.01] * 2,
     }
     table = suggested(report, learn(path, calls))
-    limits = {name: policy["timeout"] for name, policy in table["per"].items()}
-    assert (table["model_timeout"], limits["search"]) == (5, 5)
+    limits = {name: policy.get("timeout") for name, policy in table["per"].items()}
+    assert (table["model_timeout"], table["per"]["search"]) == (5, {"tool_timeout": 5})
     assert 3 * table["model_timeout"] < limits["answer"] < 60
     assert limits["export"] > 200
     assert report(path, "--suggest").count("too few") == 1
+
+
+def test_a_name_in_several_graphs_is_suggested_with_the_limit_of_each(path, report):
+    learn(path, {("node", "fast/export"): [0.02] * 50, ("node", "slow\n]/export"): [100] * 40})
+    limit = suggested(report, path)["per"]["export"]["timeout"]
+    fast, slow = report(path, "--suggest").splitlines()[-2:]
+    assert fast.startswith("#   5: 50 healthy calls in fast,")
+    assert slow.startswith(f"#   {limit}: 40 healthy calls in slow\\n],")
+
+
+def test_an_agent_gets_a_suggestion_only_if_it_works_outside_a_crew(path, report):
+    keys = ("task", "crew/write"), ("agent", "crew/writer"), ("agent", "Flow/critic")
+    assert list(suggested(report, learn(path, dict.fromkeys(keys, (1,))))["per"]) == [
+        "critic",
+        "write",
+    ]
 
 
 @pytest.mark.parametrize("name", ["a.b", 'say "hi"\\', "two\nlines", "调研 #1]", "sub/node"])

@@ -198,6 +198,16 @@ def test_with_the_mode_off_nothing_is_done(later, monkeypatch):
         assert (resume_overdue(app), asyncio.run(aresume_overdue(app)), paid) == ([], [], [])
 
 
+def test_a_graph_whose_guard_is_off_has_nothing_overdue_and_one_with_none_is_refused(later):
+    app, paid = payments(InMemorySaver(), mode="off")
+    app.invoke({}, thread("1"))
+    later(HOUR)
+    copy = app.with_config(tags=["nightly"])
+    assert (resume_overdue(app), asyncio.run(aresume_overdue(copy)), paid) == ([], [], [])
+    with pytest.raises(TypeError, match="guarded graph"):
+        resume_overdue(graph("S>a", checkpointer=InMemorySaver()))
+
+
 def test_each_of_a_subgraphs_questions_gets_one_default(later):
     def ask(state):
         return {"log": [interrupt(number) for number in range(3)]}

@@ -40,16 +40,24 @@ _SHORTEST, _LONGEST = 2.0**-14, 2.0**20
 _SLOW_PATH_FACTOR = 25
 _SLOW_PATH_SECONDS = 50.0
 
+# An identity shows this many characters of the names of its parts.
+_LONGEST_PARTS = 40
 
-def identity_of(title: str | None, parts: Iterable[str]) -> str:
+
+def identity_of(title: str | None, parts: Iterable[str] = (), traits: Iterable[object] = ()) -> str:
     """Return a name for a graph, crew or Flow that is the same in every process and has no slash.
 
-    Most have no title. Those are told apart by the names of their parts, so that a slow node is not
-    held to the limit of another graph's fast node of the same name.
+    Most have no title. Those are told apart by the names of their parts and by any further traits,
+    so that a slow node is not held to the limit of another graph's fast node of the same name. The
+    first few parts are shown, as in "unnamed-5f0e81c2[research, write]".
     """
-    if title is not None:
-        return title.replace("/", "-")
-    return f"unnamed-{zlib.crc32(ascii(sorted(parts)).encode()):08x}"
+    if title is None:
+        names = sorted(parts)
+        mark = zlib.crc32(ascii([names, sorted(map(ascii, traits))]).encode())
+        shown = ", ".join(names)
+        cut = shown if len(shown) <= _LONGEST_PARTS else shown[: _LONGEST_PARTS - 1] + "…"
+        title = f"unnamed-{mark:08x}[{cut}]"
+    return title.replace("/", "-")
 
 
 def qualified(identity: str | None, name: str) -> str:

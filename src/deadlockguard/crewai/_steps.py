@@ -22,7 +22,7 @@ from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import Policy
 from deadlockguard.crewai._attached import Guard
 from deadlockguard.crewai._compat import BaseAgent
-from deadlockguard.crewai._names import name_of
+from deadlockguard.crewai._names import agents_of, name_of
 from deadlockguard.crewai._open_events import OpenEvents, scope_here
 from deadlockguard.crewai._wrapping import Proceed
 from deadlockguard.errors import Abandoned, IncidentError
@@ -144,7 +144,8 @@ class Kickoff(Step):
         self.app, self.guard, self.opens = app, guard, guard.settings
         self.title = None if name == UNNAMED or isinstance(app, BaseAgent) else name
         if isinstance(app, Crew):
-            self.identity = identity_of(self.title, map(name_of, app.tasks))
+            roles = map(name_of, agents_of(app))
+            self.identity = identity_of(self.title, map(name_of, app.tasks), roles)
         #: These stand for the events whose handlers have yet to return.
         self.unhandled: set[Future[Any]] = set()
         self.has_checked_keys = False
@@ -152,7 +153,7 @@ class Kickoff(Step):
         self.remote_keys: dict[int, list[str]] = {}
 
     def begin(self, activity: Activity, args: Args, kwargs: Kwargs) -> None:
-        activity.run.labels = {"graph": self.name}
+        activity.run.labels = {"graph": self.title or self.identity or self.name}
 
 
 def step_around(kind: type[W]) -> W | None:

@@ -12,6 +12,7 @@ from typing import Any
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.types import Command, Interrupt, StateSnapshot
 
+from deadlockguard._api.guarding import SwitchedOff
 from deadlockguard._core import reporting, run_blocks
 from deadlockguard._core.activity import current
 from deadlockguard._core.runtime import runtime
@@ -20,6 +21,7 @@ from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import DEFAULT, UNSET, Mode, Policy
 from deadlockguard._waits import people
 from deadlockguard.langgraph import _compat, _outline
+from deadlockguard.langgraph._identity import UNNAMED, identity_of_unnamed
 from deadlockguard.langgraph._interrupts import note_id, question_of
 from deadlockguard.langgraph._location import Location
 from deadlockguard.langgraph._marks import mark_once, notes_of
@@ -53,7 +55,7 @@ def resume_overdue(app: Any, config: Any = None, **options: Any) -> list[Overdue
 
     `config` and `options`, such as `context`, go to `invoke`. A `thread_id` limits the search.
     """
-    if _is_off():
+    if _is_off(app):
         return []
     sweep = _Sweep(app, config, SyncIO)
     for thread_id in finish(sweep.threads()):
@@ -65,7 +67,7 @@ def resume_overdue(app: Any, config: Any = None, **options: Any) -> list[Overdue
 
 async def aresume_overdue(app: Any, config: Any = None, **options: Any) -> list[Overdue]:
     """`resume_overdue`, for an async checkpointer or graph."""
-    if _is_off():
+    if _is_off(app):
         return []
     sweep = _Sweep(app, config, AsyncIO)
     for thread_id in await sweep.threads():
@@ -75,10 +77,11 @@ async def aresume_overdue(app: Any, config: Any = None, **options: Any) -> list[
     return sweep.found
 
 
-def _is_off() -> bool:
+def _is_off(app: Any) -> bool:
     """`guard` has then left the graph unguarded, which must not make a scheduler fail."""
     runtime.read_environment()
-    return runtime.mode() == "off"
+    is_unguarded = runtime.installed is None and not hasattr(app, GUARD)
+    return runtime.mode() == "off" or (is_unguarded and app in runtime.part(SwitchedOff))
 
 
 class _Sweep:
@@ -119,7 +122,8 @@ class _Sweep:
 
     def run(self, thread_id: str) -> Any:
         name, on_incident = self._app.get_name(), self._location.settings.on_incident
-        labels = {"graph": name, "thread_id": thread_id}
+        graph = identity_of_unnamed(self._app) if name == UNNAMED else name
+        labels = {"graph": graph, "thread_id": thread_id}
         return run_blocks.run(name, on_incident=on_incident, labels=labels)
 
     async def resume(self, thread_id: str, won: list[Overdue], options: dict[str, Any]) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 from langgraph.constants import START
 
 from deadlockguard._api.validation import enforce
-from deadlockguard._core.durations import identity_of
 from deadlockguard._core.orchestrator import RoundRobin
 from deadlockguard._model.graphs import loops
 from deadlockguard._model.topology import Habits
 from deadlockguard.langgraph import _compat, _outline
+from deadlockguard.langgraph._identity import identity_of_unnamed
 from deadlockguard.langgraph._location import Location
 from deadlockguard.langgraph._nodes import guard_code
 from deadlockguard.langgraph._open_calls import TurnStart
@@ -63,9 +63,7 @@ class PreparedGraph:
     @cached_property
     def identity(self) -> str:
         """Return the name under which the durations of a graph with no name are learned."""
-        holders = (tool_node_in(self.graph.nodes[name].bound) for name in self.tool_nodes)
-        tools = [name for holder in holders if holder for name in holder.tools_by_name]
-        return identity_of(None, [*self.nodes, *tools])
+        return identity_of_unnamed(self.graph)
 
     @cached_property
     def holders(self) -> dict[str, set[str]]:

@@ -27,6 +27,7 @@ from deadlockguard._model.incident import Incident
 from deadlockguard.errors import Abandoned, DeadlockError
 from deadlockguard.langgraph import _checkpoints, _compat, _direct_tools, _dropped, _models, _remote
 from deadlockguard.langgraph._graph_run import GraphRun, Nodes
+from deadlockguard.langgraph._identity import UNNAMED
 from deadlockguard.langgraph._location import Location, location_of
 from deadlockguard.langgraph._prepared import PreparedGraph, prepare
 from deadlockguard.langgraph._tasks import without_incidents
@@ -93,9 +94,8 @@ class Start:
         self, graph: Any, prepared: PreparedGraph, work: Work, own: Location | None = None
     ) -> None:
         self._graph, self._prepared, self.work, self._own = graph, prepared, work, own
-        # "LangGraph" is the name of a graph whose author gave it none.
-        work.title = None if work.name == "LangGraph" else work.name
-        work.identity = identity_of(work.title, ()) if work.title else prepared.identity
+        work.title = None if work.name == UNNAMED else work.name
+        work.identity = identity_of(work.title) if work.title else prepared.identity
         _models.wrap_models()
         _direct_tools.wrap_tools()
         _remote.wrap_clients()
@@ -170,7 +170,7 @@ def _check_pool(graph: Any, args: Args, kwargs: Kwargs) -> None:
 
 def _label(root: Activity, configs: list[Any]) -> None:
     """Tie the run's incidents to a conversation."""
-    found = {"graph": root.name}
+    found = {"graph": root.work.title or root.work.identity}
     for source in configs:
         for fields in (source, source.get("configurable") or {}):
             found |= {key: str(fields[key]) for key in ("thread_id", "run_id") if fields.get(key)}
