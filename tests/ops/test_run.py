@@ -19,7 +19,7 @@ HANGS = """
 
 
 def test_the_command_keeps_its_arguments_input_and_exit_status(project):
-    script = "import sys; print(sys.argv[1:], input()); sys.exit(7)"
+    script = "import sys, deadlockguard.errors; print(sys.argv[1:], input()); sys.exit(7)"
     process = project.start_guarded("--", sys.executable, "-c", script, "--timeout", "--", "")
     assert process.communicate("typed\n") == ("['--timeout', '--', ''] typed\n", "")
     assert process.returncode == 7
@@ -58,9 +58,68 @@ def test_a_python_that_cannot_import_us_says_so_if_it_has_anything_to_guard(proj
     done = project.run("sh", "-c", f"{bare} 'print(17)'")
     assert done.stdout == "17\n" and f"{python} cannot import deadlockguard" in done.stderr
     as_a_child = ["sh", "-c", f"({bare} pass); true"]
-    assert project.run(*as_a_child).stderr == ""
+    assert "cannot import" not in project.run(*as_a_child).stderr
     next(project.path.glob("bare/lib/*/site-packages")).joinpath("crewai").mkdir()
     assert "cannot import deadlockguard" in project.run(*as_a_child).stderr
+
+
+@pytest.fixture
+def scratch(project, monkeypatch):
+    """The folder for temporary files of a project that has a stand-in for a framework."""
+    project.write("app.py", "import langgraph")
+    project.write("langgraph/__init__.py", "")
+    (folder := project.path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("launcher", "warnings"),
+    [
+        ("PYTHONPATH=src {python} app.py", 1),
+        ("{python} -E app.py", 1),
+        ("exec env -i {python} app.py", 1),
+        ('{python} -c \'import subprocess as s; s.run(["{python}", "app.py"], env=dict())\'', 1),
+        ('{python} -c \'import subprocess as s; s.run(["{python}", "app.py"])\'', 0),
+        ("exec 3>&- 4>&-; (sleep 0.2; {python} app.py) &", 0),
+    ],
+)
+def test_a_command_that_guarded_nothing_says_so_as_it_ends(project, scratch, launcher, warnings):
+    done = project.run("sh", "-c", launcher.format(python=sys.executable))
+    assert (done.returncode, done.stdout, list(scratch.iterdir())) == (0, "", [])
+    assert done.stderr.count("NOTHING was guarded") == len(done.stderr.splitlines()) == warnings
+
+
+def test_the_warning_survives_ctrl_c_and_is_no_child_of_the_command(project, scratch):
+    script = """
+        import os, time
+        try:
+            os.wait()
+        except ChildProcessError:
+            print("no children", flush=True)
+            time.sleep(60)
+    """
+    process = project.start_guarded(sys.executable, project.write("app.py", script))
+    assert process.stdout.readline() == "no children\n"
+    os.killpg(process.pid, signal.SIGINT)
+    assert "NOTHING was guarded" in process.communicate()[1]
+
+
+def test_a_server_that_guards_nothing_is_warned_of_while_it_runs(project, scratch):
+    script = """
+        from deadlockguard._cli import main, unguarded
+        unguarded.PATIENCE = 0
+        main(["run", "cat"])
+    """
+    process = project.start(sys.executable, project.write("hasty.py", script))
+    assert "NOTHING has yet been guarded" in process.stderr.readline()
+    assert process.communicate("still up") == ("still up", "")
+
+
+def test_nothing_is_said_with_the_mode_off_or_without_a_folder(project, scratch):
+    assert project.run("--mode", "off", "true").stderr == ""
+    scratch.rmdir()
+    assert project.run("echo", "ran").stdout == "ran\n"
 
 
 def test_a_broken_installation_is_named_and_the_program_goes_on(project):
@@ -87,6 +146,7 @@ def test_a_mistake_is_refused_before_the_command_starts(project, words, status, 
     project.write("app.py", "print('ran')")
     done = project.run(*words)
     assert (done.returncode, done.stdout) == (status, "") and said in done.stderr
+    assert "NOTHING" not in done.stderr
 
 
 def test_a_bad_file_stops_the_start_unless_everything_is_off(project, monkeypatch):

@@ -27,6 +27,8 @@ MODE_VARIABLE = "DEADLOCKGUARD_MODE"
 STORE_VARIABLE = "DEADLOCKGUARD_STORE"
 #: `deadlockguard run` puts its table and its folders here, as JSON.
 RUN_VARIABLE = "DEADLOCKGUARD_RUN"
+#: `deadlockguard run` warns unless some process touches the file that is named here.
+TOUCH_VARIABLE = "DEADLOCKGUARD_RUN_FILE"
 
 _FLAGS = ("acyclic", "degrade", "semantic")
 _WIDE_KEYS = ("per", "run_timeout", "max_steps", "on_incident", "allow", *_FLAGS, "store")

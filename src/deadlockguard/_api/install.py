@@ -19,6 +19,7 @@ import logging
 import os
 import sys
 import threading
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Unpack
@@ -51,6 +52,7 @@ def install(
     from deadlockguard._core.settings import KEYWORDS
 
     reject_unknown(settings, [*KEYWORDS, "store"])
+    _tell_run()
     if config.is_off():
         return
     runtime.installed = _settings(_configured(), store, **settings)
@@ -59,8 +61,15 @@ def install(
 
 def install_at_first_run() -> None:
     """Do what `install()` does, but leave the loading until something runs."""
+    _tell_run()
     if not config.is_off():
         runtime.part(_Frameworks).defer(_configured())
+
+
+def _tell_run() -> None:
+    """Let `deadlockguard run` know that the guard has reached a process."""
+    with suppress(KeyError, OSError):  # The file goes once one process has touched it.
+        os.utime(os.environ[config.TOUCH_VARIABLE])
 
 
 def _configured() -> dict[str, Any]:

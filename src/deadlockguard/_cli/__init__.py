@@ -10,6 +10,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from deadlockguard._model.text import printable
 
@@ -27,12 +28,17 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="deadlockguard")
+    # Left to find the width itself, argparse would add a tenth to the time that `run` takes.
+    layout = partial(argparse.HelpFormatter, width=80)
+    chosen = parser = argparse.ArgumentParser(prog="deadlockguard", formatter_class=layout)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    chosen = parser
-    for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        if words[:1] == [name]:
+    asked = [name for name in words[:1] if name in _COMMANDS]
+    for name in asked or _COMMANDS:
+        summary = _COMMANDS[name]
+        command = commands.add_parser(
+            name, help=summary, description=summary, formatter_class=layout
+        )
+        if asked:
             module = importlib.import_module(f"deadlockguard._cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)

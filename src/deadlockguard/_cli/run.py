@@ -15,6 +15,7 @@ import sys
 from contextlib import suppress
 
 from deadlockguard._api import config
+from deadlockguard._cli import unguarded
 from deadlockguard._model.text import printable
 from deadlockguard.errors import GuardError
 
@@ -84,8 +85,10 @@ def run(args: argparse.Namespace) -> int:
     except GuardError as error:
         return _refuse(str(error), 2)
     try:
-        return _become(command, os.environ | variables)
+        return _become(command, variables)
     except OSError as error:
+        with suppress(KeyError, OSError):  # The message below says all that there is to say.
+            os.remove(variables[config.TOUCH_VARIABLE])
         status = 127 if isinstance(error, FileNotFoundError) else 126  # These are a shell's.
         return _refuse(f"{command[0]} cannot be started: {error.strerror}.", status)
 
@@ -101,6 +104,8 @@ def _variables(options: config.Table, command: list[str]) -> dict[str, str]:
     variables = {"PYTHONPATH": os.pathsep.join(paths), "DEADLOCKGUARD_RUN_PID": str(os.getpid())}
     if store := table.pop("store", None) or os.environ.get(config.STORE_VARIABLE):
         variables[config.STORE_VARIABLE] = _checked_store(store)
+    if table.get("mode") != "off" and (path := unguarded.make_file()):
+        variables[config.TOUCH_VARIABLE] = path
     return variables | {config.RUN_VARIABLE: json.dumps([table, folders], default=str)}
 
 
@@ -129,12 +134,21 @@ def _checked_store(store: str) -> str:
     return path
 
 
-def _become(command: list[str], environment: dict[str, str]) -> int:
+def _become(command: list[str], variables: dict[str, str]) -> int:
+    environment, to_touch = os.environ | variables, variables.get(config.TOUCH_VARIABLE)
     if sys.platform == "win32":  # There, exec would return to the shell while the command runs.
         import subprocess
 
         signal.signal(signal.SIGINT, lambda *_: None)
-        return subprocess.call(command, env=environment)
+        status = subprocess.call(command, env=environment)
+        if to_touch:
+            unguarded.conclude(to_touch)
+        return status
+    if to_touch:
+        with suppress(
+            OSError
+        ):  # No process or descriptor is to be had, and the command comes first.
+            unguarded.watch(to_touch)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execvpe(command[0], command, environment)
