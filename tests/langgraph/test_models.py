@@ -5,9 +5,10 @@ import asyncio
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware
-from langchain_core.language_models import FakeListLLM
+from langchain_core.language_models import LLM, FakeListLLM
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage, RemoveMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, RemoveMessage
+from langchain_core.outputs import ChatGenerationChunk, GenerationChunk
 from langchain_core.rate_limiters import BaseRateLimiter
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
@@ -17,7 +18,7 @@ from langgraph.graph import MessagesState, StateGraph
 
 import deadlockguard as dg
 from deadlockguard.demo.provider import HANG, Provider, Reply
-from tests.langgraph.kit import HELLO, THREAD, WAYS, Model, build, graph, seen
+from tests.langgraph.kit import HELLO, THREAD, WAYS, Model, build, graph, seen, since
 from tests.support import run_script, spawn, until
 
 search = tool("search", description="Searches.")(lambda: "nothing")
@@ -67,6 +68,138 @@ def test_a_backup_answers_for_a_model_with_no_http_too(go, clock, never, run, ho
     assert [(incident.kind, incident.action) for incident in run.incidents] == [
         ("timeout", "raised")
     ]
+
+
+class Chunks(Model):
+    """Streams these texts with no HTTP. `before` is called before each one."""
+
+    texts: object = ("one ", "two ", "three")
+
+    def _stream(self, *args, **options):
+        for text in self.texts:
+            if self.before:
+                self.before()
+            yield ChatGenerationChunk(message=AIMessageChunk(text))
+
+
+class Words(LLM):
+    """A text model, such as llama.cpp's, whose `invoke` reports tokens too."""
+
+    before: object = None
+    _llm_type = property(lambda self: "words")
+
+    def _call(self, *args, run_manager=None, **options):
+        return "".join(chunk.text for chunk in self._stream(*args, run_manager=run_manager))
+
+    def _stream(self, prompt, stop=None, run_manager=None, **options):
+        for word in "one ", "two ", "three":
+            if self.before:
+                self.before()
+            run_manager.on_llm_new_token(word)
+            yield GenerationChunk(text=word)
+
+
+async def _aread(chunks, each=lambda: None):
+    return [each() or chunk async for chunk in chunks]
+
+
+@pytest.fixture(params=["stream", "astream"])
+def read(request):
+    """Reads a model's stream in a guarded node, calls `each` for each chunk, and gives the text."""
+
+    def read(model, each=lambda: None, **settings):
+        def sync(state, config):
+            return {"log": [each() or chunk for chunk in model.stream("hi", config)]}
+
+        async def coroutine(state, config):
+            return {"log": await _aread(model.astream("hi", config), each)}
+
+        node, way = (sync, "invoke") if request.param == "stream" else (coroutine, "ainvoke")
+        state = WAYS[way](dg.guard(graph("S>a", {"a": node}), **settings), {})
+        return "".join(chunk.text for chunk in state["log"])
+
+    return read
+
+
+def test_a_backup_answers_for_a_stream_with_no_http(read, clock, never, run):
+    model = Chunks(before=lambda: clock.advance(61) or never.wait())
+    assert read(model.with_fallbacks([Chunks()]), model_timeout=60) == "one two three"
+    assert seen(run) == [("timeout", "model", "raised")]
+
+
+def test_a_slow_reader_is_not_the_silence_of_a_model_with_no_http(read, clock, run):
+    model = Chunks(texts=["", "one ", "two"])
+    assert read(model, lambda: clock.advance(100), model_timeout=60) == "one two"
+    assert not run.incidents
+
+
+def test_empty_chunks_are_the_silence_of_a_model_with_no_http(read, clock):
+    model = Chunks(texts=["one", *[""] * 50], before=lambda: clock.advance(25))
+    with pytest.raises(dg.StallError, match="model_timeout"):
+        read(model, model_timeout=60)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_stuck_reader_is_stopped_and_its_stream_is_closed(clock, never):
+    def node(state):
+        for chunk in client(provider).stream("hi"):
+            if chunk.text:
+                got.append(chunk)
+                never.wait()
+
+    with Provider(Reply("one two", stall_after=1)) as provider:
+        app, got = dg.guard(graph("S>a", {"a": node}), model_timeout=50, idle_timeout=60), []
+        outcome = spawn(app.invoke, {})
+        until(lambda: got)
+        clock.advance(61)
+        with pytest.raises(dg.StallError, match=r"(?s)a  not reading its open stream.* in node"):
+            outcome.result()
+        clock.run_until(lambda: provider.open_requests == 0 and not dg.snapshot())
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_stream_that_its_reader_leaves_is_closed_and_is_no_incident(run, is_async):
+    def sync(state):
+        return {"log": [next(chunk.text for chunk in model.stream("hi") if chunk.text)]}
+
+    async def coroutine(state):
+        async for chunk in model.astream("hi"):
+            if chunk.text:
+                return {"log": [chunk.text]}
+
+    with Provider(Reply("one two", stall_after=1)) as provider:
+        model, app = client(provider), graph("S>a", {"a": coroutine if is_async else sync})
+        state = WAYS["ainvoke" if is_async else "invoke"](dg.guard(app, model_timeout=60), {})
+        until(lambda: provider.open_requests == 0)
+    assert (state["log"], run.usage.calls, run.incidents) == (["one "], 1, [])
+    assert not [each for each in dg.snapshot() if each.name == "model"]
+
+
+def test_a_call_that_a_streams_reader_makes_is_charged_apart(read, run):
+    with Provider(Reply("Fine.", usage=(1000, 0))) as provider:
+        moderator = client(provider)
+        read(Chunks(texts=["word " * 400]), lambda: moderator.invoke("Is it rude?") and None)
+    assert run.usage.input_tokens // 1000 == len(provider.requests) == run.usage.calls - 1
+    assert run.usage.output_tokens >= 500
+
+
+def test_the_tokens_of_a_text_model_are_content(go, clock, run):
+    model = Words(before=lambda: clock.advance(40))
+    app = graph("S>a", {"a": lambda state: {"log": [model.invoke("hi")]}})
+    assert go(dg.guard(app, model_timeout=60), {})["log"] == ["one two three"]
+
+
+@since(1, 2)
+@pytest.mark.filterwarnings("ignore:.*(beta|experimental|deprecated)")
+@pytest.mark.parametrize("texts", [["one ", "two ", "three"], ["one", *[""] * 50]])
+def test_the_deltas_of_protocol_events_are_content(clock, texts):
+    model = Chunks(texts=texts, before=lambda: clock.advance(40))
+    events = dg.guard(calling(model), model_timeout=60).stream_events(HELLO, version="v3")
+    if all(texts):
+        assert events.output["messages"][-1].text == "one two three"
+    else:
+        with pytest.raises(dg.StallError, match="model_timeout"):
+            list(events)
 
 
 @pytest.mark.parametrize("how", ["invoke", "stream"])
@@ -140,16 +273,15 @@ def test_text_that_is_streamed_again_is_withdrawn_first(clock, caplog, by):
 def ways_to_call():
     chat = lambda: GenericFakeChatModel(messages=iter(["a b"]))  # noqa: E731
 
-    async def astream():
-        return [chunk async for chunk in chat().astream("hello")]
-
     return {
         "invoke": lambda: chat().invoke("hello"),
         "stream": lambda: list(chat().stream("hello")),
         "stream without streaming": lambda: list(Model().stream("hello")),
         "ainvoke": lambda: asyncio.run(chat().ainvoke("hello")),
-        "astream": lambda: asyncio.run(astream()),
+        "astream": lambda: asyncio.run(_aread(chat().astream("hello"))),
         "text model": lambda: FakeListLLM(responses=["a"]).invoke("hello"),
+        "text stream": lambda: list(Words().stream("hello")),
+        "async text stream": lambda: asyncio.run(_aread(Words().astream("hello"))),
     }
 
 

@@ -38,9 +38,18 @@ def iterate(
                 if attempts.is_skipped:
                     return (yield from _as_items(attempts.succeeded(attempts.function())))
                 return (yield from _attempt(attempts, movable))
+    except Abandoned as error:
+        if not _came_of_closing(error):
+            raise
     finally:
         attempts.close(attempts.activity)
         reporting.see_delivered(attempts.activity)
+
+
+def _came_of_closing(error: BaseException) -> bool:
+    """A stopped consumer drops its generator, and Python prints whatever closing that raises."""
+    cause = error.__context__
+    return isinstance(cause, GeneratorExit) or (cause is not None and _came_of_closing(cause))
 
 
 def _start(attempts: Attempts) -> Items:
@@ -135,6 +144,9 @@ async def aiterate(work: Work, function: Function, args: Args, kwargs: Kwargs) -
                         return
                     finally:
                         await _aclose(activity, items)
+    except Abandoned as error:
+        if not _came_of_closing(error):
+            raise
     finally:
         attempts.close(attempts.activity)
         if attempts.activity.unsettled:

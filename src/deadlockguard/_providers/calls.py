@@ -52,7 +52,7 @@ class ModelCall:
         self.is_sending = False
         #: Whether some of the reply has been passed on to the caller as a stream.
         self.has_streamed = False
-        self._is_over = False
+        self._is_over = self._is_paused = False
         self._account = budgets.Account(activity)
         self._reply: Completion | None = None
         self._charge: Charge | None = None
@@ -87,12 +87,15 @@ class ModelCall:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Time in this block, such as a wait for a rate limiter, is not the model's silence."""
+        """Time in this block is not the model's silence, and a request in it is another call's.
+
+        It is spent on a rate limiter, or by a stream's reader. An error in it ends the call.
+        """
         self._stop_waiting_unseen()
-        try:
-            yield
-        finally:
-            self._wait_unseen()
+        self._is_paused, silence = True, clock.now() - self._heard_at
+        yield
+        self._is_paused = False
+        self._wait_unseen(silence)
 
     def content(self, text: str) -> None:
         """Note a token of a stream."""
@@ -146,7 +149,7 @@ class ModelCall:
         for call in _announced.get():
             with mutex:
                 is_taken = call._is_over or call.is_sending or call._reply is not None
-                if is_taken or call.activity not in activity.lineage():
+                if is_taken or call._is_paused or call.activity not in activity.lineage():
                     continue
                 call.is_sending = True
             call._stop_waiting_unseen()
@@ -351,9 +354,9 @@ class ModelCall:
             fix="limit the model's output tokens, or give it a frequency penalty.",
         )
 
-    def _wait_unseen(self) -> None:
+    def _wait_unseen(self, silence: float = 0.0) -> None:
         if self.url is None and not self._is_over:
-            self._heard_at = clock.now()
+            self._heard_at = clock.now() - silence
             self.activity.begin_request(self)
             self._set_alarm()
 

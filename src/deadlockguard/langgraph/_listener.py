@@ -23,16 +23,21 @@ class _Listener(BaseCallbackHandler):
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, **kwargs: Any) -> None:
         check_fence()
-        if (call := model_call.get()) and (message := getattr(chunk, "message", None)):
-            call.take(message)
+        if call := model_call.get():
+            call.take(getattr(chunk, "message", token))
         elif token:
             heartbeat()
+
+    def on_stream_event(self, event: Any, **kwargs: Any) -> None:
+        """Under `stream_events(version="v3")`, a model reports these in place of tokens."""
+        is_start = event.get("event") == "content-block-start"
+        self.on_llm_new_token(event.get("content" if is_start else "delta"))
 
     def _progress(self, *args: Any, **kwargs: Any) -> None:
         heartbeat()
 
     on_chain_start = on_chat_model_start = on_llm_start = on_llm_end = _progress
-    on_stream_event = on_custom_event = _progress
+    on_custom_event = _progress
     on_tool_start = on_tool_end = on_retriever_start = on_retriever_end = _progress
 
 

@@ -7,7 +7,7 @@ wrappers only pass the call on.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterator
 from contextlib import (
     AbstractContextManager,
     aclosing,
@@ -19,13 +19,14 @@ from contextlib import (
 from functools import partial
 from typing import Any
 
-from langchain_core.messages import AIMessageChunk, HumanMessage
+from langchain_core.messages import AIMessageChunk, BaseMessage, HumanMessage
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables.config import var_child_runnable_config
 
 from deadlockguard._core import calls
-from deadlockguard._core.activity import Activity, current, here
+from deadlockguard._core.activity import Activity, current
+from deadlockguard._core.generators import aiterate, iterate
 from deadlockguard._core.relaying import relaying
 from deadlockguard._core.work import Args, Kwargs, Work
 from deadlockguard._model.policy import Policy
@@ -36,9 +37,6 @@ from deadlockguard.langgraph._listener import model_call, with_listener
 from deadlockguard.langgraph._task_context import task_of
 from deadlockguard.langgraph._wrapping import wrap_method
 
-#: A client's error leaves its activity as a value, or the core would put ours in its place.
-_Outcome = tuple[Any, Exception | None]
-
 _TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call")
 _FINISH_REASONS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 
@@ -46,8 +44,8 @@ _FINISH_REASONS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 def wrap_models() -> None:
     generating = {"generate": _around_generate, "agenerate": _around_agenerate}
     streaming = {"stream": _around_stream, "astream": _around_astream}
-    _optional.wrap("BaseLLM", generating)
-    _optional.wrap("BaseChatModel", generating | streaming)
+    for kind in ("BaseLLM", "BaseChatModel"):
+        _optional.wrap(kind, generating | streaming)
 
 
 def _around_generate(original: Any) -> Any:
@@ -81,37 +79,22 @@ def _around_stream(original: Any) -> Any:
     def stream(self: Any, input: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
         if (call := _Call.of(self, input, kwargs)) is None:
             yield from original(self, input, *args, **kwargs)
-            return
-        with call, closing(original(self, call.prompt, *args, **call.options)) as chunks:
-            while True:
-                with call.listening():
-                    chunk = next(chunks, None)
-                if chunk is None:
-                    return call.finish_stream()
-                yield call.keep(chunk)
+        else:
+            with call.streaming():
+                yield from call.chunks(original(self, call.prompt, *args, **call.options))
 
     return stream
 
 
 def _around_astream(original: Any) -> Any:
-    async def watched(call: _Call, chunks: Any) -> AsyncIterator[Any]:
-        with call:
-            async with aclosing(chunks):
-                while True:
-                    with call.listening():
-                        chunk = await anext(chunks, None)
-                    if chunk is None:
-                        break
-                    yield call.keep(chunk)
-            call.finish_stream()
-
     @relaying
     @contextmanager
     def astream(self: Any, input: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
         if (call := _Call.of(self, input, kwargs)) is None:
             yield original(self, input, *args, **kwargs)
         else:
-            yield watched(call, original(self, call.prompt, *args, **call.options))
+            with call.streaming():
+                yield call.achunks(original(self, call.prompt, *args, **call.options))
 
     return astream
 
@@ -125,6 +108,7 @@ class _Call:
         self.is_open = self._is_heard = False
         self._chunks: list[Any] = []
         self._streamed_ids: dict[str, None] = {}
+        self._errors: list[Exception] = []
         self._last_incident = record.activity.run.incidents[-1:]
         advice = record.take_advice()
         self._is_last = advice is not None and advice.last
@@ -194,29 +178,62 @@ class _Call:
         if (work := self._work()) is None:
             return request()
 
-        def attempt() -> _Outcome:
-            self._wait_in(here())
-            try:
-                return request(), None
-            except Exception as error:
-                return None, error
+        def attempt() -> Any:
+            with self._inside():
+                return request()
 
         with self._apart():
-            return _unpacked(calls.call(work, attempt, (), {}, movable=True))
+            return calls.call(work, attempt, (), {}, movable=True)
 
     async def arun(self, request: Callable[[], Awaitable[Any]]) -> Any:
         if (work := self._work()) is None:
             return await request()
 
-        async def attempt() -> _Outcome:
-            self._wait_in(here())
-            try:
-                return await request(), None
-            except Exception as error:
-                return None, error
+        async def attempt() -> Any:
+            with self._inside():
+                return await request()
 
         with self._apart():
-            return _unpacked(await calls.acall(work, attempt, (), {}))
+            return await calls.acall(work, attempt, (), {})
+
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        """The caller reads `chunks` or `achunks` in this block."""
+        with self:
+            with self._apart():
+                yield
+            self._finish_stream()
+
+    def chunks(self, stream: Generator[Any, None, None]) -> Iterator[Any]:
+        """Pass a stream on. Under `model_timeout` it is an activity, as a request is in `run`."""
+
+        def read() -> Iterator[Any]:
+            with self._inside(), closing(stream):
+                while True:
+                    with self.listening():
+                        chunk = next(stream, None)
+                    if chunk is None:
+                        return
+                    with self._passing_on(chunk, work):
+                        yield chunk
+
+        work = self._work()
+        return read() if work is None else iterate(work, read, (), {}, movable=True)
+
+    def achunks(self, stream: AsyncGenerator[Any, None]) -> AsyncIterator[Any]:
+        async def read() -> AsyncIterator[Any]:
+            with self._inside():
+                async with aclosing(stream):
+                    while True:
+                        with self.listening():
+                            chunk = await anext(stream, None)
+                        if chunk is None:
+                            return
+                        with self._passing_on(chunk, work):
+                            yield chunk
+
+        work = self._work()
+        return read() if work is None else aiterate(work, read, (), {})
 
     def _work(self) -> Work | None:
         caller = self.record.activity
@@ -225,8 +242,18 @@ class _Call:
         return Work("model", "model", Policy(in_place=caller.setting("in_place")))
 
     def _wait_in(self, activity: Activity) -> None:
-        with self.record.paused():
-            self.record.activity = activity
+        if activity is not self.record.activity:
+            with self.record.paused():
+                self.record.activity = activity
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        """Keep a client's error for `_apart` to raise, or the core would put ours in its place."""
+        self._wait_in(current() or self.record.activity)
+        try:
+            yield
+        except Exception as error:
+            self._errors.append(error)
 
     @contextmanager
     def _apart(self) -> Iterator[None]:
@@ -235,13 +262,17 @@ class _Call:
             yield
         finally:
             self._wait_in(caller)
+        if self._errors:
+            raise self._errors.pop()
 
     def take(self, chunk: Any) -> None:
+        """Note a message's chunk, a text model's token or a protocol event."""
         self._is_heard, text = True, _content_of(chunk)
-        if text and chunk.id and chunk.id not in self._streamed_ids:
-            self._streamed_ids[chunk.id] = None
+        id = getattr(chunk, "id", None)
+        if text and id and id not in self._streamed_ids:
+            self._streamed_ids[id] = None
             if self._task is not None:
-                self._task.note_streamed(chunk.id)
+                self._task.note_streamed(id)
         self.record.content(text)
 
     def _withdraw(self) -> None:
@@ -249,15 +280,20 @@ class _Call:
             self._task.withdraw(self.record.activity.name, self._streamed_ids)
         self._streamed_ids = {}
 
-    def keep(self, chunk: Any) -> Any:
+    @contextmanager
+    def _passing_on(self, chunk: Any, work: Work | None) -> Iterator[None]:
+        """While the reader has a chunk, the model is not silent and nobody waits for it."""
         if not self._is_heard:  # The stream was given callbacks without the listener.
             self.record.content(_content_of(chunk))
         self._chunks.append(chunk)
-        return chunk
+        with self.record.paused(), nullcontext() if work is None else _as_block(work):
+            yield
 
-    def finish_stream(self) -> None:
+    def _finish_stream(self) -> None:
         if not self._chunks:
             return
+        if isinstance(self._chunks[0], str):
+            self._chunks = ["".join(self._chunks)]
         first, *others = self._chunks
         is_chunks = all(isinstance(chunk, AIMessageChunk) for chunk in self._chunks)
         reply = add_ai_message_chunks(first, *others) if others and is_chunks else first
@@ -279,11 +315,14 @@ class _Call:
         return True
 
 
-def _unpacked(outcome: _Outcome) -> Any:
-    result, error = outcome
-    if error is not None:
-        raise error
-    return result
+@contextmanager
+def _as_block(work: Work) -> Iterator[None]:
+    """Reports look past a block to its caller, which here is the code that holds a stream up."""
+    kind, work.kind = work.kind, "block"
+    try:
+        yield
+    finally:
+        work.kind = kind
 
 
 def _around_acquire(original: Any) -> Any:
@@ -320,6 +359,8 @@ def _tool_name(tool: Any) -> str | None:
 
 def _content_of(chunk: Any) -> str:
     """Return the text, reasoning and tool arguments that a chunk brings."""
+    if not isinstance(chunk, BaseMessage):
+        return _text_in(chunk)
     blocks = [chunk.content] if isinstance(chunk.content, str) else chunk.content
     parts = [*blocks, *getattr(chunk, "tool_call_chunks", ()), chunk.additional_kwargs]
     return "".join(map(_text_in, parts))
