@@ -80,6 +80,22 @@ def gemini_dumped(id, name, arguments, result):
     ]
 
 
+def gemini_interactions(id, name, arguments, result):
+    return [
+        {"type": "thought", "signature": id},
+        {"type": "function_call", "id": id, "name": name, "arguments": arguments},
+        {"type": "function_result", "call_id": id, "name": name, "result": result},
+    ]
+
+
+def camel_case(id, name, arguments, result):
+    call = {"id": id, "name": name, "args": arguments}
+    return [
+        {"role": "assistant", "content": "", "toolCalls": [call]},
+        {"role": "tool", "toolCallId": id, "content": result},
+    ]
+
+
 def opentelemetry(id, name, arguments, result):
     call = {"type": "tool_call", "id": id, "name": name, "arguments": arguments}
     answer = {"type": "tool_call_response", "id": id, "response": result}
@@ -107,6 +123,8 @@ PROVIDERS = [
     bedrock,
     gemini,
     gemini_dumped,
+    gemini_interactions,
+    camel_case,
     opentelemetry,
     langchain,
 ]

@@ -13,7 +13,7 @@ from deadlockguard._scan.records import BadInput
 from deadlockguard._scan.stream import read_values
 from tests.loops.talk import prose
 from tests.scan import recordings
-from tests.scan.providers import PROVIDERS, gemini
+from tests.scan.providers import PROVIDERS, gemini, gemini_interactions
 from tests.scan.recordings import HEALTHY, LOOP, WRITERS, history
 
 CHAT = {"gen_ai.operation.name": "chat"}
@@ -158,6 +158,24 @@ def test_the_calls_that_gemini_s_sdk_made_are_read_from_its_response():
     answer = {"content": {"role": "model", "parts": [{"text": "I could not find it."}]}}
     calls = history(LOOP, provider=gemini)[-1]
     assert scan([{"candidates": [answer], "automatic_function_calling_history": calls}]).findings
+
+
+def test_gemini_s_replies_may_be_empty():
+    replies = [{"content": {"role": "model"}}, {"finishReason": "SAFETY"}]
+    assert scan({"candidates": [reply]} for reply in replies).status == "NORMAL"
+
+
+def test_gemini_s_interactions_are_linked_by_their_ids():
+    def exchanges():
+        given = {"input": "Find my orders."}
+        for n, lap in enumerate(LOOP):
+            *steps, result = gemini_interactions(f"c{n}", "get_order", *lap)
+            response = {"id": f"i{n}", "status": "requires_action", "steps": steps}
+            yield {"request": {"model": "m", **given}, "response": response}
+            given = {"input": [result], "previous_interaction_id": f"i{n}"}
+
+    (finding,) = scan(exchanges()).findings
+    assert finding.message.endswith("called get_order 5 times and got the same error")
 
 
 def test_the_chunks_of_one_reply_are_one_turn():

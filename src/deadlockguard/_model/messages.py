@@ -34,7 +34,9 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
-_BODIES = ("content", "parts", "tool_calls", "function_call", "refusal", "audio")
+_BODIES = ("content", "parts", "tool_calls", "toolCalls", "function_call", "refusal", "audio")
+#: Gemini's Interactions API gives its messages a type in place of a role.
+_STEPS = {"user_input": "user", "model_output": "model", "system_input": "system"}
 
 
 def _set(words: str) -> frozenset[str]:
@@ -51,7 +53,9 @@ _CALLS = _set(
 _RESULTS = _set(
     "tool_result tool_call_response server_tool_call_response tool_search_output program_output "
     "mcp_approval_response toolResult functionResponse function_response toolResponse "
-    "tool_response codeExecutionResult code_execution_result"
+    "tool_response codeExecutionResult code_execution_result function_result file_search_result "
+    "google_maps_result google_search_result processing_result retrieval_result tool_search_result "
+    "url_context_result"
 )
 _ATTACHMENTS = _set(
     "image image_url input_image audio input_audio output_audio video file input_file document "
@@ -62,8 +66,9 @@ _LEFT_OUT = _set(
     "reasoning thinking redacted_thinking incomplete_thinking reasoningContent reasoning_content "
     "compaction compaction_trigger cachePoint mcp_list_tools mcp_tool_listing additional_tools "
     "tool_addition tool_removal toolAddition toolRemoval fallback remove thoughtSignature "
-    "thought_signature"
+    "thought_signature videoMetadata video_metadata"
 )
+_OTHER_ITEMS = ("item_reference", "thought")
 _WRAPPERS = _set("guardContent citationsContent json")
 _KEYS = _CALLS | _RESULTS | _ATTACHMENTS | _LEFT_OUT | _WRAPPERS | {"text", "function_call"}
 
@@ -123,8 +128,10 @@ def read_message(value: object) -> Message | None:
     if fields is None:
         return None
     kind = _string(fields, "type") or ""
-    speaker = _string(fields, "role") or _role_of_class(kind)
+    speaker = _string(fields, "role") or _STEPS.get(kind) or _role_of_class(kind)
     if speaker and any(key in fields for key in _BODIES):
+        return _spoken(speaker, fields)
+    if speaker == "model" and len(fields) == 1:  # Gemini leaves out `parts` where there are none.
         return _spoken(speaker, fields)
     if "parts" in fields and not kind:
         return _spoken("user", fields)  # Gemini lets the role be left out.
@@ -147,6 +154,9 @@ def read_response(body: object) -> list[Message] | None:
     if isinstance(choices, list):
         choice = (fields_of(choices[0]) if choices else None) or {}
         return read_messages(_first(choice, "message", "content", "text") or [], "assistant")
+    steps = fields.get("steps")  # Gemini's Interactions API answers with these.
+    if isinstance(steps, list) and "status" in fields and any(map(read_message, steps)):
+        return read_messages(steps, "assistant")
     output = fields.get("output")
     if isinstance(output, list) and fields.get("object", "response") == "response":
         return None if "type" in fields else read_messages(output, "assistant")
@@ -236,7 +246,7 @@ def _spoken(speaker: str, fields: Fields) -> Message:
     message = Message(role or "assistant", name, _string(fields, "id"), speaker=speaker)
     content = _first(fields, "content", "parts")
     if role == "tool" and "parts" not in fields and not _holds_results(content):
-        call = _string(fields, "tool_call_id")
+        call = _string(fields, "tool_call_id", "toolCallId")
         message.results.append(ToolResult(call, name, result_text(content), _has_failed(fields)))
         return message
     _add_content(message, content)
@@ -255,7 +265,7 @@ def _add_listed_calls(message: Message, fields: Fields) -> None:
     """Add the calls that stand beside the content. LangChain keeps each in both places."""
     listed: list[object] = []
     for source in (fields, fields_of(fields.get("additional_kwargs")) or {}):
-        for key in ("tool_calls", "invalid_tool_calls", "function_call"):
+        for key in ("tool_calls", "toolCalls", "invalid_tool_calls", "function_call"):
             if value := source.get(key):
                 listed += value if isinstance(value, list | tuple) else [value]
         if listed:
@@ -275,7 +285,7 @@ def _add_listed_calls(message: Message, fields: Fields) -> None:
 def _item(kind: str, fields: Fields) -> Message | None:
     """In OpenAI's Responses API, calls, results and reasoning stand between the messages."""
     is_result = _is_result(kind)
-    if not (is_result or _is_call(kind) or kind in _LEFT_OUT or kind == "item_reference"):
+    if not (is_result or _is_call(kind) or kind in _LEFT_OUT or kind in _OTHER_ITEMS):
         return None
     message = Message("tool" if is_result else "assistant", id=_string(fields, "id"))
     _add_block(message, fields)
@@ -294,7 +304,7 @@ def _add_content(message: Message, content: object) -> None:
 
 def _add_block(message: Message, block: Fields) -> None:
     kind, fields = _kind_of(block)
-    if kind in _LEFT_OUT or block.get("thought") is True:
+    if kind in _LEFT_OUT or block.get("thought") is True or block.get("type") == "thought":
         return
     if kind in _TEXTS:
         text = _first(fields, "text", "content", "refusal")
