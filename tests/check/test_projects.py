@@ -95,7 +95,10 @@ NEVER_IMPORTED = "raise SystemExit('imported')\nclass Steps(Flow):\n @start()\n 
         ({"script.py": NEVER_IMPORTED}, "script.py:2: the Flow Steps: no entry point"),
         ({"app/main.py": NEVER_IMPORTED}, "the Flow Steps: app.main:Steps failed to load"),
         ({"app/main.py": "def run():\n Crew().kickoff()"}, "app/main.py:2: the crew in run: only"),
-        ({"g.py": "import langgraph\ng = StateGraph(dict)"}, "g.py:2: the graph g: no langgraph"),
+        ({"g.py": "import langgraph\ng = StateGraph(dict)"}, "g.py:2: the graph g: no graph"),
+        ({"g.py": "import langgraph\ng = StateGraph(dict).add_node(f).compile()"}, "name g.py:g."),
+        ({"g.py": "import deepagents\ng = create_deep_agent()"}, "g.py:2: the graph g"),
+        ({"app/main.py": "import crewai\nclass Steps(Flow)"}, "main.py:2: it cannot be parsed"),
         ({"langgraph.json": '{"graphs": {"j": "./j.ts:g"}}'}, "j: it is written in JavaScript"),
     ],
 )
@@ -111,6 +114,13 @@ def test_what_was_not_checked_is_said_in_every_format(check, files, note):
 def test_a_project_of_which_nothing_could_be_checked_does_not_pass(check, name):
     result = check({"pyproject.toml": PROJECT, name: NEVER_IMPORTED})
     assert result.status == 2 and "the Flow Steps" in result.out
+
+
+def test_a_graph_that_lacks_a_key_is_told_that_the_env_file_is_not_loaded(check):
+    files = {"g.py": "raise ValueError('The api_key must be set.')"}
+    files["langgraph.json"] = '{"graphs": {"g": "./g.py:g"}, "env": ".env"}'
+    result = check(files)
+    assert result.status == 2 and '"env" of langgraph.json is not loaded' in result.err
 
 
 def test_tests_and_subgraphs_are_not_listed_as_passed_over(check):

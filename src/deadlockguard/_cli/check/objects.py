@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -41,7 +42,10 @@ def read_langgraph_json(config: Entries, path: Path) -> Iterator[Subject | BadTa
         try:
             yield from read_objects(target, roots, name, is_served=True)
         except BadTarget as problem:
-            yield problem
+            # The usual cause is a model's client that finds no key.
+            may_lack_key = "env" in config and re.search("key|credential", str(problem), re.I)
+            advice = ' The "env" of langgraph.json is not loaded, so set its variables first.'
+            yield BadTarget(f"{problem}{advice}") if may_lack_key else problem
 
 
 def read_importable(found: Importable) -> list[Subject] | list[NotChecked]:

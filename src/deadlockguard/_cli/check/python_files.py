@@ -9,9 +9,13 @@ from typing import Literal, NamedTuple
 from deadlockguard._cpython.source import parse
 
 _FLOW_DECORATORS = {"start", "listen", "router"}
-_GRAPH_MAKERS = {"StateGraph", "GuardedStateGraph", "create_agent", "create_react_agent"}
+_GRAPH_MAKERS = {
+    *("StateGraph", "GuardedStateGraph", "entrypoint", "create_agent", "create_react_agent"),
+    *("create_deep_agent", "create_supervisor", "create_swarm"),
+}
 _CREW_MAKERS = {"Crew", "GuardedCrew"}
-_WORTH_PARSING = re.compile(rb"Flow|Crew|StateGraph|create_(?:react_)?agent")
+_WORTH_PARSING = re.compile("|".join(["Flow", "Crew", *_GRAPH_MAKERS]).encode())
+_NAMES_FRAMEWORK = re.compile(rb"^\s*(?:from|import) (?:crewai|langgraph)", re.MULTILINE)
 
 
 class Construct(NamedTuple):
@@ -31,6 +35,19 @@ def statements(path: Path, only_with: re.Pattern[bytes] | None = None) -> list[a
         return parse(text).body if only_with is None or only_with.search(text) else []
     except (OSError, SyntaxError, ValueError, RecursionError):
         return []
+
+
+def syntax_error_in(path: Path) -> SyntaxError | None:
+    """Return why a file that imports one of the frameworks cannot be parsed by this Python."""
+    try:
+        text = path.read_bytes()
+        if _NAMES_FRAMEWORK.search(text):
+            parse(text)
+    except SyntaxError as error:
+        return error
+    except (OSError, ValueError, RecursionError):
+        pass
+    return None
 
 
 def last_name(node: ast.expr) -> str:
@@ -54,7 +71,7 @@ def methods_with(
 def constructs_in(path: Path) -> Iterator[Construct]:
     """Yield at most one of each kind from each statement at the top level."""
     body = statements(path, _WORTH_PARSING)
-    has_graphs = _imports_from(body, ("langgraph", "langchain", "deadlockguard"))
+    has_graphs = _imports_from(body, ("langgraph", "langchain", "deepagents", "deadlockguard"))
     for statement in body:
         name = _name_given_by(statement)
         kinds: set[str] = set()
@@ -85,11 +102,17 @@ def _name_given_by(statement: ast.stmt) -> str:
 
 
 def _is_assigned_by(statement: ast.stmt, node: ast.AST) -> bool:
-    match getattr(statement, "value", None):
+    return _made_by(getattr(statement, "value", None)) is node
+
+
+def _made_by(value: ast.expr | None) -> ast.expr | None:
+    """Look through `guard(...)` and the chained calls of a graph's builder."""
+    match value:
         case ast.Call(function, [first, *_]) if last_name(function) == "guard":
-            return first is node
-        case value:
-            return value is node
+            return _made_by(first)
+        case ast.Call(ast.Attribute(inner, name)) if name.startswith(("add_", "set_", "compile")):
+            return _made_by(inner)
+    return value
 
 
 def _imports_from(body: list[ast.stmt], packages: tuple[str, ...]) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from deadlockguard._cli.check import projects
 from deadlockguard._cli.check.documents import Entries, load
-from deadlockguard._cli.check.python_files import Construct, constructs_in
+from deadlockguard._cli.check.python_files import Construct, constructs_in, syntax_error_in
 from deadlockguard._cli.check.subject import BadTarget, NotChecked
 
 AGENTS_NAME = re.compile(r"(?!.*tasks)(.+[_-])?agents([_-].+)?\.ya?ml")
@@ -51,7 +51,10 @@ def search(root: Path) -> Iterator[Found]:
     for file in files:
         is_test = any(map(_TEST_NAME.fullmatch, file.relative_to(root).parts))
         if file.suffix == ".py" and (file in in_use or not is_test):
-            for construct in constructs_in(file):
+            constructs = list(constructs_in(file))
+            if not constructs and (error := syntax_error_in(file)):
+                yield NotChecked(f"{file}:{error.lineno}", f"it cannot be parsed: {error.msg}.")
+            for construct in constructs:
                 if construct.kind != "@CrewBase class" or file.parent not in with_config:
                     yield _importable(construct, in_use.get(file))
 
@@ -71,11 +74,15 @@ def _importable(construct: Construct, root: Path | None) -> Importable | NotChec
         return Importable(construct, root)
     what = f"the {kind} {'' if is_top_level else 'in '}{name}" if name else f"a {kind}"
     if kind == "graph":
-        why = f"no langgraph.json leads to it. To import it, name {path}:NAME."
+        why = "no graph that was checked imports it"
     elif is_top_level:
-        why = f"no entry point of the project imports it. To import it, name {path}:{name}."
+        why = "no entry point of the project imports it"
     else:
-        why = "only running the code makes it. Name a function that returns it as a target."
+        why = "only running the code makes it"
+    if is_top_level:
+        why += f". To import it, name {path}:{name}."
+    else:
+        why += ". Name a function that returns it as a target."
     return NotChecked(
         f"{path}:{line}", f"{what}: {why}", unless_imported=path if kind == "graph" else None
     )

@@ -61,7 +61,8 @@ def expand(target: str, skip_unknown: bool) -> list[Found]:
         return [target]
     found = list(search(path))
     if all(isinstance(each, NotChecked) for each in found):
-        found.append(BadTarget(f"Nothing to check in {os.path.abspath(path)}. {_TARGETS}"))
+        nothing = "Nothing could be checked" if found else "Nothing to check"
+        found.append(BadTarget(f"{nothing} in {os.path.abspath(path)}. {_TARGETS}"))
     return found
 
 
