@@ -96,14 +96,18 @@ def watch_logs(tally):
 
 
 def stray_threads():
-    return [each.name for each in threading.enumerate() if not each.name.startswith(LASTING)]
+    """The threads that do not end. A worker may be idle, or logging the count of a flood."""
+    end = time.monotonic() + 30
+    while True:
+        names = [each.name for each in threading.enumerate() if not each.name.startswith(LASTING)]
+        if not names or time.monotonic() > end:
+            return names
+        time.sleep(0.1)
 
 
 def level():
     """The allocated blocks, once the idle workers have ended. A bounded cache is no leak."""
-    end = time.monotonic() + 30
-    while stray_threads() and time.monotonic() < end:
-        time.sleep(0.1)
+    stray_threads()
     linecache.clearcache()
     sys._clear_type_cache()
     stamps._texts.clear()
