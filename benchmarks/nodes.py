@@ -69,6 +69,15 @@ def route(state):
 
 
 async def aroute(state):
+    return "lap" if state["n"] < NODES else END
+
+
+def route_by_helper(state):
+    """The guard cannot see that this one is quick, so it gives it a deadline."""
+    return route(state)
+
+
+async def aroute_by_helper(state):
     return route(state)
 
 
@@ -147,6 +156,8 @@ def async_rows():
         "chain": partial(chain, astep),
         "loop, router": partial(loop, astep, route),
         "loop, async router": partial(loop, astep, aroute),
+        "loop, router that calls": partial(loop, astep, route_by_helper),
+        "loop, async router that calls": partial(loop, astep, aroute_by_helper),
         "loop, Command": partial(loop, acommand),
     }
     return {name: [make(), make(timeout=60), guarded(make())] for name, make in shapes.items()}
@@ -155,15 +166,16 @@ def async_rows():
 def sync_rows():
     """The same, with a thread for each call as the alternative."""
     threaded = on_a_thread(step)
-    chains, bare, ours = (
-        [chain(step), chain(threaded)],
-        loop(step, route),
-        guarded(loop(step, route)),
-    )
+    chains = [chain(step), chain(threaded)]
     return {
         "chain": [*chains, guarded(chain(step))],
         "chain, no timeout": [*chains, dg.guard(chain(step))],
-        "loop, router": [bare, loop(threaded, on_a_thread(route)), ours],
+        "loop, router": [loop(step, route), loop(threaded, route), guarded(loop(step, route))],
+        "loop, router that calls": [
+            loop(step, route_by_helper),
+            loop(threaded, on_a_thread(route_by_helper)),
+            guarded(loop(step, route_by_helper)),
+        ],
         "(a handover alone)": [*chains, chain(on_a_reused_thread())],
     }
 
@@ -178,13 +190,13 @@ def against_alternatives(wait, rounds):
         "sync": (lambda state, graph: graph.invoke(state), sync_rows()),
         "sync traced": (lambda state, g: g.invoke(state, {"callbacks": [Tracer()]}), sync_rows()),
     }
-    print(f"{'µs a node':46}{'bare':>7}{'other':>8}{'guard':>8}{'ratio':>7}  target {TARGET}")
+    print(f"{'µs a node':50}{'bare':>7}{'other':>8}{'guard':>8}{'ratio':>7}  target {TARGET}")
     for way, (run, rows) in ways.items():
         for (name, graphs), (size, state) in product(rows.items(), STATES.items()):
             bare, other, ours = measure(partial(run, state), graphs, NODES, rounds)
             verdict = "met" if ours <= other * TARGET else "missed" if ours <= other else "OVER"
             figures = f"{bare:7.0f}{other:+8.0f}{ours:+8.0f}{ours / other:7.2f}"
-            print(f"{f'{way} {name}, {size}':46}{figures}  {verdict}", flush=True)
+            print(f"{f'{way} {name}, {size}':50}{figures}  {verdict}", flush=True)
 
 
 def other_work(wait, rounds):

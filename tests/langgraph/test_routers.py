@@ -304,3 +304,23 @@ def test_its_model_calls_count_in_a_loop(route, clock, drains):
     with nullcontext() if drains else pytest.raises(dg.LivelockError):
         route(dg.guard(app))
     assert len(calls) == 40 if drains else len(calls) in (25, 26)
+
+
+def test_one_that_only_reads_the_state_stays_on_its_thread_and_is_still_checked(route):
+    class Noting(dict):
+        def __getitem__(self, key):
+            threads.append(threading.current_thread().name)
+            return "nowhere"
+
+    def router(state):
+        return state["choice"]["next"]
+
+    class State(TypedDict):
+        choice: dict
+
+    threads, incidents = [], []
+    builder = StateGraph(State).add_node("a", lambda state: {"choice": Noting()})
+    builder.set_entry_point("a").add_conditional_edges("a", router)
+    route(dg.guard(builder.compile(), timeout=60, on_incident=incidents.append), {"choice": {}})
+    assert threads and "deadlockguard-worker" not in threads
+    assert [incident.kind for incident in incidents] == ["dropped_work"]

@@ -25,6 +25,7 @@ from deadlockguard.langgraph._work import NodeWork, SubgraphWork
 
 #: A node or a server may compile a new graph at each call, so only this many are remembered.
 _MOST_GRAPHS = 256
+_MESSAGE_FIELDS = ("content", "tool_calls", "invalid_tool_calls", "type", "name")
 
 
 def prepare(graph: Any, location: Location, *, validate: bool = False) -> PreparedGraph:
@@ -58,6 +59,7 @@ class PreparedGraph:
         self.branches = {name: n for n, loop in enumerate(separate) for name in loop}
         names = self.topology.nodes
         self.is_acyclic = bool(names) and not found and all(map(self.topology.is_read, names))
+        self._fields = {*graph.channels, *_MESSAGE_FIELDS}
         self.nodes = {name: self._guard(name, node) for name, node in graph.nodes.items()}
 
     @cached_property
@@ -81,7 +83,7 @@ class PreparedGraph:
 
     def _guard(self, name: str, node: Any) -> Any:
         work = self._work(name, node.bound)
-        writers = [guard_router(writer, work) for writer in node.flat_writers]
+        writers = [guard_router(writer, work, self._fields) for writer in node.flat_writers]
         changes: dict[str, Any] = {
             "writers": writers,
             "retry_policy": without_incidents(node.retry_policy),
