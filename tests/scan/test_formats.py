@@ -190,13 +190,20 @@ def anthropic_events(name, halves):
     return [{"type": "message_start"}, {"index": 0, "content_block": block}, *pieces]
 
 
+def bedrock_events(name, halves):
+    start = {"contentBlockIndex": 0, "start": {"toolUse": {"toolUseId": "z", "name": name}}}
+    deltas = ({"contentBlockIndex": 0, "delta": {"toolUse": {"input": half}}} for half in halves)
+    pieces = ({"contentBlockDelta": delta} for delta in deltas)
+    return [{"messageStart": {"role": "assistant"}}, {"contentBlockStart": start}, *pieces]
+
+
 def openai_chunks(name, halves):
     functions = [{"name": name}, *({"arguments": half} for half in halves)]
     deltas = ({"tool_calls": [{"index": 0, "function": each}]} for each in functions)
     return "".join(f"data: {json.dumps({'choices': [{'delta': each}]})}\n\n" for each in deltas)
 
 
-@pytest.mark.parametrize("streamed", [anthropic_events, openai_chunks])
+@pytest.mark.parametrize("streamed", [anthropic_events, bedrock_events, openai_chunks])
 def test_a_streamed_response_is_put_together(streamed):
     arguments = json.dumps(LOOP[0][0])
     record = {

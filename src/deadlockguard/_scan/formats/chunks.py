@@ -21,6 +21,8 @@ def joined(response: object) -> object:
         return _anthropic(chunks)
     if chunks[0].get("type") == "response.created":
         return chunks[-1].get("response") or response
+    if "messageStart" in chunks[0]:
+        return _anthropic([*map(_from_bedrock, chunks)])
     if "choices" in chunks[0]:
         return _openai(chunks)
     if "candidates" in chunks[0]:
@@ -40,6 +42,18 @@ def _anthropic(events: list[Fields]) -> Fields:
             if text := text_at(event, piece):
                 blocks[index][key] = f"{blocks[index].get(key) or ''}{text}"
     return {"role": "assistant", "content": list(blocks.values())}
+
+
+def _from_bedrock(event: Fields) -> Fields:
+    """Rewrite an event of Converse as Anthropic's, which builds up its blocks in the same way."""
+    body = at(event, "contentBlockStart", "contentBlockDelta")
+    text, call = at(body, "delta.text"), at(body, "start.toolUse")
+    block = {"type": "text"} if text else at(body, "start")
+    return {
+        "index": at(body, "contentBlockIndex"),
+        "content_block": {**call, "type": "tool_use"} if isinstance(call, dict) else block,
+        "delta": {"text": text, "partial_json": at(body, "delta.toolUse.input")},
+    }
 
 
 def _openai(chunks: list[Fields]) -> Fields:
