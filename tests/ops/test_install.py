@@ -254,3 +254,30 @@ def test_settings_that_fail_at_the_first_run_are_named_once_and_the_program_goes
     """
     done = project.run("--semantic", "--", sys.executable, project.write("app.py", script))
     assert done.stdout == "{'n': 1} {'n': 2}\n" and done.stderr.count("NOT guarded") == 1
+
+
+@needs_langgraph
+@pytest.mark.parametrize("module", ["_api.control", "langgraph._prepared"])
+def test_a_fork_in_the_middle_of_the_first_load_waits_for_it(project, module):
+    script = f"""
+        import os, signal, sys, threading, warnings
+        from langgraph.graph import START, StateGraph
+
+        warnings.simplefilter("ignore")
+        app = StateGraph(dict).add_node("a", lambda state: state).add_edge(START, "a").compile()
+        loading, forked = threading.Event(), threading.Event()
+
+        def pause(event, arguments):
+            if event == "import" and arguments[0] == "deadlockguard.{module}":
+                loading.set()
+                forked.wait(0.3)
+
+        sys.addaudithook(pause)
+        threading.Thread(target=app.invoke, args=[{{}}]).start()
+        loading.wait()
+        if not os.fork():
+            os._exit("deadlockguard.{module}" not in sys.modules)
+        forked.set()
+        print(os.wait()[1])
+    """
+    assert project.run_app(script) == "0"

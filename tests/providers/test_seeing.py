@@ -245,16 +245,23 @@ def test_a_batch_whose_item_is_in_the_system_prompt_is_no_loop(provider, library
     assert (run.usage.calls, run.incidents) == (30, [])
 
 
-def test_pricing_never_imports_httpx2_while_calls_may_be_in_flight(tmp_path):
-    pytest.importorskip("genai_prices")
-    pytest.importorskip("httpx")
+def test_a_thread_that_reads_httpx2_in_the_middle_of_its_import_waits_for_it(tmp_path):
+    """OpenAI's SDK reads it so, and the price list may import it while calls are in flight."""
+    (tmp_path / "httpx2.py").write_text(
+        "import __main__, sys\n"
+        "assert not hasattr(sys.modules[__name__], 'Client')\n"
+        "__main__.reader.start()\n"
+        "__main__.reader.join(0.2)\n"
+        "Client = 'whole'\n"
+    )
     script = """
-        import sys
+        import sys, threading
         import deadlockguard as dg
 
         dg.agent_endpoint(print)
-        assert "httpx2" not in sys.modules
-        import httpx
-        print("httpx2" in sys.modules, "genai_prices" in sys.modules)
+        reader = threading.Thread(target=lambda: print(sys.modules["httpx2"].Client))
+        import httpx2
+        reader.join()
+        print("__getattr__" in vars(httpx2))
     """
-    assert run_script(tmp_path, script).split() == ["True", "False"]
+    assert run_script(tmp_path, script).split() == ["whole", "False"]

@@ -29,7 +29,6 @@ from deadlockguard._api.exports import adapter
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._cpython.import_hook import ImportWatcher
 from deadlockguard._model.policy import reject_unknown
-from deadlockguard._providers import prices
 
 if TYPE_CHECKING:
     from deadlockguard._core.settings import GuardFields, Settings
@@ -106,7 +105,7 @@ class _Frameworks:
         self._loading = threading.RLock()
         self.before_fork, self.after_fork = self._loading.acquire, self._loading.release
         # An adapter imports its framework, and cannot be asked to patch it until that is over.
-        self._watcher = ImportWatcher([*_MARKERS, "deadlockguard", "openai"], self._after_import)
+        self._watcher = ImportWatcher([*_MARKERS, "deadlockguard"], self._after_import)
 
     def defer(self, configured: dict[str, Any]) -> None:
         self._deferred = configured
@@ -122,8 +121,6 @@ class _Frameworks:
             self._watcher.unwatched(self._load)
         else:
             self._tell_adapters("wrap_entry_points", self._before_run)
-            if "openai" in sys.modules:  # By the first run, other threads may be calling it.
-                prices.import_early()
 
     def _before_run(self) -> None:
         if self._deferred is not None:

@@ -23,10 +23,16 @@ if TYPE_CHECKING:
 
 
 class ImportWatcher:
-    """From when it is made, it calls `callback` after each import from one of `packages`."""
+    """From when it is made, it calls `callback` after each import from one of `packages`.
 
-    def __init__(self, packages: Collection[str], callback: Callable[[], object]) -> None:
-        self._packages, self.callback = packages, callback
+    With `others_wait`, a thread that takes such a module from `sys.modules` in the middle of its
+    import waits for a name that is still missing, as an `import` statement would.
+    """
+
+    def __init__(
+        self, packages: Collection[str], callback: Callable[[], object], others_wait: bool = False
+    ) -> None:
+        self._packages, self.callback, self.others_wait = packages, callback, others_wait
         #: These threads are inside a watched import.
         self._busy: set[int] = set()
         sys.meta_path.insert(0, self)
@@ -62,11 +68,31 @@ class _WatchingLoader:
     def __init__(self, finder: ImportWatcher, spec: ModuleSpec) -> None:
         self._finder, self._spec = finder, spec
         self._loader: Any = spec.loader
+        self._importer: int | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        module: ModuleType | None = self._loader.create_module(spec)
+        if module is None and self._finder.others_wait:
+            module = type(sys)(spec.name)
+            self._importer = get_ident()
+            vars(module)["__getattr__"] = self._wait_for
+        return module
+
+    def _wait_for(self, name: str) -> Any:
+        if get_ident() != self._importer:
+            __import__(self._spec.name)
+            if name in (names := vars(sys.modules[self._spec.name])):
+                return names[name]
+        raise AttributeError(f"module {self._spec.name!r} has no attribute {name!r}")
+
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
-        self._finder.unwatched(self._loader.exec_module, module)
+        try:
+            self._finder.unwatched(self._loader.exec_module, module)
+        finally:
+            if vars(module).get("__getattr__") == self._wait_for:
+                del vars(module)["__getattr__"]
         self._finder.unwatched(self._finder.callback)

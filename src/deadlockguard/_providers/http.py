@@ -18,7 +18,6 @@ from typing import Any
 from deadlockguard._core.activity import Activity, check_fence, current
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._cpython.import_hook import ImportWatcher
-from deadlockguard._providers import prices
 
 _LIBRARIES = ("httpx", "httpx2")
 
@@ -38,7 +37,6 @@ class _Libraries:
         sync, async_ = getattr(library, "Client", None), getattr(library, "AsyncClient", None)
         if not (isinstance(sync, type) and isinstance(async_, type)):
             return  # Another thread is still importing it.
-        prices.import_early()
         with mutex:
             self._pending = [each for each in self._pending if each != name]
             if sync not in self._clients:  # One library can be made an alias of the other.
@@ -53,7 +51,10 @@ def watch() -> None:
     if libraries.watcher is None:
         with mutex:
             if libraries.watcher is None:
-                libraries.watcher = ImportWatcher(_LIBRARIES, libraries.wrap_those_imported)
+                # The price list imports httpx2 in mid-run, and OpenAI's SDK on another thread
+                # takes it from `sys.modules` without waiting for that to end.
+                callback = libraries.wrap_those_imported
+                libraries.watcher = ImportWatcher(_LIBRARIES, callback, others_wait=True)
     libraries.wrap_those_imported()
 
 

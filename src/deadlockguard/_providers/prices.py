@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,17 +13,6 @@ Prices = Mapping[str, Sequence[float]]
 
 def has_price_list() -> bool:
     return "genai_prices" in sys.modules or find_spec("genai_prices") is not None
-
-
-def import_early() -> None:
-    """Import the one dependency of the price list that must not be imported in mid-run.
-
-    OpenAI's SDK takes httpx2 from `sys.modules` without waiting for its import to end, so the
-    healthy calls of other threads would fail on the half-made module.
-    """
-    if has_price_list():
-        with suppress(ImportError):
-            import_module("httpx2")
 
 
 def load() -> None:

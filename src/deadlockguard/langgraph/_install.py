@@ -9,6 +9,7 @@ This module is imported while a program starts, so it loads nothing that only a 
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -31,6 +32,9 @@ class Installed:
     def __init__(self) -> None:
         self.before_run: Callable[[], None] = lambda: None
         self.settings: Callable[[], Settings | None] = lambda: None
+        #: A child that is forked in the middle of an import could never finish it.
+        self.importing = threading.RLock()
+        self.before_fork, self.after_fork = self.importing.acquire, self.importing.release
 
 
 def wrap_entry_points(before_run: Callable[[], None]) -> None:
@@ -65,7 +69,8 @@ def _start(graph: Any) -> Any:
 
 @cache
 def _start_module() -> Any:
-    return adapter("langgraph", "_start")
+    with runtime.part(Installed).importing:
+        return adapter("langgraph", "_start")
 
 
 def invoke(original: Any) -> Any:
