@@ -6,6 +6,8 @@ import inspect
 import pytest
 
 import deadlockguard as dg
+from deadlockguard._core.runtime import runtime
+from tests.support import until
 
 ASK = [{"role": "user", "content": "What is 2+2?"}]
 
@@ -76,3 +78,23 @@ def guarded(function, **settings):
 
 def outcomes(run):
     return [(incident.kind, incident.action) for incident in run.incidents]
+
+
+def waits_for(words):
+    """Whether some request in progress is described with these words."""
+    requests = [request for a in list(runtime.live) for request in list(a.requests or ())]
+    return any(words in request.describe() and _is_waiting(request) for request in requests)
+
+
+def _is_waiting(request):
+    return getattr(request, "_waiting_since", 0) is not None or request._is_over
+
+
+def no_coroutine_runs():
+    """Time that passed while one was running would count as blocking the event loop."""
+    return all(activity.timer.resumed is None for activity in list(runtime.live))
+
+
+def pass_time_when(clock, words, seconds=61):
+    until(lambda: waits_for(words) and no_coroutine_runs())
+    clock.advance(seconds)

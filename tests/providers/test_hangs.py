@@ -9,7 +9,6 @@ import pytest
 
 import deadlockguard as dg
 from deadlockguard._core.activity import current
-from deadlockguard._core.runtime import runtime
 from deadlockguard._providers.calls import ModelCall
 from deadlockguard.demo.provider import HANG, RATE_LIMITED, Reply
 from tests.providers.clients import (
@@ -19,7 +18,9 @@ from tests.providers.clients import (
     guarded,
     openai_client,
     outcomes,
+    pass_time_when,
     sync_and_async,
+    waits_for,
     whole_and_streamed,
 )
 from tests.support import spawn, until
@@ -28,21 +29,6 @@ openai = pytest.importorskip("openai")
 httpx = pytest.importorskip("httpx")
 
 TEXT = "one two three four five six"
-
-
-def waits_for(words):
-    """Whether some request in progress is described with these words."""
-    requests = [request for a in list(runtime.live) for request in list(a.requests or ())]
-    return any(words in request.describe() and _is_waiting(request) for request in requests)
-
-
-def _is_waiting(request):
-    return getattr(request, "_waiting_since", 0) is not None or request._is_over
-
-
-def pass_time_when(clock, words, seconds=61):
-    until(lambda: waits_for(words))
-    clock.advance(seconds)
 
 
 @every_api
@@ -161,13 +147,15 @@ def test_a_slow_reader_is_not_silence(provider, clock):
 @sync_and_async
 @pytest.mark.parametrize("filler", ["keepalive", "empty"])
 def test_filler_is_no_progress_and_a_stop_closes_the_stream(provider, clock, is_async, filler):
-    provider.script = Reply(TEXT, stall_after=1, filler=filler)
+    may_send = threading.Semaphore(0)
+    provider.script = Reply(TEXT, stall_after=1, filler=filler, pace=may_send.acquire)
     call = spawn(guarded(chat(provider, is_async, stream=True), idle_timeout=60))
-    until(lambda: waits_for("more content"))
-    clock.run_until(lambda: waits_for("keep-alives or empty deltas"))
-    clock.run_until(call.done, step=10)
+    pass_time_when(clock, "more content", 40)
+    may_send.release()
+    pass_time_when(clock, "keep-alives or empty deltas", 21)
     with pytest.raises(dg.StallError, match="only keep-alives or empty deltas"):
         call.result()
+    may_send.release(10_000)  # The provider learns of a closed connection by writing to it.
     clock.run_until(lambda: provider.open_connections == 0)
 
 

@@ -206,6 +206,14 @@ class ModelCall:
             self._stop(LivelockError(self._repetition_incident()))
         return most is None
 
+    def received(self, reply: Completion, characters: int) -> None:
+        """Take a response's reply. The framework knows better one whose form is new to us."""
+        if self.is_announced and reply.message.unreadable and reply.input_tokens is None:
+            self._streamed_characters = characters or 1  # `fail` then charges an estimate.
+            self.activity.timer.touch(clock.now())
+        else:
+            self.answered(reply, characters)
+
     def answered(self, reply: Completion, characters: int = 0) -> None:
         self._reply = reply
         self.charge(reply, characters)

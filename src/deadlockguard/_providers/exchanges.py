@@ -1,7 +1,6 @@
 """One HTTP request in progress: what it waits for, and what its bytes mean.
 
-Nothing here does any I/O. `sending.py` drives these objects, in one way for sync clients and in
-another for async ones.
+Nothing here does any I/O. `sending.py` drives these objects.
 
 Guarantees:
 - A report holds the host, the model and statuses. It never holds a path, query, header or body.
@@ -12,7 +11,7 @@ Guarantees:
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -86,7 +85,8 @@ class Exchange:
     def _peer(self) -> str:
         url = self._request.url
         protocol = "the MCP server at " if "mcp-protocol-version" in self._request.headers else ""
-        return f"{protocol}{url.host}{f':{url.port}' if url.port else ''}"
+        port = "" if url.port in (None, 80, 443) else f":{url.port}"
+        return f"{protocol}{url.host}{port}"
 
     # What the driver calls. Each wait for the server stands between `begin_wait` and `end_wait`.
 
@@ -99,13 +99,14 @@ class Exchange:
     def check(self) -> None:
         """Raise if the request has been stopped or has timed out."""
 
-    def opened(self, response: Any, decode: Callable[[bytes], bytes] | None) -> None:
+    def opened(
+        self, status: int, headers: Mapping[str, str], decode: Callable[[bytes], bytes] | None
+    ) -> None:
         self._has_response, self._decode = True, decode
-        status = response.status_code
         if status in _RETRIED_STATUSES or status >= 500:
-            self._await_retry(f"got HTTP {status}", _retry_after(response))
+            self._await_retry(f"got HTTP {status}", _retry_after(headers))
         else:
-            self._expect(status, response.headers.get("content-type", ""))
+            self._expect(status, headers.get("content-type", ""))
 
     def _expect(self, status: int, content_type: str) -> None:
         if "text/event-stream" in content_type:
@@ -189,8 +190,8 @@ def _key(request: Any) -> object:
         return request.method, request.url
 
 
-def _retry_after(response: Any) -> float:
-    seconds = response.headers.get("retry-after", "")
+def _retry_after(headers: Mapping[str, str]) -> float:
+    seconds = headers.get("retry-after", "")
     return min(float(seconds), _LONGEST_RETRY_AFTER) if seconds.isdecimal() else 0.0
 
 
@@ -202,20 +203,14 @@ class ModelExchange(Exchange):
     """One attempt at a model call. It can time out, and it is closed on a stop."""
 
     def __init__(
-        self,
-        call: ModelCall,
-        activity: Activity,
-        request: Any,
-        earlier: Exchange | None,
-        *,
-        is_passed_on: bool,
+        self, call: ModelCall, activity: Activity, request: Any, earlier: Exchange | None
     ) -> None:
         self.call = call
         call.is_sending = True
         self._limit = call.silence_limit()
         self.limit = None if activity.observes else self._limit
-        #: Whether the caller reads the response as a stream.
-        self.is_passed_on = is_passed_on
+        #: The driver says whether the caller reads the response as a stream.
+        self.is_passed_on = False
         #: The driver sets this, and it closes the response from any thread without blocking.
         self.release: Callable[[], object] | None = None
         #: The driver sets this too, to make its client's own timeout error from a message.
@@ -232,6 +227,9 @@ class ModelExchange(Exchange):
 
     @property
     def must_read_ahead(self) -> bool:
+        """A whole reply is read to its end, and a stream with a limit to its first content."""
+        if not self.is_passed_on:
+            return not self._is_over
         return self.limit is not None and not (self._has_content or self._is_over)
 
     @property
@@ -299,7 +297,10 @@ class ModelExchange(Exchange):
         if self._is_stopped:
             raise Abandoned
         if self._must_fail and self._timeout is not None:
-            raise self.timeout_error(self._timeout.headline) from StallError(self._timeout)
+            try:  # This makes ours the context too, since CrewAI overwrites an error's cause.
+                raise StallError(self._timeout)
+            except StallError as cause:
+                raise self.timeout_error(self._timeout.headline) from cause
 
     def time_out(self) -> None:
         with mutex:
@@ -372,7 +373,7 @@ class ModelExchange(Exchange):
             return
         self._is_over, call = True, self.call
         self.activity.end_request(self)
-        call.answered(self._reply(), self._characters)
+        call.received(self._reply(), self._characters)
         call.is_sending = False
         call.learn(max(self._longest_silence, self._silence))
         if self.is_passed_on and not call.is_announced:

@@ -1,15 +1,19 @@
-"""Wraps the public `send` of httpx and httpx2, through which the providers' SDKs call models.
+"""Wraps the HTTP libraries through which the providers' SDKs call models.
+
+Every request of httpx and httpx2 is watched, at their public `send`. Of the requests of urllib3
+and aiohttp, only those for a model are.
 
 Guarantees:
-- Each library is wrapped once, whenever it is imported. A program that uses neither loads neither.
+- Each library is wrapped once, whenever it is imported. A program that uses none loads none.
 - Outside an activity, and in mode "off", a call goes straight through.
 - Requests and responses keep their bytes, but for a correction or a wrap-up in a request's body.
-- A stopped call sends no further request.
+- A stopped call sends no further request that is watched.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from collections.abc import Awaitable, Callable
 from types import ModuleType
@@ -19,42 +23,42 @@ from deadlockguard._core.activity import Activity, check_fence, current
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._cpython.import_hook import ImportWatcher
 
-_LIBRARIES = ("httpx", "httpx2")
-
 
 class _Libraries:
     def __init__(self) -> None:
         self.watcher: ImportWatcher | None = None
-        self._pending = list(_LIBRARIES)
-        self._clients: set[type] = set()
+        self._pending = tuple(_WRAPPERS)
+        self._classes: set[type] = set()
 
     def wrap_those_imported(self) -> None:
-        for name in _LIBRARIES:
-            if name in self._pending and (library := sys.modules.get(name)) is not None:
+        for name in self._pending:
+            if (library := sys.modules.get(name)) is not None:
                 self._wrap(name, library)
 
     def _wrap(self, name: str, library: ModuleType) -> None:
-        sync, async_ = getattr(library, "Client", None), getattr(library, "AsyncClient", None)
-        if not (isinstance(sync, type) and isinstance(async_, type)):
+        found: list[Any] = [(getattr(library, cls, None), *rest) for cls, *rest in _WRAPPERS[name]]
+        if not all(isinstance(owner, type) for owner, *_ in found):
             return  # Another thread is still importing it.
         with mutex:
-            self._pending = [each for each in self._pending if each != name]
-            if sync not in self._clients:  # One library can be made an alias of the other.
-                self._clients.add(sync)
-                sync.send = _sync_send(library, sync.send)  # type: ignore[attr-defined]
-                async_.send = _async_send(library, async_.send)  # type: ignore[attr-defined]
+            self._pending = tuple(each for each in self._pending if each != name)
+            for owner, method, wrap in found:
+                # One library can be made an alias of the other.
+                if owner not in self._classes and hasattr(owner, method):
+                    self._classes.add(owner)
+                    setattr(owner, method, wrap(library, getattr(owner, method)))
 
 
 def watch() -> None:
-    """Wrap both libraries, now or when they are imported. It is quick after the first call."""
+    """Wrap the libraries, now or when they are imported. It is quick after the first call."""
     libraries = runtime.part(_Libraries)
     if libraries.watcher is None:
         with mutex:
             if libraries.watcher is None:
+                callback = libraries.wrap_those_imported
+                ImportWatcher(("urllib3", "aiohttp"), callback)
                 # The price list imports httpx2 in mid-run, and OpenAI's SDK on another thread
                 # takes it from `sys.modules` without waiting for that to end.
-                callback = libraries.wrap_those_imported
-                libraries.watcher = ImportWatcher(_LIBRARIES, callback, others_wait=True)
+                libraries.watcher = ImportWatcher(("httpx", "httpx2"), callback, others_wait=True)
     libraries.wrap_those_imported()
 
 
@@ -77,7 +81,7 @@ def _sync_send(library: ModuleType, real: Callable[..., Any]) -> Callable[..., A
         if activity is None or args:
             return real(self, request, *args, **kwargs)
         bound = functools.partial(real, self, **kwargs)
-        return _sending().send(library, activity, self, request, bound)
+        return _driver("httpx").send(library, activity, request, bound)
 
     return send
 
@@ -89,14 +93,63 @@ def _async_send(library: ModuleType, real: Callable[..., Awaitable[Any]]) -> Cal
         if activity is None or args:
             return await real(self, request, *args, **kwargs)
         bound = functools.partial(real, self, **kwargs)
-        return await _sending().asend(library, activity, request, bound)
+        return await _driver("httpx").asend(library, activity, request, bound)
 
     return send
 
 
-@functools.cache
-def _sending() -> Any:
-    # A program that sends no request never loads the rest of this package.
-    from deadlockguard._providers import sending
+def _asking_model(method: object, url: object) -> Activity | None:
+    """Return the activity that makes this request, if that has the method and path of a model's."""
+    activity = current()
+    if activity is None or activity.mode == "off" or str(method).upper() != "POST":
+        return None
+    from deadlockguard._providers.prompts import may_ask_model
 
-    return sending
+    return activity if may_ask_model(str(url).partition("?")[0]) else None
+
+
+def _make_request(library: ModuleType, real: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def make_request(self: Any, conn: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
+        activity = _asking_model(method, url)
+        # Version 1 has no `response_conn`. A fork of the same name has connections of its own.
+        if activity is None or args or "response_conn" not in kwargs or not _is_plain(conn):
+            return real(self, conn, method, url, *args, **kwargs)
+        bound = functools.partial(real, self, conn, method, url)
+        return _driver("urllib3").send(library, activity, bound, kwargs)
+
+    return make_request
+
+
+def _is_plain(connection: object) -> bool:
+    """Tell whether a connection is the standard library's, and no test library's stand-in."""
+    from http.client import HTTPConnection
+
+    return isinstance(connection, HTTPConnection)
+
+
+def _request(library: ModuleType, real: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    async def request(self: Any, method: str, str_or_url: Any, **kwargs: Any) -> Any:
+        if (activity := _asking_model(method, str_or_url)) is None:
+            return await real(self, method, str_or_url, **kwargs)
+        bound = functools.partial(real, self, method, str_or_url)
+        return await _driver("aiohttp").asend(library, activity, bound, kwargs)
+
+    return request
+
+
+_HTTPX = (("Client", "send", _sync_send), ("AsyncClient", "send", _async_send))
+#: For each library, these are the classes and methods that are wrapped, and what wraps them.
+_WRAPPERS: dict[str, tuple[tuple[str, str, Callable[..., Any]], ...]] = {
+    "httpx": _HTTPX,
+    "httpx2": _HTTPX,
+    "urllib3": (("HTTPConnectionPool", "_make_request", _make_request),),
+    "aiohttp": (("ClientSession", "_request", _request),),
+}
+
+
+@functools.cache
+def _driver(library: str) -> Any:
+    # A program that sends no request never loads the rest of this package.
+    return importlib.import_module(f"deadlockguard._providers.via_{library}")

@@ -23,7 +23,8 @@ _PATHS = re.compile(
     r"|(?P<ollama>/api/chat|/api/generate))/?$"
 )
 _LOOKUPS = re.compile(
-    r"(?:/count_tokens|/input_tokens|:countTokens|/embeddings|/api/embed|:(?:batchE|e)mbedContents?)$"
+    r"(?:/count[_-]tokens|/input_tokens|:countTokens"
+    r"|/embeddings|/api/embed|:(?:batchE|e)mbedContents?)$"
 )
 # Azure, Google and Bedrock name the model in the path.
 _MODEL_IN_PATH = re.compile(r"/(?:deployments/([^/]+)/|models/([^/]+):\w+$|model/(.+)/[\w-]+$)")
@@ -60,6 +61,10 @@ class Prompt:
 def api_of(path: str) -> Api | None:
     match = _PATHS.search(path)
     return match and match.lastgroup  # type: ignore[return-value]
+
+
+def may_ask_model(path: str) -> bool:
+    return api_of(path) is not None or is_lookup(path)
 
 
 def is_lookup(path: str) -> bool:

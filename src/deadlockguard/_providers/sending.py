@@ -1,85 +1,67 @@
 """Sends a request inside an activity, and shows its response to an `Exchange` on the way.
 
-A model's response is always opened as a stream and read here, just as `send` itself would read it,
-because only then can keep-alives be told from content. Under `model_timeout`, `send` also reads as
-far as a stream's first content before it returns, since the SDKs retry only what `send` raises.
+This is the part that all HTTP libraries share. Each has a subclass of a `Transfer` that does its
+I/O, in `via_httpx.py`, `via_urllib3.py` or `via_aiohttp.py`.
+
+A model's response is always opened as a stream and read here, because only then can keep-alives be
+told from content. Under `model_timeout`, a stream is read as far as its first content before its
+caller gets it, since the SDKs retry only what the sending raises.
 """
 
 from __future__ import annotations
 
 import asyncio
 import functools
-import inspect
 import socket
-import ssl
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import Context, ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
-from deadlockguard._core.activity import Activity
+from deadlockguard._core.activity import Activity, check_fence
 from deadlockguard._core.runtime import runtime
 from deadlockguard._cpython.thread_or_task import running_loop
 from deadlockguard._providers.calls import Lookup, ModelCall
 from deadlockguard._providers.exchanges import Exchange, ModelExchange, earlier_attempt
 from deadlockguard._providers.prompts import Prompt, amended, api_of, is_lookup, read_prompt
-from deadlockguard.errors import Abandoned
-
-_PHASES = ("connect", "read", "write", "pool")
 
 #: A transport may pass a model's request on through a client of its own. That is the same call.
-_sending_for: ContextVar[Activity | None] = ContextVar("deadlockguard_sending", default=None)
+sending_for: ContextVar[Activity | None] = ContextVar("deadlockguard_sending", default=None)
 
 
-def send(library: Any, activity: Activity, client: Any, request: Any, real: Any) -> Any:
-    """`real` is the library's own `send`, with the client and the caller's options bound."""
-    if _sending_for.get() is activity:
-        return real(request)
-    exchange: Exchange | None = _begin(activity, request, real)
-    while exchange is not None:
-        response = _SyncTransfer(library, exchange, request).run(client, real)
-        exchange = _next_exchange(exchange, request)
-    return response
+class Request(NamedTuple):
+    """What we read of httpx's request, for a library that has no such object."""
+
+    method: str
+    #: This has `scheme`, `host`, `port` and `path`.
+    url: Any
+    #: The names are in lower case.
+    headers: Mapping[str, str]
+    content: bytes
+
+    @classmethod
+    def of(cls, url: Any, headers: Any, body: bytes | str) -> Request:
+        pairs = dict(headers or ()).items()
+        named = {_text(name).lower(): _text(value) for name, value in pairs}
+        return cls("POST", url, named, body.encode() if isinstance(body, str) else body)
 
 
-async def asend(library: Any, activity: Activity, request: Any, real: Any) -> Any:
-    if _sending_for.get() is activity:
-        return await real(request)
-    exchange: Exchange | None = _begin(activity, request, real)
-    while exchange is not None:
-        response = await _AsyncTransfer(library, exchange, request).run(real)
-        exchange = _next_exchange(exchange, request)
-    return response
+def _text(value: object) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
-def _begin(activity: Activity, request: Any, real: Any) -> Exchange:
-    earlier = earlier_attempt(activity, request)
-    url = request.url
-    path = url.path
-    prompt = _prompt_of(request, path)
-    if prompt is None:
-        return Exchange(activity, request, earlier)
-    address = f"{url.scheme}://{url.host}{path}"
-    if prompt.api is None:
-        call: ModelCall | None = Lookup(activity, prompt, url=address)
-    else:
-        call = ModelCall.claim(activity, prompt, address)
-    if call is None and isinstance(earlier, ModelExchange) and not earlier.call.is_announced:
-        # OpenAI's and Anthropic's SDKs say when it is their caller that tries again.
-        call = None if request.headers.get("x-stainless-retry-count") == "0" else earlier.call
-    if call is None:
-        call = ModelCall(activity, prompt, url=address)
-        call.begin(can_advise=not _is_signed(request))
-    elif earlier is not None:
-        call.admit(0)
-    is_passed_on = bool(real.keywords.get("stream"))
-    return ModelExchange(call, activity, request, earlier, is_passed_on=is_passed_on)
+def without_length(headers: Any) -> dict[Any, Any]:
+    """Return the headers for a body that has been amended."""
+    return {k: v for k, v in dict(headers or ()).items() if _text(k).lower() != "content-length"}
 
 
-def _prompt_of(request: Any, path: str) -> Prompt | None:
+def prompt_of(request: Any) -> Prompt | None:
+    """Return None unless the request is for a model."""
     if request.method != "POST":
         return None
+    path = request.url.path
     api = api_of(path)
     if api is None and not is_lookup(path):
         return None
@@ -89,76 +71,107 @@ def _prompt_of(request: Any, path: str) -> Prompt | None:
         return None
 
 
+def send(
+    activity: Activity, request: Any, prompt: Prompt | None, make: Callable[..., SyncTransfer]
+) -> Any:
+    """`make` returns the transfer for an exchange and its request."""
+    exchange: Exchange | None = _begin(activity, request, prompt)
+    while exchange is not None:
+        transfer = make(exchange, request)
+        response = transfer.run()
+        exchange = transfer.next_exchange(response)
+    return response
+
+
+async def asend(
+    activity: Activity, request: Any, prompt: Prompt | None, make: Callable[..., AsyncTransfer]
+) -> Any:
+    exchange: Exchange | None = _begin(activity, request, prompt)
+    while exchange is not None:
+        transfer = make(exchange, request)
+        response = await transfer.run()
+        exchange = transfer.next_exchange(response)
+    return response
+
+
+def _begin(activity: Activity, request: Any, prompt: Prompt | None) -> Exchange:
+    if activity.fenced:
+        check_fence()
+    earlier = earlier_attempt(activity, request)
+    if prompt is None:
+        return Exchange(activity, request, earlier)
+    url = request.url
+    address = f"{url.scheme}://{url.host}{url.path}"
+    if prompt.api is None:
+        call: ModelCall | None = Lookup(activity, prompt, url=address)
+    else:
+        call = ModelCall.claim(activity, prompt, address)
+    if call is None and isinstance(earlier, ModelExchange) and not earlier.call.is_announced:
+        call = None if _is_first_attempt(request) else earlier.call
+    if call is None:
+        call = ModelCall(activity, prompt, url=address)
+        call.begin(can_advise=not _is_signed(request))
+    elif earlier is not None:
+        call.admit(0)
+    return ModelExchange(call, activity, request, earlier)
+
+
+def _is_first_attempt(request: Any) -> bool:
+    """The SDKs of OpenAI, Anthropic and Amazon say when it is their caller that tries again."""
+    is_amazons = "attempt=1" in request.headers.get("amz-sdk-request", "").split("; ")
+    return is_amazons or request.headers.get("x-stainless-retry-count") == "0"
+
+
 def _is_signed(request: Any) -> bool:
     """Amazon's signature covers the body, which can therefore not be changed."""
     return bool(request.headers.get("authorization", "").startswith("AWS4"))
 
 
-def _next_exchange(exchange: Exchange, request: Any) -> Exchange | None:
-    """A whole reply that is a silent end can be asked for again before the caller sees it."""
-    if not isinstance(exchange, ModelExchange) or not exchange.is_whole_answer:
-        return None
-    call = exchange.call
-    if call.asks_again():
-        return ModelExchange(call, exchange.activity, request, None, is_passed_on=False)
-    if not call.is_announced:
-        call.finish()
-    return None
+class Transfer(ABC):
+    """One attempt at a request, from its sending until its response is closed."""
 
+    #: This is false where the request could not be sent once more.
+    _can_repeat = True
 
-class _Transfer:
-    """What the sync and the async form share. It also stands in for the response's stream."""
-
-    def __init__(self, library: Any, exchange: Exchange, request: Any) -> None:
-        self._library, self._exchange, self._request = library, exchange, request
+    def __init__(self, exchange: Exchange, request: Any) -> None:
+        self._exchange, self._request = exchange, request
         self._model = exchange if isinstance(exchange, ModelExchange) else None
-        self._stream: Any = None
         self._read_ahead: deque[bytes] = deque()
-        if self._model is not None:
-            self._model.timeout_error = functools.partial(library.ReadTimeout, request=request)
 
-    def _advised(self, call: ModelCall) -> Any:
-        request, advice = self._request, call.advice
-        text = None if advice is None or call.advice_is_taken else advice.text
-        if advice is None or not (text or advice.last) or _is_signed(request):
-            return request
-        headers = request.headers.copy()
-        headers.pop("content-length", None)
-        content = amended(call.prompt, text, without_tools=advice.last)
-        return self._library.Request(
-            request.method,
-            request.url,
-            headers=headers,
-            content=content,
-            extensions=request.extensions,
-        )
+    @abstractmethod
+    def _watch(self, response: Any) -> bool:
+        """Open the exchange, and put this object before the response's body if that is unread."""
 
-    def _watch(self, response: Any, base: type) -> bool:
-        """Put this object before the response's stream. Return False if that is not needed."""
-        exchange = self._exchange
-        if not response.is_closed:
-            exchange.opened(response, self._decoder(response))
-            self._stream, response.stream = response.stream, _stream_class(base)(self)
-            return True
-        exchange.opened(response, None)
-        if self._model is not None:  # An event hook or a mock transport has read it already.
-            self._model.received(response.content)
-            self._model.completed()
-        exchange.ended()
-        return False
+    def _discard(self, response: Any) -> None:  # noqa: B027
+        """Let go of a response that has been read in full, and that its caller will not get."""
 
-    def _decoder(self, response: Any) -> Callable[[bytes], bytes] | None:
-        encoding = response.headers.get("content-encoding")
-        if encoding is None:
+    def next_exchange(self, response: Any) -> Exchange | None:
+        """A whole reply that is a silent end can be asked for again before the caller sees it."""
+        model = self._model
+        if model is None or not model.is_whole_answer:
             return None
-        # Neither library has a public decoder, so one is taken from a response of our own.
-        spare = self._library.Response(200, headers={"content-encoding": encoding}, stream=())
+        call = model.call
+        if self._can_repeat and call.asks_again():
+            self._discard(response)
+            return ModelExchange(call, model.activity, self._request, None)
+        if not call.is_announced:
+            call.finish()
+        return None
 
-        def decode(chunk: bytes) -> bytes:
-            data = spare._get_content_decoder().decode(chunk)
-            return data if isinstance(data, bytes) else b"".join(data)
+    def _is_stream(self, model: ModelExchange, headers: Mapping[str, str]) -> bool:
+        """Tell this for a library whose caller does not say how it will read a response."""
+        prompt, operation = model.call.prompt, self._request.url.path.rpartition("/")[2]
+        is_asked = (prompt.body or {}).get("stream", prompt.api == "ollama")
+        is_json = headers.get("content-type", "").partition(";")[0] == "application/json"
+        return bool(is_asked or "stream" in operation or not is_json)
 
-        return decode
+    def _advised_body(self, call: ModelCall) -> bytes | None:
+        """Return the body with a correction or a wrap-up, or None if it is to stay as it is."""
+        advice = call.advice
+        text = None if advice is None or call.advice_is_taken else advice.text
+        if advice is None or not (text or advice.last) or _is_signed(self._request):
+            return None
+        return amended(call.prompt, text, without_tools=advice.last)
 
     def _take(self, chunk: bytes | None) -> bytes | None:
         """None is the end of the body."""
@@ -170,19 +183,28 @@ class _Transfer:
         return chunk
 
 
-class _SyncTransfer(_Transfer):
+class SyncTransfer(Transfer):
+    #: This returns the next chunk of the body, or None at its end.
+    _read: Callable[[], bytes | None]
     _wake: Callable[[], object] | None = None
-    #: These are the phases whose timeout is `model_timeout`, because the client's own is longer.
-    _capped: tuple[str, ...] = ()
 
-    def run(self, client: Any, real: Any) -> Any:
+    @abstractmethod
+    def _open(self) -> Any:
+        """Send the request. A wait that cannot be woken gets a shorter timeout."""
+
+    @abstractmethod
+    def _is_capped(self, error: Exception) -> bool:
+        """Tell whether an error is from one of those shorter timeouts."""
+
+    @abstractmethod
+    def _close_body(self) -> None: ...
+
+    def run(self) -> Any:
         model, response = self._model, None
         try:
-            response = real(self._request) if model is None else self._send(model, client, real)
-            if self._watch(response, self._library.SyncByteStream):
-                self._read = functools.partial(next, iter(self._stream), None)
-                if model is not None:
-                    self._read_start(model, response)
+            response = self._open() if model is None else self._send(model)
+            if self._watch(response) and model is not None:
+                self._read_start(model, response)
         except BaseException as error:
             self._exchange.failed(error)
             if response is not None:
@@ -190,30 +212,16 @@ class _SyncTransfer(_Transfer):
             raise
         return response
 
-    def _send(self, model: ModelExchange, client: Any, real: Any) -> Any:
-        """The socket is not known before the headers come, so the client's timeouts are capped."""
-        request, limit = self._advised(model.call), model.limit
-        extensions = request.extensions
-        if limit is not None:
-            own = extensions.get("timeout") or client.timeout.as_dict()
-            self._capped = tuple(p for p in _PHASES if own.get(p) is None or own[p] >= limit)
-            capped = {**own, **dict.fromkeys(self._capped, limit)}
-            request.extensions = {**extensions, "timeout": capped}
-        token = _sending_for.set(model.activity)
+    def _send(self, model: ModelExchange) -> Any:
+        token = sending_for.set(model.activity)
         try:
-            return self._wait(functools.partial(real, request, stream=True))
+            return self._wait(self._open)
         finally:
-            _sending_for.reset(token)
-            if limit is not None:
-                request.extensions = extensions
+            sending_for.reset(token)
 
     def _read_start(self, model: ModelExchange, response: Any) -> None:
-        self._wake = functools.partial(_shut_down, response.extensions)
-        if not model.is_passed_on:
-            model.check()
-            response.read()
-            return
-        model.release = _releaser(response, lambda open: runtime.workers.start(open.close))
+        if model.is_passed_on:
+            model.release = _releaser(response, lambda open: runtime.workers.start(open.close))
         while model.must_read_ahead and (chunk := self._next_chunk()) is not None:
             self._read_ahead.append(chunk)
 
@@ -226,7 +234,7 @@ class _SyncTransfer(_Transfer):
             finally:
                 exchange.end_wait()
         except Exception as error:
-            if self._model and type(error).__name__.removesuffix("Timeout").lower() in self._capped:
+            if self._model and self._is_capped(error):
                 self._model.time_out()
             exchange.check()
             raise
@@ -248,40 +256,47 @@ class _SyncTransfer(_Transfer):
         try:
             self._exchange.failed(error)
         finally:
-            self._stream.close()
+            self._close_body()
 
 
-class _AsyncTransfer(_Transfer):
-    async def run(self, real: Any) -> Any:
+class AsyncTransfer(Transfer):
+    _read: Callable[[], Awaitable[bytes | None]]
+
+    @abstractmethod
+    def _open(self) -> Awaitable[Any]:
+        """Send the request."""
+
+    @abstractmethod
+    async def _close(self, response: Any, error: BaseException) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def _close_on(loop: asyncio.AbstractEventLoop, response: Any) -> None:
+        """Close a response from any thread."""
+
+    async def run(self) -> Any:
         model, response = self._model, None
         try:
-            response = await (real(self._request) if model is None else self._send(model, real))
-            if self._watch(response, self._library.AsyncByteStream):
-                self._chunks = aiter(self._stream)
-                if model is not None:
-                    await self._read_start(model, response)
+            response = await (self._open() if model is None else self._send(model))
+            if self._watch(response) and model is not None:
+                await self._read_start(model, response)
         except BaseException as error:
             self._exchange.failed(error)
             if response is not None:
-                await _closed(response.aclose(), error)
+                await self._close(response, error)
             raise
         return response
 
-    async def _send(self, model: ModelExchange, real: Any) -> Any:
-        request = self._advised(model.call)
-        token = _sending_for.set(model.activity)
+    async def _send(self, model: ModelExchange) -> Any:
+        token = sending_for.set(model.activity)
         try:
-            return await self._wait(functools.partial(real, request, stream=True))
+            return await self._wait(self._open)
         finally:
-            _sending_for.reset(token)
+            sending_for.reset(token)
 
     async def _read_start(self, model: ModelExchange, response: Any) -> None:
-        if not model.is_passed_on:
-            model.check()
-            await response.aread()
-            return
-        if (loop := running_loop()) is not None:
-            model.release = _releaser(response, functools.partial(_close_on, loop))
+        if model.is_passed_on and (loop := running_loop()) is not None:
+            model.release = _releaser(response, functools.partial(self._close_on, loop))
         while model.must_read_ahead and (chunk := await self._next_chunk()) is not None:
             self._read_ahead.append(chunk)
 
@@ -293,7 +308,7 @@ class _AsyncTransfer(_Transfer):
                 return await step()
             finally:
                 exchange.end_wait()
-        import anyio  # Both libraries need it, and clean up after a scope's cancellation.
+        import anyio  # It cancels one wait, and leaves any other cancellation of the task as it is.
 
         with anyio.CancelScope() as scope:
             exchange.begin_wait(lambda: loop.call_soon_threadsafe(scope.cancel, context=Context()))
@@ -304,85 +319,16 @@ class _AsyncTransfer(_Transfer):
         exchange.check()  # Only a timeout or a stop cancels the scope, so this raises.
 
     async def _next_chunk(self) -> bytes | None:
-        return self._take(await self._wait(functools.partial(anext, self._chunks, None)))
-
-    async def chunks(self) -> AsyncIterator[bytes]:
-        try:
-            while self._read_ahead:
-                yield self._read_ahead.popleft()
-            while (chunk := await self._next_chunk()) is not None:
-                yield chunk
-        except BaseException as error:
-            await self.aclose(error)
-            raise
-
-    async def aclose(self, error: BaseException | None = None) -> None:
-        try:
-            self._exchange.failed(error)
-        finally:
-            await _closed(self._close_stream(), error)
-
-    async def _close_stream(self) -> None:
-        await self._stream.aclose()
-        if inspect.isasyncgen(self._chunks) and not self._chunks.ag_running:
-            await self._chunks.aclose()
+        return self._take(await self._wait(self._read))
 
 
-async def _closed(closing: Coroutine[Any, Any, None], error: BaseException | None) -> None:
-    """A stop also cancels this task. If that cut the closing short, the connection would leak."""
-    if not isinstance(error, Abandoned) or running_loop() is None:
-        return await closing
-    task = asyncio.ensure_future(closing)
-    try:
-        await asyncio.shield(task)
-    finally:
-        await task
-
-
-@functools.cache
-def _stream_class(base: type) -> type:
-    """Each library insists on its own base classes."""
-
-    class WatchedStream(base):  # type: ignore[misc]
-        def __init__(self, transfer: Any) -> None:
-            self._transfer = transfer
-
-        def __getattr__(self, name: str) -> Any:
-            return getattr(self._transfer._stream, name)  # httpx2 keeps `elapsed` there.
-
-        def __iter__(self) -> Any:
-            return self._transfer.chunks()
-
-        __aiter__ = __iter__
-
-        def close(self) -> None:
-            self._transfer.close()
-
-        async def aclose(self) -> None:
-            await self._transfer.aclose()
-
-    return WatchedStream
-
-
-def _shut_down(extensions: dict[str, Any]) -> None:
-    """End the connection of an open response. An HTTP/2 connection is shared, so it is left be."""
-    stream = extensions.get("network_stream")
-    if stream is None or not extensions.get("http_version", b"").startswith(b"HTTP/1"):
-        return
-    connection = stream.get_extra_info("socket")
-    if isinstance(connection, ssl.SSLSocket):
-        # Its own `shutdown` would take the TLS state away from under the reader.
+def shut_down(connection: object) -> None:
+    """Wake a socket's reader. A TLS socket's own `shutdown` would take its state away."""
+    if isinstance(connection, socket.socket):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
-    elif connection is not None:
-        connection.shutdown(socket.SHUT_RDWR)
 
 
 def _releaser(response: Any, close: Callable[[Any], object]) -> Callable[[], object]:
     """The reference is weak, so that a stream that its caller drops is still collected."""
     reference = weakref.ref(response)
     return lambda: (open := reference()) is not None and close(open)
-
-
-def _close_on(loop: asyncio.AbstractEventLoop, response: Any) -> None:
-    if not loop.is_closed():
-        Context().run(asyncio.run_coroutine_threadsafe, response.aclose(), loop)
