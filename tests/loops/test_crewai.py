@@ -217,9 +217,7 @@ def test_the_answer_that_max_iter_forces_is_not_stopped():
         """Search."""
         return "No results"
 
-    team = crew(
-        llm(lambda n: DONE if n >= 6 else act("search", x=f"refunds {prose(n, 1)}")), search
-    )
+    team = crew(llm(lambda n: DONE if n >= 6 else act("search", x=prose(n, 1))), search)
     team.agents[0].max_iter = 6
     with dg.run() as run:
         assert dg.guard(team, max_repeats=6).kickoff().raw == "done"

@@ -54,13 +54,6 @@ def test_paging_by_result():
     assert finish(agent(next_page)) == REPORTED
 
 
-def test_screening_names_that_nobody_listed():
-    def screen(name: str):
-        return "No matches"
-
-    assert finish(agent(screen, lambda n: {"name": prose(n, 2)})) == REPORTED
-
-
 def test_one_tool_over_many_ids():
     def close(order_id: int):
         return "ok"

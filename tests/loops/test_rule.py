@@ -25,14 +25,6 @@ def shuffled(n, items):
     return random.Random(n).sample(items, len(items))
 
 
-def reworded(n):
-    return f"refund {prose(n, 1).lower()} policy"
-
-
-def person(n):
-    return f"{NAMES[n % 8]} {NAMES[n // 8]}son".title()
-
-
 def hits(n):
     found = [{"text": prose(k, 5), "score": random.Random(n + k).random()} for k in range(5)]
     return {"results": shuffled(n, found), "response_time": n / 7, "request_id": str(uuid.uuid4())}
@@ -48,16 +40,11 @@ STALE = {
     ),
     "a failure's numbers": lambda n: Call("get", {"id": n}, f"Error 5{n}, ref {uuid.uuid4()}"),
     "a marked failure": lambda n: Call("get", {"id": n}, f"Nein {n}", failed=True),
-    "an echoed query": lambda n: Call("find", {"q": reworded(n)}, f"No matches for {reworded(n)}"),
-    "an empty list": lambda n: Call("search", {"q": reworded(n)}, []),
-    "one customer's documents": lambda n: Call("search", {"user_id": 7, "q": reworded(n)}, []),
-    "a document that is not found": lambda n: Call("read", {"title": reworded(n)}, "Not found"),
-    "a numbered query": lambda n: Call("search", {"q": f"refund policy {1000 + n}"}, []),
-    "wildcards": lambda n: Call("find_file", {"name": f"setup_{prose(n, 1)}.*"}, "No matches"),
-    "pages of nothing": lambda n: Call("search", {"q": "refunds", "offset": 100 * n}, []),
-    "a batch whose tool is down": lambda n: Call("screen", {"name": person(n)}, "Unavailable"),
+    "an echoed query": lambda n: Call("find", {"q": prose(n, 2)}, f"No matches for {prose(n, 2)}"),
+    "an empty list": lambda n: Call("search", {"q": prose(n, 2)}, []),
     "empty results": lambda n: Call("search", {"q": n}, {"results": [], "took": n}),
     "a text that it has had": lambda n: Call("search", {"q": prose(n, 2)}, prose(99, 30)),
+    "a search that gives None": lambda n: Call("find_user", {"name": prose(n, 1)}, None),
     "a word that may be a status": lambda n: Call("search", {}, "Trail running shoes, $80"),
     "the same hits for a new query": lambda n: Call(
         "search", {"q": prose(n, 2)}, {"query": prose(n, 2), "results": [prose(99, 30)]}
@@ -72,19 +59,6 @@ SUSPECT = {
     "a board": lambda n: Call("move", {"to": "up"}, shuffled(n, list(range(16)))),
     "a round counter": lambda n: Call("ask", {"task": f"Redo it, attempt {n}"}, "done"),
     "silence": lambda n: Call("shell", {"command": f"mkdir d{n}"}, ""),
-}
-BATCHES = {
-    "names": lambda n: Call("screen", {"name": person(n), "list": "sanctions"}, "No matches"),
-    "names as queries": lambda n: Call("search", {"q": f"{prose(n, 1).title()} Ltd"}, []),
-    "unrelated queries": lambda n: Call("search", {"q": prose(n, 1).lower()}, {"results": []}),
-    "ids": lambda n: Call("get_invoice", {"invoiceId": n}, f"Invoice {n} not found"),
-    "ids as queries": lambda n: Call("search", {"query": f"INV-{1000 + n}"}, None),
-    "addresses": lambda n: Call("lookup", f"user{n}@example.com", "No such user"),
-    "a filter": lambda n: Call("find", {"filter": {"ids": [n]}}, []),
-    "a statement": lambda n: Call("sql", {"q": f"SELECT 1 FROM t WHERE id = {n}"}, {"rows": []}),
-    "each name on four lists": lambda n: Call("screen", {"name": n // 4, "list": n % 4}, []),
-    "each name with four tools": lambda n: Call(NAMES[n % 4], {"name": person(n // 4)}, []),
-    "a wordy all-clear": lambda n: Call("screen", {"name": person(n)}, prose(0, 30)),
 }
 PROGRESS = {
     "bulk writes": lambda n: Call("close", {"id": n}, "ok"),
@@ -129,19 +103,6 @@ def test_suspect_laps_are_never_proof(call):
     assert (laps.stale, laps.suspect) == (1, LAPS)
 
 
-@pytest.mark.parametrize("call", BATCHES.values(), ids=BATCHES)
-def test_a_batch_that_finds_nothing_is_never_proof(call):
-    assert max(count(call, laps=laps).stale for laps in range(LAPS)) <= 5
-
-
-def test_a_reworded_search_that_gives_none_is_stale():
-    assert count(lambda n: Call("find_page", {"q": reworded(n)}, None)).stale == LAPS - 1
-
-
-def test_a_batch_that_starts_again_is_a_loop():
-    assert count(lambda n: Call("screen", {"name": person(n % 10)}, [])).stale >= 25
-
-
 @pytest.mark.parametrize("call", PROGRESS.values(), ids=PROGRESS)
 def test_progress(call):
     laps = count(call)
@@ -167,7 +128,7 @@ def test_empty_results_for_the_items_of_a_given_list_are_a_batch():
 
     assert count(screen, task=f"Screen {names}").suspect == 1
     assert count(lambda n: screen(n - 1) if n else Call("all", {}, json.dumps(names))).suspect == 1
-    assert count(screen, task="Find somebody on the sanctions list.").stale == 1
+    assert count(screen, task="Find somebody on the sanctions list.").stale >= LAPS - 1
 
 
 def test_news_in_one_call_of_a_lap_is_progress():

@@ -29,9 +29,6 @@ _FAILURE = re.compile(
     r"|^usage:"
     rf"|\b(?:success|ok){_IS}false|\b(?:exit|return)[ _]?(?:code|status)\W{{1,4}}[1-9]"
 )
-_ABSENT = re.compile(
-    r"(?<!command )\b(?:not found|no such|does ?n[o']t exist|could ?n[o']t (?:find|be found))"
-)
 _FINDS = r"(?:results?|match(?:es)?|hits|items|documents|docs|rows|records|entries|files|data)"
 # To find none of these is a check that has passed, and no fruitless search.
 _FAULTS = "issue|problem|error|warning|violation|vulnerabilit|threat|conflict|duplicate"
@@ -66,7 +63,9 @@ _ID = re.compile(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b[0-9a-f]{8,
 
 def outcome_of(text: str, arguments: Iterable[str]) -> Outcome:
     """Classify a result that is in lower case, without the arguments that it echoes."""
-    text = _without_echoes(text, arguments)
+    for argument in arguments:
+        if len(argument) > 3:
+            text = text.replace(argument.lower(), "")
     is_brief = len(text) <= _BRIEF
     if says_failure(text):
         return "failure"
@@ -79,11 +78,6 @@ def says_failure(text: str) -> bool:
     if not _FAILURE.search(_NO_FAILURE.sub("", text[:_OPENING])):
         return False
     return len(_FAILURE.findall(text, 0, 10 * _OPENING)) < _LOGGED
-
-
-def says_only_absent(text: str, arguments: Iterable[str]) -> bool:
-    """Tell whether a failure says no more than that the thing asked for is not there."""
-    return not says_failure(_ABSENT.sub("", _without_echoes(text, arguments)))
 
 
 def says_pending(text: str) -> bool:
@@ -115,10 +109,3 @@ def content_of(text: str, arguments: Collection[str] = ()) -> int:
 def words_of(text: str) -> set[str]:
     """Return the words of a text in lower case, without its numbers and ids."""
     return {token for token in set(_tokens(_ID.sub("", text))) if token.replace("_", "").isalpha()}
-
-
-def _without_echoes(text: str, arguments: Iterable[str]) -> str:
-    for argument in arguments:
-        if len(argument) > 3:
-            text = text.replace(argument.lower(), "")
-    return text

@@ -17,7 +17,6 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from deadlockguard._loops import results, stamps
-from deadlockguard._loops.items import Items
 from deadlockguard._model.messages import as_text, parsed
 
 #: A suspect lap has news that may mean nothing, such as a fresh id. It is never proof of a loop.
@@ -116,7 +115,6 @@ class CallMemory:
     def __init__(self) -> None:
         self._seen = RecentSet(2_000)
         self._words = RecentSet(20_000)
-        self._items = Items(RecentSet(2_000).repeats)
         self._task = ""
         self._lists: deque[str] = deque(maxlen=_LISTS_KEPT)
 
@@ -160,18 +158,9 @@ class CallMemory:
         asked = results.words_of(" ".join(values).lower())
         words = results.words_of(text)
         forms = {hash(frozenset(words)), hash(frozenset(words - asked))}
-        if call.failed or (failed and not results.says_only_absent(text, values)):
-            judgement = Judgement("stale", ((call.name, SAME_ERROR),))
-        else:
-            judgement = self._judge_nothing_found(call, is_repeat)
         if self._seen.count_new(forms) == len(forms) or (not is_repeat and self._is_listed(values)):
             return PROGRESS
-        return judgement
-
-    def _judge_nothing_found(self, call: Call, is_repeat: bool) -> Judgement:
-        """A batch that nobody listed may rightly find nothing for any of its items."""
-        may_be_batch = not is_repeat and self._items.is_new(call.name, call.arguments)
-        return Judgement("suspect" if may_be_batch else "stale", ((call.name, NOTHING),))
+        return Judgement("stale", ((call.name, SAME_ERROR if failed else NOTHING),))
 
     def _judge_success(
         self, call: Call, key: int, text: str, content: int, is_repeat: bool
@@ -192,22 +181,7 @@ class CallMemory:
             return Judgement("suspect", same.causes)
         if not was_had or _acts(call) or self._is_listed(_values_of(call.arguments)):
             return PROGRESS
-        return self._judge_known_answer(call, text, len(words))
-
-    def _judge_known_answer(self, call: Call, text: str, words: int) -> Judgement:
-        """Judge a new call that succeeds with an answer that an earlier call has had."""
-        if _searches(call.name):
-            if text.strip() in ("", "null", "none", "{}"):
-                return self._judge_nothing_found(call, is_repeat=False)
-            is_substantial = words >= _SUBSTANTIAL // 2
-        elif not text.strip():  # In a shell, a search fails and a write succeeds in equal silence.
-            return Judgement("suspect", ((call.name, NOTHING),))
-        else:
-            is_substantial = words >= _SUBSTANTIAL and not results.says_done(text)
-        if not is_substantial:
-            return PROGRESS
-        kind: Kind = "suspect" if self._items.is_named(call.name, call.arguments) else "stale"
-        return Judgement(kind, ((call.name, SAME_RESULT),))
+        return _judge_known_answer(call.name, text, len(words))
 
     def _is_listed(self, values: list[str]) -> bool:
         """Tell whether a call takes up an item that the task or an earlier result listed."""
@@ -275,6 +249,19 @@ class StaleCount:
 def may_be_refused(call: Call) -> bool:
     """Tell whether a result may be a refusal. To a write, "no results" says that it was done."""
     return not _acts(call) or results.says_failure(as_text(call.result).lower())
+
+
+def _judge_known_answer(name: str, text: str, words: int) -> Judgement:
+    """Judge a new call that succeeds with an answer that an earlier call has had."""
+    if _searches(name):
+        if text.strip() in ("", "null", "none", "{}"):
+            return Judgement("stale", ((name, NOTHING),))
+        is_substantial = words >= _SUBSTANTIAL // 2
+    elif not text.strip():  # In a shell, a search fails and a write succeeds in the same silence.
+        return Judgement("suspect", ((name, NOTHING),))
+    else:
+        is_substantial = words >= _SUBSTANTIAL and not results.says_done(text)
+    return Judgement("stale", ((name, SAME_RESULT),)) if is_substantial else PROGRESS
 
 
 @lru_cache(maxsize=1024)
