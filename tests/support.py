@@ -28,7 +28,7 @@ class FakeClock:
         self.time = time.monotonic()
 
     def advance(self, seconds):
-        """WorkerCall on, and return once the watchdog has done what fell due."""
+        """Move on, and return once the watchdog has done what fell due."""
         self.time += seconds
         runtime.watchdog.do_round()
 

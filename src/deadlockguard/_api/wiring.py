@@ -14,6 +14,7 @@ from deadlockguard._api.exports import adapter
 from deadlockguard._core import deadlines
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.blocked_loops import BlockedLoops
+from deadlockguard._core.outages import Outages
 from deadlockguard._core.reporting import Reports
 from deadlockguard._core.runtime import Hooks, runtime
 from deadlockguard._core.settings import Settings
@@ -55,6 +56,7 @@ def connect() -> None:
         runtime.part(Lookout),  # This finds deadlocks on plain locks.
         runtime.part(Sleepers),  # This sees whether the steps of a loop are asleep.
         runtime.part(Unwinding),  # This unwinds the threads of stopped calls.
+        runtime.part(Outages),  # This starts the calls that wait during an outage.
         sharing.expire_leases,  # This stops the holders of shared locks that have been lost.
         runtime.part(Reports),  # This publishes incidents whose recovery is slow.
     )

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import time
+from collections import deque
+
 from deadlockguard._core import diagnosis, notices, reporting, stopping
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.blocked_loops import BlockedLoops
 from deadlockguard._core.contexts import BLOCKING
+from deadlockguard._core.outages import Outages
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.timer import QUIET
 from deadlockguard._cpython import blocking, readings, stacks
@@ -16,8 +20,8 @@ from deadlockguard.errors import StallError
 
 #: This many seconds of silence are reported where no `idle_timeout` is set.
 STALL = 300.0
-#: The mutex is let go after this many stops.
-_AT_A_TIME = 100
+#: After this many seconds of stopping calls, their callers get a turn.
+_TURN = 0.002
 
 
 def patrol(now: float) -> float:
@@ -40,13 +44,15 @@ def patrol(now: float) -> float:
         elif due == NEVER:
             due = now + STALL
     runtime.silent[:] = silent
+    runtime.watchdog.pace_for(len(live))
     if (silent or overdue) and stacks.debugger_is_stopped():
         for activity in {*silent, *overdue}:
             activity.timer.excuse(now - activity.timer.progress, now)
     _look_at_silent(silent, now)
+    runtime.part(Outages).note(overdue, now)
     due = min(due, _enforce_all(overdue, now))
-    # One round serves all that have fallen silent since the last. A long round comes less often.
-    routine = max(quietest + QUIET, now + QUIET / 4) + min(len(live) // 1000 / 4, 4)
+    # One round serves all that have fallen silent since the last.
+    routine = max(quietest + QUIET, now + QUIET / 4) + runtime.watchdog.slack
     return due if due == NEVER else min(due, routine)
 
 
@@ -66,14 +72,19 @@ def _look_at_silent(silent: list[Activity], now: float) -> None:
 
 
 def _enforce_all(overdue: list[Activity], now: float) -> float:
-    due = NEVER
+    """Work in turns that are too short for Python to take the GIL away while we hold the mutex.
+
+    Otherwise the callers just woken would queue for the mutex, and each would get its fallback only
+    when all had been stopped.
+    """
+    due, waiting = NEVER, deque(overdue)
     with readings.shared():
-        for start in range(0, len(overdue), _AT_A_TIME):
-            # The callers that it wakes want the mutex too, and each stop would queue behind them.
+        while waiting:
             with mutex:
-                due = min(
-                    due, *(_enforce_if_due(a, now) for a in overdue[start : start + _AT_A_TIME])
-                )
+                turn_ends = time.thread_time() + _TURN
+                while waiting and time.thread_time() < turn_ends:
+                    due = min(due, _enforce_if_due(waiting.popleft(), now))
+            time.sleep(_TURN / 20)
     return due
 
 

@@ -15,6 +15,7 @@ from deadlockguard._model.incident import Incident, Kind, Party
 
 _LONGEST_CHAIN = 20
 _ANY_FIX = "find out why that call is slow, or give it a longer limit or a fallback."
+_OVERLOAD_FIX = "see why the calls before it timed out, or make fewer at once."
 _HTTP = ("httpx", "httpcore", "urllib3", "http.client", "aiohttp")
 
 #: For a stack that has one of these modules, this is its wait and the fix. The first wins.
@@ -61,6 +62,8 @@ class Waiting:
 
 
 def waiting_for(activity: Activity) -> Waiting:
+    if activity.moved and not activity.runs_on:
+        return Waiting("has not started, because the process is overloaded", fix=_OVERLOAD_FIX)
     frames = _frames_with_awaits(activity)
     found = explain(frames)
     found.site = stacks.user_site(frames) or _started_at(activity) or found.site
@@ -114,9 +117,8 @@ def _library(frames: list[FrameType]) -> tuple[str, str] | None:
 
 
 def _peer(frames: list[FrameType]) -> str | None:
-    connection = blocking.socket_in(frames[-1]) if frames else None
     with suppress(OSError):  # It is not connected, or has just been closed.
-        address = None if connection is None else connection.getpeername()
+        address = blocking.peer_of(frames[-1]) if frames else None
         if isinstance(address, tuple):
             return f"{address[0]}:{address[1]}"
     return None

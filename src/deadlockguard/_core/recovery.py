@@ -46,13 +46,14 @@ def explained(error: BaseException, activity: Activity) -> BaseException:
     for _ in range(10):
         if link is None or _is_raised_by_user(link):
             break
-        if isinstance(cause := link.__cause__, StallError) and "Timeout" in type(link).__name__:
+        # CrewAI raises an error from itself, which leaves the real cause only in its context.
+        cause = link.__context__ if link.__cause__ is link else link.__cause__
+        if isinstance(cause, StallError) and "Timeout" in type(link).__name__:
             if cause.incident.action != "stopped":
                 reporting.add_step(cause.incident, "stopped")
             reporting.record(cause.incident, activity)
             return StallError(cause.incident)
-        # CrewAI raises an error from itself, which leaves the real cause only in its context.
-        link = link.__context__ if link.__cause__ in (None, link) else link.__cause__
+        link = cause or link.__context__
     return error
 
 
@@ -65,6 +66,17 @@ def decide(
     activity: Activity, error: Exception, args: Args, kwargs: Kwargs
 ) -> BackOff | Fallback | None:
     """Return the next step, or None if the error is to be raised."""
+    step = _next_step(activity, error, args, kwargs)
+    if step is not None and error is activity.verdict:
+        # Nobody will see these. They lead back to the activity, and that cycle would keep the
+        # call's arguments alive until a full collection.
+        error.__traceback__ = error.__context__ = None
+    return step
+
+
+def _next_step(
+    activity: Activity, error: Exception, args: Args, kwargs: Kwargs
+) -> BackOff | Fallback | None:
     incidents = _incidents_in(error)
     for each in incidents:
         reporting.tell_of_detection(each)

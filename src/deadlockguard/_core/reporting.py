@@ -108,13 +108,17 @@ class Reports:
             logger.warning("%s", line)
 
     def __call__(self, now: float) -> float:
-        with mutex:
-            for incident in [each for each, to in self.pending.items() if to.due <= now]:
-                publish(incident)
-            for line in self._summaries(now):
-                runtime.delivery.log(logging.WARNING, line)
-            times = [to.due for to in self.pending.values()]
-            return min([*times, *(flood.ends for flood in self._floods.values())], default=NEVER)
+        if self._next_due() <= now:
+            with mutex:
+                for incident in [each for each, to in self.pending.items() if to.due <= now]:
+                    publish(incident)
+                for line in self._summaries(now):
+                    runtime.delivery.log(logging.WARNING, line)
+        return self._next_due()
+
+    def _next_due(self) -> float:
+        times = [to.due for to in list(self.pending.values())]
+        return min(times + [flood.ends for flood in list(self._floods.values())], default=NEVER)
 
 
 def record(incident: Incident, activity: Activity | None, *others: Activity | None) -> None:
@@ -247,14 +251,14 @@ def _settle_all(activity: Activity) -> list[Receipt]:
 def settle(incidents: list[Incident]) -> list[Receipt]:
     """Close incidents that nothing can answer any more. Return the deliveries in progress."""
     reports = runtime.part(Reports)
-    with mutex:
-        for incident in incidents:
-            is_open = incident.action == "stopped"
-            if is_open:
-                incident.steps.append(Step("raised"))
-            if is_open or incident in reports.pending:
+    for incident in incidents:
+        # Most are closed by now. In an outage, each turn at the mutex would delay a fallback.
+        if incident.action == "stopped" or incident in reports.pending:
+            with mutex:
+                if incident.action == "stopped":
+                    incident.steps.append(Step("raised"))
                 publish(incident)
-        return [r for each in incidents for r in reports.receipts.get(each, ()) if not r.done()]
+    return [r for each in incidents for r in reports.receipts.get(each, ()) if not r.done()]
 
 
 def _open(incident: Incident, activity: Activity | None) -> _Readers:

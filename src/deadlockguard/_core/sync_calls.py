@@ -20,6 +20,7 @@ from typing import Any
 
 from deadlockguard._core import notices, stopping
 from deadlockguard._core.activity import Activity, active
+from deadlockguard._core.outages import Outages
 from deadlockguard._core.runtime import runtime
 from deadlockguard._core.watchdog import is_exiting
 from deadlockguard._core.work import Args, Kwargs
@@ -35,7 +36,7 @@ _LEFT_BEHIND: _Outcome = (None, [])
 _WRONG_THREAD = ("can only be used in that same thread", "only works in main thread")
 
 
-_workers = runtime.workers
+_workers, _outages = runtime.workers, runtime.part(Outages)
 
 
 def worker_for(activity: Activity, movable: bool, *, is_async: bool = False) -> WorkerCall | None:
@@ -46,6 +47,8 @@ def worker_for(activity: Activity, movable: bool, *, is_async: bool = False) -> 
             return None
         if work.policy.in_place or activity.observes or _is_tied_to_thread():
             return None
+        if _outages.by_name:
+            _outages.wait_for_turn(activity)
     if _workers.are_exhausted():
         if work.kind != "fallback" and work.has_deadline:
             _refuse(activity)
@@ -117,16 +120,6 @@ class WorkerCall:
             if self._activity.work.shares_context and not self._activity.fenced:
                 self._share_context()
             self.end()
-            if self._is_busy:
-                self._let_unwind()
-
-    def _let_unwind(self) -> None:
-        """In an outage, keep callers from opening connections faster than stopped ones close.
-
-        A client's pool gets slower with each connection, so a backlog would otherwise feed itself.
-        """
-        if any(member.requests is not None for member in self._activity.family()):
-            self._worker.wait_if_many_are_closing()
 
     def run(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         activity = self._activity
@@ -180,7 +173,8 @@ class WorkerCall:
                 raise Abandoned
             return function(*args, **kwargs), []
         except BaseException as error:
-            return None, [error]
+            # Nobody would take a stopped call's error out of its list.
+            return _LEFT_BEHIND if activity.fenced else (None, [error])
         finally:
             activity.depart()
             self._is_busy = False

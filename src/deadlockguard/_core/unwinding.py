@@ -26,7 +26,7 @@ from deadlockguard.errors import Abandoned, IncidentError
 #: These bound the seconds between two looks at a thread.
 _SOONEST, _LATEST = 0.02, 10.0
 #: One round unwinds threads for this many seconds at most.
-_TURN = 0.1
+_TURN = 0.02
 #: Stopped code gets this many seconds to unwind before we do without it.
 _PATIENCE = 0.2
 #: It may hold its locks, and hold up the exit, for this many seconds.
@@ -108,15 +108,19 @@ class Unwinding:
     def __call__(self, now: float) -> float:
         due = [target for target in list(self._targets.values()) if target.due <= now]
         innermost = stacks.innermost_frames() if due else {}
-        turn_ends = time.monotonic() + _TURN
+        turn_ends = time.thread_time() + _TURN
+        looked_at = []
         with readings.shared():
             for target in due:
-                if time.monotonic() > turn_ends and target is not due[0]:
-                    break  # Each thread that it wakes competes with it, and deadlines come first.
+                # Each gets its first look at once, so that stops can never outrun unwinding.
+                if target.due and time.thread_time() > turn_ends:
+                    continue
                 target.due = now + min(max((now - target.since) / 4, _SOONEST), _LATEST)
                 frames = stacks.thread_frames(innermost.get(target.thread))
                 if self._is_done_with(target, target.own_frames(frames), now):
                     del self._targets[target.key]
+                looked_at.append(target.activity)
+        _close_requests([activity for activity in looked_at if activity.requests])
         return min((target.due for target in list(self._targets.values())), default=NEVER)
 
     def _is_done_with(self, target: _Target, frames: list[FrameType], now: float) -> bool:
@@ -125,7 +129,6 @@ class Unwinding:
                 self.add_jobs(target.activity)
         if frames and not target.is_unwound:
             self._unwind(target, frames)
-        _close_requests(target.activity)
         if frames and target.job is None and now - target.since >= _PATIENCE:
             release_caller(target.activity)
         return not frames
@@ -151,11 +154,15 @@ def _is_our_own_wait(caller: FrameType, entrance: FrameType) -> bool:
     return caller is not entrance and stacks.origin(caller.f_code.co_filename) == "ours"
 
 
-def _close_requests(activity: Activity) -> None:
-    for request, made_by in list((activity.requests or {}).items()):
-        if activity.includes(made_by):
-            activity.end_request(request)
-            request.close()
+def _close_requests(stopped: list[Activity]) -> None:
+    if not stopped:
+        return
+    with mutex:  # Closing takes it, and each turn would queue behind all the callers just woken.
+        for activity in stopped:
+            for request, made_by in list((activity.requests or {}).items()):
+                if activity.includes(made_by):
+                    activity.end_request(request)
+                    request.close()
 
 
 def can_release_caller(activity: Activity) -> bool:

@@ -25,7 +25,8 @@ Duty = Callable[[float], float]
 
 #: It rests this many times as long as a round took, so that watching never crowds out working.
 _REST = 4
-_LONGEST_REST = 0.1
+#: A rest delays deadlines, so it has a limit. That rises with the slack, between these seconds.
+_LOWEST_LIMIT, _HIGHEST_LIMIT = 0.005, 0.1
 _NAME = "deadlockguard-watchdog"
 
 
@@ -37,6 +38,8 @@ class Watchdog:
 
     def forget(self) -> None:
         self.due = NEVER
+        #: A look that no deadline calls for is put off by this many seconds.
+        self.slack = 0.0
         self._bell: queue.SimpleQueue[None] | None = None
         self._one_round = threading.Lock()
 
@@ -48,6 +51,10 @@ class Watchdog:
             if bell := self._bell or self._start():
                 self.due = min(self.due, when)
                 bell.put(None)
+
+    def pace_for(self, activities: int) -> None:
+        """A round takes longer with each live activity, so with thousands it comes less often."""
+        self.slack = min(activities // 1000 / 4, 4)
 
     def _start(self) -> queue.SimpleQueue[None] | None:
         # The queue's class is looked up only now, because gevent may have replaced it.
@@ -79,12 +86,14 @@ class Watchdog:
         with self._one_round:
             with self._mutex:
                 self.due = NEVER  # Whatever starts from here on wakes the watchdog itself.
-            for duty in self.duties:
-                try:
-                    self.wake_by(duty(clock.now()))
-                except Exception as error:  # One bad round must not end every deadline.
-                    self._delivery.log(logging.ERROR, "The watchdog failed in a round.", error)
-                    self.wake_by(clock.now() + 1)
+            self.wake_by(min(map(self._do, self.duties), default=NEVER))
+
+    def _do(self, duty: Duty) -> float:
+        try:
+            return duty(clock.now())
+        except Exception as error:  # One bad round must not end every deadline.
+            self._delivery.log(logging.ERROR, "The watchdog failed in a round.", error)
+            return clock.now() + 1
 
     def _watch(self, bell: queue.SimpleQueue[None]) -> None:
         self.do_round()  # Some duties have something to start.
@@ -98,7 +107,8 @@ class Watchdog:
             else:
                 began = time.thread_time()
                 self.do_round()
-                time.sleep(min((time.thread_time() - began) * _REST, _LONGEST_REST))
+                limit = min(_LOWEST_LIMIT + self.slack / 20, _HIGHEST_LIMIT)
+                time.sleep(min((time.thread_time() - began) * _REST, limit))
 
 
 def is_exiting() -> bool:

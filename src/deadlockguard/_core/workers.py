@@ -16,17 +16,12 @@ from collections.abc import Callable
 #: With this many threads still blocked in abandoned calls, work with a deadline is refused.
 MOST_STUCK = 2000
 _IDLE_SECONDS = 0.5
-#: With more stopped requests open than this, a caller waits for its own, up to this many seconds.
-_MANY_CLOSING, _LONGEST_WAIT = 50, 10
 
 
 class Workers:
     def __init__(self) -> None:
         self.idle: list[Worker] = []
         self.stuck: set[Worker] = set()
-        #: These were left behind in a request, and `closed` such workers have ended.
-        self.closing: set[Worker] = set()
-        self.closed = 0
 
     def take(self) -> Worker:
         """Return a worker that is the caller's until it calls `release` or `leave_behind`."""
@@ -51,7 +46,6 @@ class Workers:
     def forget(self) -> None:
         self.idle.clear()
         self.stuck.clear()
-        self.closing.clear()
 
 
 class Worker(threading.Thread):
@@ -82,21 +76,6 @@ class Worker(threading.Thread):
         while self._run_next():
             pass
         self._pool.stuck.discard(self)
-        if self in self._pool.closing:
-            self._pool.closing.discard(self)
-            self._pool.closed += 1
-
-    def wait_if_many_are_closing(self) -> None:
-        """Note that it was left behind in a request. Wait for it while a backlog is clearing."""
-        pool = self._pool
-        pool.closing.add(self)
-        if self not in pool.stuck:  # It has ended already.
-            pool.closing.discard(self)
-        for _ in range(_LONGEST_WAIT if len(pool.closing) > _MANY_CLOSING else 0):
-            before = pool.closed
-            self.join(1)
-            if not self.is_alive() or pool.closed == before:
-                return
 
     def _run_next(self) -> bool:
         try:

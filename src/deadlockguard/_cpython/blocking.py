@@ -49,13 +49,14 @@ def blocked_in(frames: list[FrameType]) -> str | None:
 
 
 def _call_into_c(frame: FrameType) -> str | None:
-    name, function, holder = callee_of(frame)
+    callee = callee_of(frame)
+    if _is_socket(callee.holder):
+        return SOCKET
+    name, holder, function = callee.name, callee.holder, callee.function()
     if function is _SLEEP:
         return SLEEP
     if function is builtins.input:
         return PROMPT
-    if _is_socket(holder):
-        return SOCKET
     if name == "get" and type(holder).__name__ == "SimpleQueue":
         return QUEUE
     return LOCK if name == "acquire" else None
@@ -72,3 +73,14 @@ def socket_in(frame: FrameType) -> Any:
         return holder
     wrapper = locals_of(frame).get("self") if stacks.module_of(frame) == "ssl" else None
     return wrapper if _is_socket(wrapper) else None
+
+
+def peer_of(frame: FrameType) -> object:
+    """Return the address that an innermost frame waits to hear from, if that can be told."""
+    if stacks.module_of(frame) not in ("asyncio.streams", "aiohttp.streams"):
+        connection = socket_in(frame)
+        return None if connection is None else connection.getpeername()
+    reader = locals_of(frame).get("self")
+    protocol = getattr(reader, "_protocol", reader)
+    transport = getattr(protocol, "transport", None) or getattr(reader, "_transport", None)
+    return None if transport is None else transport.get_extra_info("peername")

@@ -14,7 +14,7 @@ import inspect
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
@@ -214,6 +214,7 @@ def label(node: ast.expr, lock: object, frames: list[FrameType]) -> str:
     return written
 
 
+@lru_cache(maxsize=256)
 def _without_literals(node: ast.expr) -> str:
     """A literal may be a password or an address, and a label goes into incidents."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dis
 import inspect
 import sys
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import pairwise
 from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any, NamedTuple
@@ -53,8 +53,12 @@ class Callee(NamedTuple):
     """What a frame is calling. For `sock.recv(1)`, `holder` is the socket."""
 
     name: str = ""
-    function: Any = None
     holder: Any = None
+    #: This is the function, if it was called by a name with no dot.
+    named: Any = None
+
+    def function(self) -> Any:
+        return self.named if self.holder is None else _attribute(self.holder, self.name)
 
 
 def callee_of(frame: FrameType) -> Callee:
@@ -67,10 +71,10 @@ def callee_of(frame: FrameType) -> Callee:
         return Callee()
     scopes = [] if kind == "LOAD_GLOBAL" else [locals_of(frame)]
     scopes += [frame.f_globals, frame.f_builtins] if kind in ("LOAD_GLOBAL", "LOAD_NAME") else []
-    holder, found = None, next((scope[names[0]] for scope in scopes if names[0] in scope), None)
-    for name in names[1:]:
-        holder, found = found, _attribute(found, name)
-    return Callee(names[-1], found, holder)
+    found = next((scope[names[0]] for scope in scopes if names[0] in scope), None)
+    if len(names) == 1:
+        return Callee(names[0], named=found)
+    return Callee(names[-1], reduce(_attribute, names[1:-1], found))
 
 
 def _attribute(holder: object, name: str) -> Any:

@@ -182,6 +182,7 @@ def jobs() -> dict[int, PoolJob]:
 def _read_jobs() -> dict[int, PoolJob]:
     threads = [t for t in threading.enumerate() if getattr(t, "_target", None) is standard._worker]
     innermost = stacks.innermost_frames() if threads else {}
+    innermost[threading.get_ident()] = sys._getframe(1)  # A pool's thread may stop a call too.
     found = {}
     for thread in threads:
         ident = thread.ident or 0

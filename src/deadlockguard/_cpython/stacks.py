@@ -6,6 +6,7 @@ import asyncio
 import gc
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby
@@ -26,8 +27,15 @@ _DEBUGGER_PROMPTS = {"interaction": "pdb", "do_wait_suspend": "pydevd"}
 
 
 def innermost_frames() -> dict[int, FrameType]:
+    """Return the frame that each other thread is in.
+
+    This thread's own would lead back to its variables, and that cycle would keep every frame of
+    every thread alive until the next collection.
+    """
     with collector.paused():  # A collection in here can freeze the whole process.
-        return sys._current_frames()
+        found = sys._current_frames()
+    found.pop(threading.get_ident(), None)
+    return found
 
 
 def thread_frames(frame: FrameType | None) -> list[FrameType]:
@@ -60,10 +68,14 @@ def task_frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
 def frames_of(runs_on: ThreadOrTask, thread: int = 0) -> list[FrameType]:
     """Return the frames, outermost first. A task that is running has its frames on `thread`."""
     if isinstance(runs_on, int):
-        return thread_frames(readings.read(innermost_frames, is_brief=True).get(runs_on))
-    if asyncio.current_task(runs_on.get_loop()) is runs_on:
-        return thread_frames(innermost_frames().get(thread))
-    return list(task_frames(runs_on))
+        thread = runs_on
+    elif asyncio.current_task(runs_on.get_loop()) is not runs_on:
+        return list(task_frames(runs_on))
+    if thread == threading.get_ident():
+        return thread_frames(sys._getframe(1))
+    if isinstance(runs_on, int):
+        return thread_frames(readings.read(innermost_frames, is_brief=True).get(thread))
+    return thread_frames(innermost_frames().get(thread))
 
 
 @lru_cache(maxsize=4096)

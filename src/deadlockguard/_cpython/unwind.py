@@ -193,8 +193,7 @@ def _descendants(root: int) -> list[int]:
 
 
 def _from_socket(connection: socket.socket, frames: list[FrameType], interrupt: Raise) -> bool:
-    # The plain method leaves alone the TLS state, which the blocked thread is still using.
-    shut_down = partial(socket.SocketType.shutdown, connection, socket.SHUT_RDWR)
+    shut_down = partial(_shut_down, connection)
     if frames[-1].f_code.co_name == "create_connection" or _carries_one_request(frames):
         return interrupt() and _wake(shut_down)
     callers = [frame for frame in frames if stacks.is_theirs(frame.f_code)]
@@ -206,6 +205,17 @@ def _from_socket(connection: socket.socket, frames: list[FrameType], interrupt: 
     # So the socket's own error has to do.
     _wake(shut_down)
     return False
+
+
+def _shut_down(connection: socket.socket) -> None:
+    """Wake a socket's reader, but leave alone the TLS state, which that is still using."""
+    if sys.platform == "win32":
+        socket.SocketType.shutdown(connection, socket.SHUT_RDWR)
+    else:
+        # This keeps the GIL. The method gives it up, and with hundreds of threads to wake, each
+        # would then cost the watchdog a wait behind all that it had woken before.
+        number = map(socket.SocketType.fileno, [connection])
+        next(map(ctypes.pythonapi.shutdown, number, [int(socket.SHUT_RDWR)]))
 
 
 def _carries_one_request(frames: list[FrameType]) -> bool:

@@ -54,10 +54,9 @@ class Lookout:
             # A look that had to parse files says nothing of the next one's cost.
             cost = time.thread_time() - began
             rest, self.last_cost = 0 if unsure else min(cost, self.last_cost) * _DUTY, cost
-            # With thousands of runs waiting for their models, looks must stay cheap for them.
-            crowded = 0 if unsure else min(len(runtime.silent) // 1000 / 2, 5)
-            self._longest_rest = 2 * QUIET + crowded
-            self.next_look = now + min(max(_BETWEEN_LOOKS, rest), 2 * QUIET) + crowded
+            slack = 0 if unsure else runtime.watchdog.slack
+            self._longest_rest = 2 * QUIET + slack
+            self.next_look = now + min(max(_BETWEEN_LOOKS, rest), 2 * QUIET) + slack
         return self.next_look
 
     def _look(self, scene: Scene) -> bool:
