@@ -309,7 +309,7 @@ def get_with_aiohttp(provider):
     return get
 
 
-@pytest.mark.parametrize("client", [to_s3, get_with_requests])
+@pytest.mark.parametrize("client", [to_s3, get_with_requests, get_with_aiohttp])
 def test_another_server_is_named_and_a_stop_ends_the_request(provider, clock, client):
     provider.script = HANG
     with dg.run() as run:
