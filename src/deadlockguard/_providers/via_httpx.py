@@ -11,7 +11,7 @@ from typing import Any
 
 from deadlockguard._core.activity import Activity
 from deadlockguard._cpython.thread_or_task import running_loop
-from deadlockguard._providers import sending
+from deadlockguard._providers import http2, sending
 from deadlockguard._providers.exchanges import Exchange, ModelExchange
 from deadlockguard._providers.sending import AsyncTransfer, SyncTransfer, Transfer
 from deadlockguard.errors import Abandoned
@@ -87,22 +87,40 @@ class _Httpx(Transfer):
 class _Sync(_Httpx, SyncTransfer):
     #: These are the phases whose timeout is `model_timeout`, because the client's own is longer.
     _capped: tuple[str, ...] = ()
+    #: The request is sent with these in place of its own.
+    _extensions: dict[str, Any] | None = None
+    _shared: http2.SharedRequest | None = None
 
     def _open(self) -> Any:
-        """The socket is not known before the headers come, so the client's timeouts are capped."""
-        if (model := self._model) is None:
+        if self._model is None:
             return self._real(self._request)
-        request, limit = self._advised(model), model.limit
-        if limit is None:
+        request = self._advised(self._model)
+        if self._extensions is None:
             return self._real(request, stream=True)
-        extensions, (client,) = request.extensions, self._real.args
-        own = extensions.get("timeout") or client.timeout.as_dict()
-        self._capped = tuple(p for p in _PHASES if own.get(p) is None or own[p] >= limit)
-        request.extensions = {**extensions, "timeout": own | dict.fromkeys(self._capped, limit)}
+        theirs, request.extensions = request.extensions, self._extensions
         try:
-            return self._real(request, stream=True)
+            send = functools.partial(self._real, request, stream=True)
+            return send() if self._shared is None else self._shared.wait(send)
         finally:
-            request.extensions = extensions
+            request.extensions = theirs
+
+    def _send(self, model: ModelExchange) -> Any:
+        """The socket is not known before the headers come, so the client's timeouts are capped."""
+        (client,), request, limit = self._real.args, self._request, model.limit
+        may_be_shared = http2.is_enabled(client, request.url)
+        if limit is not None or may_be_shared:
+            own = request.extensions.get("timeout") or client.timeout.as_dict()
+            if limit is not None:
+                self._capped = tuple(p for p in _PHASES if own.get(p) is None or own[p] >= limit)
+            capped = own | dict.fromkeys(self._capped, limit)
+            self._extensions = {**request.extensions, "timeout": capped}
+            if may_be_shared:
+                self._shared = http2.SharedRequest(model, own, capped)
+                self._extensions, self._wake = (
+                    self._shared.among(request.extensions),
+                    self._shared.wake,
+                )
+        return super()._send(model)
 
     def _is_capped(self, error: Exception) -> bool:
         return type(error).__name__.removesuffix("Timeout").lower() in self._capped
@@ -111,7 +129,10 @@ class _Sync(_Httpx, SyncTransfer):
         if not self._stand_in(response, self._library.SyncByteStream):
             return False
         self._read = functools.partial(next, iter(self.stream), None)
-        self._wake = functools.partial(_shut_down, response.extensions)
+        if response.extensions.get("http_version", b"").startswith(b"HTTP/1"):
+            self._wake = functools.partial(_shut_down, response.extensions)
+        elif self._shared is not None:
+            self._read = functools.partial(self._shared.wait, self._read)
         return True
 
     def _read_start(self, model: ModelExchange, response: Any) -> None:
@@ -212,7 +233,5 @@ def _stream_class(base: type) -> type:
 
 
 def _shut_down(extensions: dict[str, Any]) -> None:
-    """End the connection of an open response. An HTTP/2 connection is shared, so it is left be."""
-    stream = extensions.get("network_stream")
-    if stream is not None and extensions.get("http_version", b"").startswith(b"HTTP/1"):
+    if (stream := extensions.get("network_stream")) is not None:
         sending.shut_down(stream.get_extra_info("socket"))
