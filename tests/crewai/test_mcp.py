@@ -4,52 +4,33 @@ import json
 import logging
 import re
 import sys
-import threading
-from http.server import ThreadingHTTPServer
-from pathlib import Path
+from contextlib import closing
 
 import pytest
 from crewai.mcp import MCPServerHTTP, MCPServerStdio
 
 import deadlockguard as dg
 from deadlockguard.crewai import _compat, is_partial
-from tests.crewai import mcp_server
 from tests.crewai.kit import act, agent, crew, final, last_task, outcomes, prompts, task
+from tests.mcp_server import SECRET, Server
 from tests.support import spawn, until
-
-SECRET = "swordfish"
 
 
 @pytest.fixture(params=["stdio", "http"])
 def server(request, tmp_path):
-    log, started = tmp_path / "requests", []
-    log.touch()
-
     if request.param == "http" and _compat.RELEASE < (1, 14):
         pytest.skip("unguarded too, this release cannot list the tools of an HTTP server")
-
-    def start(hangs):
-        if request.param == "stdio":
-            arguments = ["-S", mcp_server.__file__, hangs, str(log), SECRET]
-            return MCPServerStdio(command=sys.executable, args=arguments)
-        started.append(ThreadingHTTPServer(("127.0.0.1", 0), mcp_server.http_handler(hangs, log)))
-        threading.Thread(target=started[-1].serve_forever, args=(0.01,), daemon=True).start()
-        return MCPServerHTTP(url=f"http://127.0.0.1:{started[-1].server_port}/{SECRET}")
-
-    start.heard = lambda method: log.read_text().count(method)
-    start.was_closed = Path(f"{log}.closed").exists
-    yield start
-    for each in started:
-        each.shutdown()
-        each.server_close()
+    with closing(Server(request.param, tmp_path)) as server:
+        yield server
 
 
-def researcher(config):
+def researcher(server, hangs):
     def script(number):
         name = re.search(r"Tool Name: (.*)", prompts(who)[-1])
         return final("done") if number else act(name[1], q="cat")
 
-    who = agent("researcher", script, mcps=[config])
+    config = MCPServerStdio if server.transport == "stdio" else MCPServerHTTP
+    who = agent("researcher", script, mcps=[config(**server.settings(hangs))])
     return who
 
 
@@ -68,7 +49,7 @@ def once_heard(clock, server, method, kickoff):
 def test_a_hung_tool_is_stopped_by_its_own_name_and_not_called_again(
     clock, server, all_unwound, settings, caplog
 ):
-    who = researcher(server("call"))
+    who = researcher(server, "call")
     with dg.run() as run:
         app = dg.guard(crew(task("t", who)), **settings)
         assert once_heard(clock, server, "tools/call", app.kickoff).raw == "done"
@@ -83,7 +64,7 @@ def test_a_hung_tool_is_stopped_by_its_own_name_and_not_called_again(
 def test_a_server_that_never_starts_is_named_and_its_task_takes_its_fallback(
     clock, server, all_unwound
 ):
-    who = researcher(server("start"))
+    who = researcher(server, "start")
     app = dg.guard(crew(task("t", who), last_task()), timeout=60, fallback=lambda: "stand-in")
     with dg.run() as run:
         first, last = once_heard(clock, server, "initialize", app.kickoff).tasks_output
@@ -94,8 +75,20 @@ def test_a_server_that_never_starts_is_named_and_its_task_takes_its_fallback(
     clock.run_until(all_unwound)
 
 
+@pytest.mark.parametrize("settings", [{}, {"timeout": 50, "tool_timeout": 40}])
+def test_a_healthy_call_gives_the_model_its_result(server, settings):
+    if server.transport == "http" and sys.version_info < (3, 12):
+        # CrewAI opens the transport under `asyncio.wait_for`, which there runs in another task.
+        pytest.skip("unguarded too, CrewAI fails to close an HTTP session before Python 3.12")
+    who = researcher(server, "nowhere")
+    with dg.run() as run:
+        assert dg.guard(crew(task("t", who)), **settings).kickoff().raw == "done"
+    assert "a small cat" in prompts(who)[1]
+    assert (server.heard("tools/call"), run.incidents) == (1, [])
+
+
 def test_a_key_that_matches_nothing_is_reported_once_the_tools_are_known(server, caplog):
-    who = researcher(server("nowhere"))
+    who = researcher(server, "nowhere")
     per = {key: dg.Policy(timeout=50) for key in ("lokup", "t/lookup", "researcher")}
     with caplog.at_level(logging.WARNING, "deadlockguard"):
         assert dg.guard(crew(task("t", who)), per=per).kickoff().raw == "done"

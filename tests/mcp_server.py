@@ -5,7 +5,8 @@ Its arguments are where it hangs ("nowhere", "start" or "call"), that file, and 
 
 import json
 import sys
-from http.server import BaseHTTPRequestHandler
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 TOOL = {
@@ -57,9 +58,40 @@ def http_handler(hangs, log):
     return Handler
 
 
+SECRET = "swordfish"
+
+
+class Server:
+    """Gives the address or command of a server, and says what that has heard."""
+
+    def __init__(self, transport, folder):
+        self.transport, self._log, self._started = transport, folder / "requests", []
+        self._log.touch()
+        self.was_closed = Path(f"{self._log}.closed").exists
+
+    def settings(self, hangs):
+        if self.transport == "stdio":
+            return {
+                "command": sys.executable,
+                "args": ["-S", __file__, hangs, str(self._log), SECRET],
+            }
+        server = ThreadingHTTPServer(("127.0.0.1", 0), http_handler(hangs, self._log))
+        self._started.append(server)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        return {"url": f"http://127.0.0.1:{server.server_port}/{SECRET}"}
+
+    def heard(self, method):
+        return self._log.read_text().count(method)
+
+    def close(self):
+        for server in self._started:
+            server.shutdown()
+            server.server_close()
+
+
 if __name__ == "__main__":
     for line in sys.stdin:
         if response := answer(json.loads(line), *sys.argv[1:3]):
             print(response, flush=True)
-    if sys.argv[1] != "nowhere" and "tools/call" in Path(sys.argv[2]).read_text():
+    if sys.argv[1] == "start" or "tools/call" in Path(sys.argv[2]).read_text():
         Path(f"{sys.argv[2]}.closed").touch()
