@@ -11,7 +11,7 @@ from typing import Any
 
 from deadlockguard._core.activity import Activity
 from deadlockguard._cpython.thread_or_task import running_loop
-from deadlockguard._providers import http2, sending
+from deadlockguard._providers import http2, httpx_pools, sending
 from deadlockguard._providers.exchanges import Exchange, ModelExchange
 from deadlockguard._providers.sending import AsyncTransfer, SyncTransfer, Transfer
 from deadlockguard.errors import Abandoned
@@ -93,16 +93,23 @@ class _Sync(_Httpx, SyncTransfer):
 
     def _open(self) -> Any:
         if self._model is None:
-            return self._real(self._request)
+            return self._call(self._request)
         request = self._advised(self._model)
         if self._extensions is None:
-            return self._real(request, stream=True)
+            return self._call(request, stream=True)
         theirs, request.extensions = request.extensions, self._extensions
         try:
-            send = functools.partial(self._real, request, stream=True)
+            send = functools.partial(self._call, request, stream=True)
             return send() if self._shared is None else self._shared.wait(send)
         finally:
             request.extensions = theirs
+
+    def _call(self, request: Any, **options: Any) -> Any:
+        try:
+            return self._real(request, **options)
+        except BaseException as error:
+            httpx_pools.reclaim(error)
+            raise
 
     def _send(self, model: ModelExchange) -> Any:
         """The socket is not known before the headers come, so the client's timeouts are capped."""
@@ -149,14 +156,14 @@ class _Sync(_Httpx, SyncTransfer):
 class _Async(_Httpx, AsyncTransfer):
     def _open(self) -> Awaitable[Any]:
         if self._model is None:
-            return self._real(self._request)  # type: ignore[no-any-return]
-        return self._real(self._advised(self._model), stream=True)  # type: ignore[no-any-return]
+            return _reclaiming(self._real(self._request))
+        return _reclaiming(self._real(self._advised(self._model), stream=True))
 
     def _watch(self, response: Any) -> bool:
         if not self._stand_in(response, self._library.AsyncByteStream):
             return False
         self._chunks = aiter(self.stream)
-        self._read = functools.partial(anext, self._chunks, None)
+        self._read = lambda: _reclaiming(anext(self._chunks, None))
         return True
 
     async def _read_start(self, model: ModelExchange, response: Any) -> None:
@@ -191,9 +198,17 @@ class _Async(_Httpx, AsyncTransfer):
             await _closed(self._close_stream(), error)
 
     async def _close_stream(self) -> None:
-        await self.stream.aclose()
+        await _reclaiming(self.stream.aclose())
         if inspect.isasyncgen(self._chunks) and not self._chunks.ag_running:
             await self._chunks.aclose()
+
+
+async def _reclaiming(step: Awaitable[Any]) -> Any:
+    try:
+        return await step
+    except BaseException as error:
+        httpx_pools.reclaim(error)
+        raise
 
 
 async def _closed(closing: Coroutine[Any, Any, None], error: BaseException | None) -> None:
