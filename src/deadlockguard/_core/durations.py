@@ -12,9 +12,10 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections import Counter, deque
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from functools import partial
 
 from deadlockguard._model.durations import AUTO
 
@@ -33,7 +34,8 @@ _BATCH = 64
 # Bucket i holds the durations from 2 ** (i / 8) seconds up to the next bucket. The incident store
 # keeps these numbers, so a change to them is a change to its format.
 _PER_DOUBLING = 8
-_SHORTEST, _LONGEST = 2.0**-14, 2.0**20
+_FIRST_BUCKET, _LAST_BUCKET = -14 * _PER_DOUBLING, 20 * _PER_DOUBLING
+_BOUNDS = [2 ** (i / _PER_DOUBLING) for i in range(_FIRST_BUCKET + 1, _LAST_BUCKET + 1)]
 
 # A name may have a slow path that has not been seen yet, such as a cache miss. It is allowed this
 # many times its median, but no more than lets a hang be stopped within a minute.
@@ -120,26 +122,29 @@ def _middle(bucket: float) -> float:
 class _Learned:
     """What is known of one name."""
 
-    __slots__ = ("after_stop", "calls", "counts", "limit", "stale_at", "unsaved")
+    __slots__ = ("after_stop", "calls", "counts", "limit", "stale_at", "uncounted", "unsaved")
 
     def __init__(self) -> None:
         self.counts: dict[int, int] = {}
         self.unsaved: dict[int, int] = {}
+        self.uncounted: list[float] = []
         self.calls = 0
         self.limit = float(AUTO)
         self.stale_at = 0  # The limit is worked out again once there are this many calls.
         self.after_stop = 0.0  # Stops have raised the limit to at least this.
 
-    def add(self, seconds: float) -> None:
-        within = _SHORTEST if seconds < _SHORTEST else _LONGEST if seconds > _LONGEST else seconds
-        bucket = math.floor(math.log2(within) * _PER_DOUBLING)
-        counts, unsaved = self.counts, self.unsaved
-        before = counts.get(bucket, 0)
-        counts[bucket] = before + 1
-        unsaved[bucket] = unsaved.get(bucket, 0) + 1
-        self.calls += 1
-        if not before:
-            self.stale_at = 0
+    def count(self) -> None:
+        """Put the durations that have been noted into buckets. A batch is quicker than each."""
+        if not self.uncounted:
+            return
+        taken, self.uncounted = self.uncounted, []
+        for index, calls in Counter(map(partial(bisect_right, _BOUNDS), taken)).items():
+            bucket = _FIRST_BUCKET + index
+            if bucket not in self.counts:
+                self.stale_at = 0
+            self.counts[bucket] = self.counts.get(bucket, 0) + calls
+            self.unsaved[bucket] = self.unsaved.get(bucket, 0) + calls
+            self.calls += calls
         if self.calls >= MAX_CALLS:
             self.replace(self.sketch().plus({}))
             self.after_stop /= 2
@@ -156,28 +161,22 @@ class Durations:
 
     def __init__(self) -> None:
         self._learned: dict[Key, _Learned] = {}
-        self._uncounted: deque[tuple[str, str, float]] = deque()
         # This is told of each healthy call, on that call's thread. Telemetry sets it.
         self.listener: Callable[[str, str, float], None] | None = None
 
     def add(self, kind: str, name: str, seconds: float) -> None:
         """Note a call that ended well. Do not call this under the runtime's mutex."""
-        self._uncounted.append((kind, name, seconds))
-        if len(self._uncounted) >= _BATCH:
-            self._count()
+        learned = self._learned.get((kind, name)) or self._start((kind, name))
+        learned.uncounted.append(seconds)
+        if len(learned.uncounted) >= _BATCH:
+            learned.count()
         if self.listener is not None:
             self.listener(kind, name, seconds)
 
-    def _count(self) -> None:
-        """Count the calls that have been noted. A batch is quicker than one at a time."""
-        with suppress(IndexError):  # Another thread has taken the last one.
-            while self._uncounted:
-                kind, name, seconds = self._uncounted.popleft()
-                (self._learned.get((kind, name)) or self._start((kind, name))).add(seconds)
-
     def _of(self, kind: str, name: str) -> _Learned | None:
-        self._count()
-        return self._learned.get((kind, name))
+        if (learned := self._learned.get((kind, name))) is not None:
+            learned.count()
+        return learned
 
     def limit(self, kind: str, name: str) -> float:
         """Return the "auto" limit of a name, in seconds."""
@@ -213,9 +212,9 @@ class Durations:
 
     def take_unsaved(self) -> dict[Key, dict[int, int]]:
         """Return the counts that were added since the last time, for a store to keep."""
-        self._count()
         taken = {}
         for key, learned in self._learned.copy().items():
+            learned.count()
             if learned.unsaved:
                 counts, learned.unsaved = learned.unsaved, {}
                 taken[key] = counts.copy()
@@ -223,7 +222,6 @@ class Durations:
 
     def load(self, stored: Mapping[Key, Sketch]) -> None:
         """Adopt a store's sketches, which hold all that `take_unsaved` has handed out."""
-        self._count()
         for key, sketch in stored.items():
             learned = self._learned.get(key) or self._start(key)
             learned.replace(sketch.plus(learned.unsaved.copy()))
@@ -231,6 +229,7 @@ class Durations:
     def _start(self, key: Key) -> _Learned:
         if len(self._learned) >= MAX_NAMES:
             # Names that are made up for each call must not push out the ones that recur.
-            ranked = sorted(self._learned.copy().items(), key=lambda item: -item[1].calls)
+            known = self._learned.copy().items()
+            ranked = sorted(known, key=lambda item: -item[1].calls - len(item[1].uncounted))
             self._learned = dict(ranked[: MAX_NAMES // 2])
         return self._learned.setdefault(key, _Learned())
