@@ -37,9 +37,7 @@ def in_crewai(provider, cloud, is_async, stream, work, **settings):
     if cloud == "bedrock":
         model = crewai.LLM(model=f"bedrock/{CLAUDE}", stream=stream)
     else:
-        # Unlike LangChain, CrewAI leaves this SDK's retries off.
-        options = {} if "fallback" in settings else {"retry_options": {"initial_delay": 0.01}}
-        client = {"http_options": {"base_url": provider.root} | options}
+        client = {"http_options": {"base_url": provider.root}}
         model = crewai.LLM(
             model=f"gemini/{GEMINI}", api_key="-", client_params=client, stream=stream
         )
@@ -70,6 +68,7 @@ def work(provider):
 def past_the_hang(clock, work, call):
     until(lambda: work.is_hung() or call.done())
     pass_time_when(clock, "the first content from 127.0.0.1")
+    clock.run_until(lambda: not work.is_hung() or call.done(), step=0.1)  # A retry backs off.
     result = call.result()
     assert work.ran == [True]
     return result
@@ -84,10 +83,14 @@ def test_a_request_that_hangs_once_is_retried_and_no_tool_runs_twice(
 ):
     if stream and (framework, cloud) == (in_crewai, "bedrock"):
         pytest.skip("Unguarded too, CrewAI loses the tool calls in Bedrock's stream.")
+    # Amazon's SDK tries again by itself. The version of Google's that CrewAI pins does not.
+    retries = 1 if cloud == "gemini" else 0
+    settings = {"model_timeout": 60, "retries": retries}
     with dg.run() as run:
-        call = spawn(framework, provider, cloud, is_async, stream, work, model_timeout=60)
+        call = spawn(framework, provider, cloud, is_async, stream, work, **settings)
         assert past_the_hang(clock, work, call) == "Done."
-    assert (outcomes(run), run.usage.calls, run.usage.tokens) == ([("timeout", "retried")], 2, 20)
+    assert outcomes(run) == [("timeout", "retried")]
+    assert (run.usage.calls, run.usage.tokens) == (2 + retries, 20)
     until(lambda: provider.open_requests == 0)
 
 

@@ -263,8 +263,8 @@ class ModelExchange(Exchange):
         if self._has_content or self.is_passed_on:
             return "the provider has gone silent. Set `retries`, or add a backup model."
         return (
-            "add a backup model. If the model only needs longer, stream its reply or raise "
-            "`model_timeout`."
+            "set `retries`, or add a backup model. If the model only needs longer, stream its "
+            "reply or raise `model_timeout`."
         )
 
     def close(self) -> None:
