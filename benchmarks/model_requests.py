@@ -3,11 +3,13 @@
     python benchmarks/model_requests.py [--calls 300]
 
 The provider runs in a process of its own. Bare and guarded calls alternate on one connection, and
-their medians are compared, in this thread's CPU time and in elapsed time.
+their medians are compared, in this thread's CPU time and in elapsed time. A third kind of call only
+parses the JSON of both bodies, which is the least that a loop rule or a token budget needs.
 """
 
 import argparse
 import contextvars
+import json
 import multiprocessing
 import statistics
 import threading
@@ -21,6 +23,19 @@ from deadlockguard.demo.provider import Provider
 
 ANSWER = "The order was sent on Monday and should arrive within three working days. " * 4
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
+
+
+parses = contextvars.ContextVar("parses", default=False)
+
+
+class Client(openai.DefaultHttpxClient):
+    def send(self, request, *, stream=False, **options):
+        response = super().send(request, stream=stream, **options)
+        if parses.get():
+            json.loads(request.content)
+            if not stream:
+                json.loads(response.content)
+        return response
 
 
 def serve(pipe):
@@ -54,16 +69,23 @@ def timed(call):
 
 
 def compare(call, calls, **settings):
-    """Return the bare and the guarded medians, for CPU time and then for elapsed time."""
-    outside = contextvars.Context()
+    """Return the bare, parsing and guarded medians, for CPU time and then for elapsed time."""
+    bare, parsing = contextvars.Context(), contextvars.Context()
+    parsing.run(parses.set, True)
 
     @dg.agent_endpoint(max_repeats=None, **settings)
     def alternate():
-        pairs = [(outside.run(timed, call), timed(call)) for _ in range(calls + 20)]
-        return pairs[20:]
+        return [
+            (bare.run(timed, call), parsing.run(timed, call), timed(call))
+            for _ in range(calls + 20)
+        ]
 
-    pairs = alternate()
-    return [[statistics.median(pair[i][kind] for pair in pairs) for i in (0, 1)] for kind in (0, 1)]
+    ways = list(zip(*alternate()[20:], strict=True))
+    return [[statistics.median(times[kind] for times in way) for way in ways] for kind in (0, 1)]
+
+
+def added(bare, other):
+    return f"{(other - bare) * 1e6:.0f} µs ({other / bare - 1:.1%})"
 
 
 def main():
@@ -72,17 +94,19 @@ def main():
     calls = parser.parse_args().calls
     ours, theirs = multiprocessing.Pipe()
     multiprocessing.Process(target=serve, args=(theirs,), daemon=True).start()
-    client = openai.OpenAI(base_url=ours.recv(), api_key="none")
-    print("| Call | Bare CPU | Added CPU | Bare elapsed | Added elapsed |\n|---|---|---|---|---|")
+    client = openai.OpenAI(base_url=ours.recv(), api_key="none", http_client=Client())
+    print("| Call | Bare CPU | Parsing adds | The guard adds | Bare elapsed | Parsing | Guard |")
+    print("|---" * 7 + "|")
     for name, turns, stream, settings in (
         ("1 message", 0, False, {}),
         ("21 messages", 10, False, {}),
         ("21 messages, model_timeout", 10, False, {"model_timeout": 60}),
         ("21 messages, streamed", 10, True, {}),
+        ("201 messages", 100, False, {}),
     ):
         cells = [
-            f"{bare * 1e3:.2f} ms | {(guarded - bare) * 1e6:.0f} µs ({guarded / bare - 1:.1%})"
-            for bare, guarded in compare(
+            f"{bare * 1e3:.2f} ms | {added(bare, parsing)} | {added(bare, guarded)}"
+            for bare, parsing, guarded in compare(
                 partial(ask, client, conversation(turns), stream), calls, **settings
             )
         ]

@@ -24,7 +24,6 @@ from deadlockguard._core.watchdog import Watchdog
 from deadlockguard._core.workers import Workers
 from deadlockguard._cpython import collector
 from deadlockguard._cpython.thread_or_task import ThreadOrTask
-from deadlockguard._model.incident import Incident
 from deadlockguard._model.policy import Mode, checked_mode
 
 if TYPE_CHECKING:
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
     from deadlockguard._core.runs import Run
     from deadlockguard._core.settings import Settings
     from deadlockguard._core.wait_graph import Wait
+    from deadlockguard._model.incident import Incident
 
 MODE_VARIABLE = "DEADLOCKGUARD_MODE"
 
