@@ -19,11 +19,12 @@ _UNNAMED = ("run", "block")
 _Link = Party | Wait | Gate
 
 
-def describe(deadlock: Mapping[Vertex, Sequence[Vertex]], through: Wait) -> Incident:
+def describe(
+    deadlock: Mapping[Vertex, Sequence[Vertex]], waits: list[Wait], through: Wait
+) -> Incident:
     """Make an incident, with no victim yet, whose chain is the shortest cycle through one wait."""
     now = clock.now()
-    waits = [vertex for vertex in deadlock if isinstance(vertex, Wait)]
-    cycle = cycle_through(through, deadlock)
+    cycle = _shortest_cycle(deadlock, through)
     if any(wait.by for wait in waits):
         cycle = _with_producers(cycle)
     links = _links(_from_senior(cycle), now)
@@ -54,6 +55,13 @@ def describe(deadlock: Mapping[Vertex, Sequence[Vertex]], through: Wait) -> Inci
         fix=_fix(things),
         time_to_detect=now - max([wait.began for wait in waits]),
     )
+
+
+def _shortest_cycle(deadlock: Mapping[Vertex, Sequence[Vertex]], through: Wait) -> list[Vertex]:
+    if not is_one_cycle(deadlock):
+        return cycle_through(through, deadlock)
+    vertex: Vertex = through  # Most deadlocks are a plain ring, which needs no search.
+    return [through, *[vertex := deadlock[vertex][0] for _ in range(len(deadlock) - 1)]]
 
 
 def party(wait: Wait, now: float) -> Party:

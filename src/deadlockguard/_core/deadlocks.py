@@ -20,7 +20,7 @@ def check(wait: Wait) -> None:
     """Break every deadlock that `wait` is in or behind. Call this under the mutex."""
     start: Vertex = wait
     while not wait.done and (deadlock := find_deadlock(start, _QUICK.needs)):
-        if not all(member.is_lock for member in members(deadlock)):
+        if not all(vertex.is_lock for vertex in deadlock if isinstance(vertex, Wait)):
             deadlock = find_deadlock(start, _THOROUGH.needs)
         if not break_by_victim(deadlock) or (wait in deadlock and is_one_cycle(deadlock)):
             return
@@ -52,7 +52,7 @@ def judge(deadlock: Deadlock) -> tuple[Wait, Incident] | None:
     if not candidates:
         return None
     victim, reason = choose_victim({wait: wait.standing for wait in candidates})
-    incident = chains.describe(deadlock, victim)
+    incident = chains.describe(deadlock, waits, victim)
     incident.victim = victim.name
     incident.reason = "its wait has a default" if victim.has_default else reason
     incident.steps.append(Step("default" if victim.has_default else "stopped"))

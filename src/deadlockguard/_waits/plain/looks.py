@@ -138,7 +138,7 @@ def _tell_apart(members: list[Wait]) -> None:
 def _fail_all(deadlock: Deadlock, stuck: list[Activity]) -> None:
     """Blocked threads cannot be unwound, so each activity that can be left behind is."""
     members = deadlocks.members(deadlock)
-    incident = chains.describe(deadlock, members[0])
+    incident = chains.describe(deadlock, members, members[0])
     # One that runs in place, such as a subgraph's only node, is left behind with its caller.
     nearest = [next((c for c in a.lineage() if _can_be_left(c, members)), None) for a in stuck]
     victims = sorted({a for a in nearest if a is not None}, key=lambda a: a.timer.first_started)
