@@ -14,7 +14,7 @@ from contextlib import suppress
 from types import CoroutineType
 from typing import Any
 
-from deadlockguard._core import clock
+from deadlockguard._core import clock, contexts
 from deadlockguard._core.activity import Activity, active
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._core.unwinding import Unwinding
@@ -116,8 +116,8 @@ class _Driver(Generator[Any, Any, Any]):
     def _cancel(self) -> None:
         if self._task is not None and not self._cancelled:
             self._cancelled = True
-            self._task.cancel()
             self._task.get_loop().call_later(GRACE, self._give_up)
+            tasks.cancel(self._task, contexts.serves_others)
 
     def _give_up(self) -> None:
         if self._task is not None:

@@ -51,6 +51,12 @@ def waited_for(runs_on: ThreadOrTask) -> list[ThreadOrTask | None]:
         parts = tasks.joined_in(stacks.frames_of(runs_on), timed=True)
     else:
         parts = tasks.joined_by(runs_on, timed=True)
+        if not parts and (job := tasks.anyio_job_of(runs_on)) is not None:
+            return [pools.threads_by_future().get(job)]
+    return _runners(parts)
+
+
+def _runners(parts: list[Any]) -> list[ThreadOrTask | None]:
     threads = pools.threads_by_future() if any(isinstance(p, Future) for p in parts) else {}
     return [threads.get(part) if isinstance(part, Future) else part for part in parts]
 
@@ -60,19 +66,33 @@ def all_waited_for(runs_on: ThreadOrTask) -> dict[ThreadOrTask, bool]:
     found: dict[ThreadOrTask, bool] = {}
     unread = [runs_on]
     while unread:
-        for other in waited_for(unread.pop()):
+        waiter = unread.pop()
+        shared = _behind_shared_futures(waiter)
+        for other in waited_for(waiter):
             if other and other != runs_on and other not in found:
-                found[other] = is_shared(other)
+                found[other] = other in shared or is_shared(other)
                 unread += [] if found[other] else [other]
     return found
+
+
+def _behind_shared_futures(waiter: ThreadOrTask) -> set[ThreadOrTask | None]:
+    """A cached `gather` or `run_in_executor` is shared, though each part has one waiter."""
+    waits = [] if isinstance(waiter, int) else tasks.shared_futures(waiter, serves_others)
+    return set(_runners([part for _, future in waits for part in tasks.parts_of(future)]))
 
 
 def is_shared(runs_on: ThreadOrTask) -> bool:
     """Tell whether the result of a task or a pool's thread is meant for more than one caller."""
     if not isinstance(runs_on, int):
-        return tasks.is_shielded(runs_on)
+        return tasks.is_shielded(runs_on) or serves_others(runs_on)
     job = pools.jobs().get(runs_on)
     return job is not None and job.waiters() > 1
+
+
+def serves_others(future: asyncio.Future[Any]) -> bool:
+    """Tell whether code outside every stopped call is awaiting a future, or has started it."""
+    callers = (context.get(active) for context in tasks.interested_in(future))
+    return any(a is None or not any(each.fenced for each in a.lineage()) for a in callers)
 
 
 def jobs_under(activity: Activity) -> dict[int, pools.PoolJob]:

@@ -174,7 +174,8 @@ def can_release_caller(activity: Activity) -> bool:
         return False
     if work.kind == "function" and not parent.work.joins:
         return False  # The pool is the user's own.
-    return activity.runs_on == activity.thread and activity.thread in pools.jobs()
+    job = pools.jobs().get(activity.thread) if activity.runs_on == activity.thread else None
+    return type(job) is pools.PoolJob  # anyio would fail on a future that is already settled.
 
 
 def release_caller(activity: Activity) -> None:

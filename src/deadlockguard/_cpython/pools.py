@@ -1,4 +1,4 @@
-"""Reads what the threads of standard pools are running, and lets a pool go on without one.
+"""Reads what the threads of standard and anyio's pools run, and lets a pool go on without one.
 
 Guarantees:
 - A thread that is stuck in abandoned work holds up neither `asyncio.run` nor the exit.
@@ -30,6 +30,7 @@ from deadlockguard._cpython.frames import locals_of, set_local
 
 _RUNS_WORK_ITEM = standard._WorkItem.run.__code__
 _RUNS_POOL = standard._worker.__code__
+_ANYIO = "anyio._backends._asyncio"
 
 
 class PoolJob:
@@ -117,6 +118,28 @@ class PoolJob:
             pool._threads = pool._threads | {thread}
 
 
+class AnyioJob(PoolJob):
+    """A call of `anyio.to_thread`. One task awaits it."""
+
+    def __init__(self, future: Any, context: Context, frame: FrameType) -> None:
+        self.future, self.context, self.frame = future, context, frame
+
+    def serves_a_loop(self) -> bool:
+        return True
+
+    def waiters(self) -> int:
+        return 1
+
+    def is_given_up(self) -> bool:
+        return self.future.cancelled()
+
+    def _pool(self) -> Any:
+        return None
+
+    def detach(self, *, replace: bool) -> None:
+        """The thread is a daemon, and anyio decides for itself when its slot is free."""
+
+
 def _make_up_for(thread: threading.Thread, pool: Any) -> None:
     # Before Python 3.12 a pool overcounts its idle threads, and would leave later calls to them.
     while pool._idle_semaphore.acquire(blocking=False):
@@ -175,12 +198,12 @@ def thread_contexts() -> dict[int, Context]:
 
 
 def jobs() -> dict[int, PoolJob]:
-    """Return what each busy thread of a standard pool is running."""
+    """Return what each busy thread of a standard pool, or of anyio, is running."""
     return readings.read(_read_jobs)
 
 
 def _read_jobs() -> dict[int, PoolJob]:
-    threads = [t for t in threading.enumerate() if getattr(t, "_target", None) is standard._worker]
+    threads = list(filter(_is_a_pools, threading.enumerate()))
     innermost = stacks.innermost_frames() if threads else {}
     innermost[threading.get_ident()] = sys._getframe(1)  # A pool's thread may stop a call too.
     found = {}
@@ -191,12 +214,25 @@ def _read_jobs() -> dict[int, PoolJob]:
     return found
 
 
+def _is_a_pools(thread: threading.Thread) -> bool:
+    return getattr(thread, "_target", None) is standard._worker or type(thread).__module__ == _ANYIO
+
+
 def job_in(thread: object, frames: list[FrameType]) -> PoolJob | None:
     for outer, frame in pairwise(frames[:10]):
         if outer.f_code is _RUNS_POOL and frame.f_code is _RUNS_WORK_ITEM:
             item = locals_of(frame).get("self")
             return None if item is None else PoolJob(thread, item, frame, outer)
+        if outer.f_code.co_name in ("run", "_run_job") and stacks.module_of(outer) == _ANYIO:
+            given = locals_of(outer)
+            if "future" in given and "context" in given and _is_anyios_callee(frame):
+                return AnyioJob(given["future"], given["context"], frame)
     return None
+
+
+def _is_anyios_callee(frame: FrameType) -> bool:
+    """Between two jobs, anyio's frame calls its queue, and may still have the last job's names."""
+    return not stacks.module_of(frame).startswith(("queue", "contextlib", "asyncio.base_", "anyio"))
 
 
 def threads_by_future() -> dict[object, int]:

@@ -14,10 +14,10 @@ import sys
 import threading
 from collections.abc import Callable
 from contextvars import Context
-from types import FrameType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
-from deadlockguard._cpython import stacks
+from deadlockguard._cpython import readings, stacks
 from deadlockguard._cpython.frames import locals_of
 
 _JOIN = threading.Thread.join.__code__
@@ -30,6 +30,8 @@ _WAIT_FOR = asyncio.wait_for.__code__
 _MAIN_TASK = {asyncio.BaseEventLoop.run_until_complete.__code__: "future"}
 if sys.version_info >= (3, 11):
     _MAIN_TASK[asyncio.Runner.run.__code__] = "task"
+
+IsShared = Callable[[asyncio.Future[Any]], bool]
 
 
 def context_of(task: asyncio.Task[Any]) -> Context | None:
@@ -83,6 +85,8 @@ def joined_by(task: asyncio.Task[Any], *, timed: bool = False) -> list[Any]:
         return parts
     for frame in list(stacks.task_frames(task))[-2:]:
         code = frame.f_code
+        if timed and code.co_name == "_wait_for_one" and stacks.module_of(frame) == "asyncio.tasks":
+            return [part for each in _uncollected(frame, task) for part in parts_of(each)]
         if code is _ASYNC_WAIT:
             return [part for each in _all_of(frame, timed) for part in parts_of(each)]
         if code is _WAIT_FOR and timed and asyncio.isfuture(locals_of(frame).get("fut")):
@@ -91,6 +95,33 @@ def joined_by(task: asyncio.Task[Any], *, timed: bool = False) -> list[Any]:
             members = list(getattr(locals_of(frame).get("self"), "_tasks", ()))
             return [member for member in members if not member.done()]
     return []
+
+
+def _uncollected(wait: FrameType, task: asyncio.Task[Any]) -> list[Any]:
+    """The futures for which `asyncio.as_completed` is still waiting."""
+    if sys.version_info >= (3, 13):
+        return list(getattr(locals_of(wait).get("self"), "_todo", ()))
+    # This frame has only the queue of results. The tasks' callbacks lead to that queue.
+    by_queue = readings.read(MethodType(_tasks_by_queue, task.get_loop()))
+    return list(by_queue.get(locals_of(wait).get("done"), ()))
+
+
+def _tasks_by_queue(loop: asyncio.AbstractEventLoop) -> dict[object, list[Any]]:
+    found: dict[object, list[Any]] = {}
+    for task in asyncio.all_tasks(loop):
+        for callback, _ in _callbacks(task):
+            if type(callback) is FunctionType and callback.__qualname__.startswith("as_completed."):
+                cells = zip(callback.__code__.co_freevars, callback.__closure__ or (), strict=True)
+                for queue in [cell.cell_contents for name, cell in cells if name == "done"]:
+                    found.setdefault(queue, []).append(task)
+    return found
+
+
+def anyio_job_of(task: asyncio.Task[Any]) -> object:
+    """Return the future of the call of `anyio.to_thread` that a task is awaiting, if it is."""
+    innermost = list(stacks.task_frames(task))[-3:]
+    calls = (frame for frame in innermost if frame.f_code.co_name == "run_sync_in_worker_thread")
+    return next((locals_of(frame).get("future") for frame in calls), None)
 
 
 def joined_in(frames: list[FrameType], *, timed: bool = False) -> list[Any]:
@@ -113,7 +144,7 @@ def main_task(frames: list[FrameType]) -> asyncio.Future[Any] | None:
 
 
 def _is_leaving_task_group(frame: FrameType) -> bool:
-    in_group = stacks.module_of(frame) == "asyncio.taskgroups"
+    in_group = stacks.module_of(frame) in ("asyncio.taskgroups", "anyio._backends._asyncio")
     return in_group and frame.f_code.co_name in ("__aexit__", "_aexit")
 
 
@@ -125,7 +156,49 @@ def _all_of(wait: FrameType, timed: bool) -> list[Any]:
 
 
 def _callbacks(future: asyncio.Future[Any]) -> list[tuple[Callable[..., Any], Context]]:
-    return list(future._callbacks or ())
+    return list(getattr(future, "_callbacks", None) or ())
+
+
+def interested_in(future: asyncio.Future[Any]) -> list[Context]:
+    """Return the contexts of all who are to hear of a future's end, and of a task's own code."""
+    own = context_of(future) if isinstance(future, asyncio.Task) else None
+    return [context for _, context in _callbacks(future)] + ([] if own is None else [own])
+
+
+def shared_futures(task: asyncio.Task[Any], is_shared: IsShared) -> list[tuple[Any, Any]]:
+    """Return the shared futures that cancelling a task would reach, each after its waiter."""
+    found = []
+    unread: list[tuple[Any, Any]] = [(task, awaited_by(task))]
+    seen: set[object] = {task}  # Tasks that await one another would be read for ever.
+    while unread:
+        waiter, future = unread.pop()
+        if future is None or future.done():
+            continue
+        if is_shared(future):
+            found.append((waiter, future))
+        elif not isinstance(future, asyncio.Task):
+            unread += [(waiter, child) for child in getattr(future, "_children", ())]
+        elif future not in seen:
+            seen.add(future)
+            unread.append((future, awaited_by(future)))
+    return found
+
+
+def cancel(task: asyncio.Task[Any], is_shared: IsShared) -> None:
+    """On its own loop: cancel a task and all that it awaits, except for shared futures."""
+    waits = shared_futures(task, is_shared)
+    spared = {future for _, future in waits if isinstance(future, asyncio.Future)}
+    # If a future refuses, the task that awaits it takes the cancellation when it is next woken.
+    for future in spared:
+        future.cancel = lambda *args, **kwargs: False  # type: ignore[method-assign]
+    try:
+        task.cancel()
+    finally:
+        for future in spared:
+            del future.cancel
+    for waiter in dict(waits):
+        if getattr(waiter, "_must_cancel", False):
+            force_awake(waiter)
 
 
 def is_shielded(task: asyncio.Task[Any]) -> bool:

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from deadlockguard._core.activity import Activity, check_fence
 from deadlockguard._core.runtime import runtime
-from deadlockguard._cpython.thread_or_task import running_loop
+from deadlockguard._cpython.thread_or_task import current_thread_or_task, running_loop
 from deadlockguard._providers.calls import Lookup, ModelCall
 from deadlockguard._providers.exchanges import Exchange, ModelExchange, earlier_attempt
 from deadlockguard._providers.prompts import Prompt, amended, api_of, is_lookup, read_prompt
@@ -300,9 +300,16 @@ class AsyncTransfer(Transfer):
         while model.must_read_ahead and (chunk := await self._next_chunk()) is not None:
             self._read_ahead.append(chunk)
 
+    def _must_be_woken(self) -> bool:
+        """A stop cancels the activity's task, but `asyncio.wait` passes that on to no other."""
+        model = self._model
+        if model is None or model.activity.observes:
+            return False
+        return model.limit is not None or current_thread_or_task() is not model.activity.runs_on
+
     async def _wait(self, step: Callable[[], Awaitable[Any]]) -> Any:
         exchange = self._exchange
-        if exchange.limit is None or (loop := running_loop()) is None:
+        if not self._must_be_woken() or (loop := running_loop()) is None:
             exchange.begin_wait(None)
             try:
                 return await step()
