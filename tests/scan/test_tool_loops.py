@@ -109,6 +109,34 @@ def test_each_question_may_look_the_same_things_up_again():
     assert status(message for turn in chat for message in turn) == "NORMAL"
 
 
+def with_crewai_s_note(form, laps, task="Find my orders."):
+    yield user(task)
+    for message in form(laps):
+        if message["role"] not in ("system", "user"):
+            yield message
+        if message["role"] == "tool" or "Observation:" in str(message.get("content")):
+            yield user(
+                "Analyze the tool result. If requirements are met, provide the Final Answer. "
+                "Otherwise, call the next tool. Deliver only the answer without meta-commentary."
+            )
+
+
+@pytest.mark.parametrize("form", ["tool role", "CrewAI"])
+class TestANoteAfterEachResult:
+    @pytest.mark.parametrize("laps", [WORKING["polling"][:5] + HEALTHY, LOOP[:5] + HEALTHY])
+    def test_it_is_no_loop_of_talk(self, form, laps):
+        assert status(with_crewai_s_note(FORMS[form], laps)) == "NORMAL"
+
+    def test_it_does_not_replace_the_task_that_lists_a_batch(self, form):
+        laps = [({"query": name}, "No results found.") for name in NAMES]
+        task = f"Screen these: {', '.join(NAMES)}."
+        assert status(with_crewai_s_note(FORMS[form], laps, task)) == "NORMAL"
+
+    def test_a_loop_is_blamed_on_the_caller_alone(self, form):
+        verdict = dg.scan(with_crewai_s_note(FORMS[form], LOOP), semantic=False)
+        assert [finding.agents for finding in verdict.findings] == [["assistant"]]
+
+
 def test_a_person_may_change_the_subject():
     chat = [
         user("Write a market analysis of electric vehicle sales in Europe."),

@@ -45,7 +45,9 @@ class Conversation:
         self._talk = Talk(progress, objective, likeness)
         self._heartbeats = Heartbeats()
         self._callers: dict[str, Caller] = {}
-        self._task = ""
+        self._request = self._task = ""
+        #: This says whether nobody has spoken since the last result of a tool.
+        self._is_after_result = False
         self._said = RecentSet(1000)
         self._laps: list[_Lap] = []
         #: Only the next entry shows whether a model's text was talk, a call, or prose before one.
@@ -160,6 +162,7 @@ class Conversation:
             self._judge(lap)
 
     def _judge(self, lap: _Lap) -> None:
+        self._is_after_result = True
         if self._caller(lap.agent).add_lap(lap.number, lap.answered):
             self._talk.note_news()
 
@@ -169,16 +172,32 @@ class Conversation:
         return self._callers[agent]
 
     def _add_talk(self, number: int, entry: Entry) -> None:
+        is_note = self._is_after_result and _is_unnamed_user(entry)
         self._judge_unanswered(keep=0)
-        self._talk.add(number, entry)
-        if self._said.repeats(hash(entry.message.text)):
+        self._is_after_result = False
+        is_repeat = self._said.repeats(hash(entry.message.text))
+        # CrewAI puts the same note after every result. That is nobody's turn to speak.
+        if not (is_note and is_repeat):
+            self._talk.add(number, entry)
+        if is_repeat:
             return
         if entry.message.role == "user":
-            self._task = entry.message.text
-            for caller in self._callers.values():
-                caller.begin_task(self._task)
+            self._begin_task(entry.message.text, is_note)
         elif entry.agent in self._callers:
             self._callers[entry.agent].add_answer()
+
+    def _begin_task(self, text: str, is_note: bool) -> None:
+        """A note in the middle of the work leaves the request in force, with any batch in it."""
+        if is_note:
+            self._task = f"{self._request}\n{text}"
+        else:
+            self._request = self._task = text
+        for caller in self._callers.values():
+            caller.begin_task(self._task)
+
+
+def _is_unnamed_user(entry: Entry) -> bool:
+    return entry.message.role == "user" and not (entry.message.name or entry.is_plain)
 
 
 def _may_answer(entry: Entry, earlier: Entry) -> bool:
