@@ -112,3 +112,25 @@ def test_stopped_call_is_freed_without_a_collection(clock):
         clock.run_until(lambda: references[0]() is None, step=0.05)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+def test_one_success_gives_the_others_back_the_time_that_they_waited(
+    clock, never, no_time_left_over, has_started
+):
+    flood, answers = Flood(clock, never), [threading.Event(), threading.Event()]
+    [outage] = runtime.part(outages.Outages).by_name.values()
+    slow = spawn(lambda: flood.ask(answers[0]))
+    until(flood.waiting)
+    clock.advance(40)
+    quick = spawn(lambda: flood.ask(answers[1]))
+    until(lambda: flood.waiting() == 2)
+    for _ in range(1 + has_started):
+        outage.start_newest()
+    clock.advance(5)
+    answers[1].set()
+    assert quick.result(20) is True
+    until(lambda: len(flood.began) == 2)
+    clock.advance(50)
+    answers[0].set()
+    assert slow.result(20) is True

@@ -6,8 +6,9 @@ stopping leaves over, the newest first.
 
 Guarantees:
 - Only sync calls on workers wait, and only those with the name of the ones that were stopped.
-- A call's clock runs while it waits, so its fallback is not delayed.
-- As soon as one of these calls ends by itself, all the others start.
+- A call's clock runs while it waits, so its fallback is not delayed as long as all of them hang.
+- As soon as one of these calls ends by itself, all the others start, and they get back the time
+  that they waited. They may well be healthy, and must not time out because of us.
 """
 
 from __future__ import annotations
@@ -20,8 +21,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from deadlockguard._core import clock
-from deadlockguard._core.activity import Activity, is_running
-from deadlockguard._core.runtime import runtime
+from deadlockguard._core.activity import Activity
+from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._model.durations import NEVER
 from deadlockguard.errors import Abandoned
 
@@ -37,21 +38,34 @@ _TURN = 0.01
 class _Outage:
     ends: float = 0.0
     waiting: dict[Activity, Callable[[], object]] = field(default_factory=dict)
-    started: list[Activity] = field(default_factory=list)
+    #: These calls have started, and each had waited for this many seconds.
+    started: dict[Activity, float] = field(default_factory=dict)
+    has_recovered: bool = False
 
     def is_over(self, now: float) -> bool:
-        if any(activity.over and not activity.fenced for activity in self.started):
-            return True
-        self.started = list(filter(is_running, self.started))
-        return now >= self.ends and not self.waiting
+        return self.has_recovered or (now >= self.ends and not self.waiting)
 
     def start_newest(self) -> None:
         try:
             activity, start = self.waiting.popitem()
         except KeyError:  # The last one has just left.
             return
-        self.started.append(activity)
+        self.started[activity] = clock.now() - activity.timer.started
         start()
+
+    def call_ended(self, activity: Activity) -> None:
+        self.started.pop(activity, None)
+        if not activity.fenced and not self.has_recovered:
+            self.has_recovered = True
+            self.start_all()
+
+    def start_all(self) -> None:
+        with mutex:
+            while self.waiting:
+                self.start_newest()
+            if self.has_recovered:
+                for activity in list(self.started):
+                    activity.timer.excuse(self.started.pop(activity, 0.0), clock.now())
 
 
 class Outages:
@@ -73,6 +87,7 @@ class Outages:
         if outage is None or activity.work.kind == "fallback" or runtime.must_not_wait():
             return
         turn: queue.SimpleQueue[None] = queue.SimpleQueue()
+        activity.on_end(lambda _: outage.call_ended(activity))
         activity.move()
         activity.enter()
         try:
@@ -92,8 +107,7 @@ class Outages:
         for name, outage in list(self.by_name.items()):
             if outage.is_over(now):
                 del self.by_name[name]
-                while outage.waiting:
-                    outage.start_newest()
+                outage.start_all()
                 continue
             turn_ends = time.monotonic() + _TURN
             while outage.waiting and time.monotonic() < turn_ends:
