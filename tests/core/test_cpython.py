@@ -15,6 +15,7 @@ import deadlockguard as dg
 from deadlockguard._core import contexts
 from deadlockguard._core.activity import current
 from deadlockguard._cpython import lock_wrappers, pools, stacks, tasks
+from deadlockguard._cpython.import_hook import ImportWatcher
 from tests.support import auntil, run_script, since_3_11, spawn, until
 
 
@@ -242,3 +243,16 @@ def test_pools_can_be_read_while_one_starts_a_thread(never):
     finally:
         sys.settrace(None)
     assert items and len(started) > 1
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="Such finders ended with Python 3.11.")
+@pytest.mark.filterwarnings("ignore::ImportWarning")
+def test_a_watched_import_passes_over_a_finder_of_the_old_kind(monkeypatch):
+    class OldFinder:
+        def find_module(self, name, path=None):
+            return None
+
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, OldFinder()])
+    ImportWatcher(["not_installed"], lambda: None)
+    with pytest.raises(ModuleNotFoundError):
+        __import__("not_installed")

@@ -56,7 +56,9 @@ class ImportWatcher:
     ) -> ModuleSpec | None:
         if name.partition(".")[0] not in self._packages or get_ident() in self._busy:
             return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
+        # Up to Python 3.11 a finder may have only `find_module`, as that of an old `six` does.
+        finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+        specs = (finder.find_spec(name, path, target) for finder in finders)
         spec: ModuleSpec | None = self.unwatched(next, filter(None, specs), None)
         if spec is not None and spec.loader is not None:
             loader: Any = _WatchingLoader(self, spec)
