@@ -208,7 +208,8 @@ def test_every_way_to_read_urllib3s_response_gives_the_same(provider, how):
 def test_every_way_to_read_aiohttps_response_gives_the_same(provider, how):
     async def frames(response):
         parts = [data + b"|" * ends async for data, ends in response.content.iter_chunks()]
-        return b"".join(parts)
+        # aiohttp itself ends with an empty frame, or not, as the last bytes happen to arrive.
+        return b"".join(parts).rstrip(b"|")
 
     async def wait_eof(response):
         await response.content.wait_eof()
@@ -322,3 +323,15 @@ def test_another_server_is_named_and_a_stop_ends_the_request(provider, clock, cl
             call.result()
     clock.run_until(lambda: provider.open_requests == 0)
     assert (len(provider.requests), run.usage.calls) == (1, 0)
+
+
+def test_a_request_that_aiohttp_has_refused_never_times_out(provider, clock):
+    async def ask():
+        with pytest.raises(aiohttp.ClientResponseError):
+            await with_aiohttp(provider)()
+        await asyncio.to_thread(clock.advance, 61)
+
+    provider.script = Reply(status=400)
+    with dg.run() as run:
+        guarded(ask, model_timeout=60)()
+    assert run.incidents == []

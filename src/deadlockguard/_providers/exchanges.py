@@ -290,7 +290,7 @@ class ModelExchange(Exchange):
             if self._waiting_since is not None:
                 self._silence += now - self._waiting_since
             self._waiting_since = self._wake = None
-            if self._limit is not None and not self._is_over:  # Otherwise it is the back-off's.
+            if self._limit is not None and not self._awaits_retry:  # Or it is the back-off's.
                 alarms().cancel(self)
 
     def check(self) -> None:
