@@ -1,15 +1,19 @@
 import asyncio
+import contextvars
+import gc
 import logging
 import pickle
 import queue
 import socket
 import threading
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
 import deadlockguard as dg
 from deadlockguard._core import diagnosis
+from deadlockguard._core.runtime import runtime
 from tests.support import Unwakeable, run_script, spawn, until
 
 
@@ -276,3 +280,33 @@ def test_progress_just_as_a_stall_is_being_described_ends_it(clock, monkeypatch)
     original = diagnosis.describe
     monkeypatch.setattr(diagnosis, "describe", describe)
     assert dg.agent_endpoint(lambda: clock.advance(6) or "done", idle_timeout=5)() == "done"
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_slow_call_that_has_ended_keeps_nothing_of_its_context(clock, is_async):
+    """Otherwise the watchdog could be the last to let go, and would run the user's finalizers."""
+
+    class Client:
+        pass
+
+    @dg.agent_endpoint
+    def sync():
+        clock.advance(1)
+
+    @dg.agent_endpoint
+    async def coroutine():
+        await asyncio.to_thread(clock.advance, 1)
+
+    def request():
+        client.set(Client())
+        dg.agent_endpoint(lambda: asyncio.run(coroutine()) if is_async else sync())()
+        return weakref.ref(client.get())
+
+    client = contextvars.ContextVar("client")
+    gc.disable()
+    try:
+        alive = contextvars.Context().run(request)
+        with runtime.watchdog._one_round:  # A round may still be reading the call.
+            assert alive() is None
+    finally:
+        gc.enable()

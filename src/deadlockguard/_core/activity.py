@@ -246,7 +246,7 @@ class Activity(Placement):
     def close(self) -> None:
         parent = self.parent
         if parent is None:
-            if self.over and not self.fenced and self.context.get(active) is not None:
+            if self.over and not self.fenced and not self.requests:  # A stream may yet time out.
                 self._let_go_of_caller(Context())
             return
         parent.children.pop(self, None)
@@ -256,7 +256,11 @@ class Activity(Placement):
             self._let_go_of_caller(parent.context)
 
     def _let_go_of_caller(self, context: Context) -> None:
-        """Without this, a call that schedules its successor would keep all earlier ones alive."""
+        """Without this, a call that schedules its successor would keep all earlier ones alive.
+
+        And a root is in a cycle with its run, so its caller's context variables would be left to
+        the garbage collector, which may run their finalizers on the watchdog.
+        """
         self.context = context
         self.caller = self.runs_on = 0
 

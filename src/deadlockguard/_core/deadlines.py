@@ -26,15 +26,13 @@ _TURN = 0.002
 
 def patrol(now: float) -> float:
     due, quietest = NEVER, now
-    overdue, silent = [], []
+    overdue, silent = [], silent_at(now)
     # Children come first, because their stop is their caller's progress.
     for activity in reversed(live := list(runtime.live)):
         timer = activity.timer
         if timer.pauses or activity.fenced:
             continue
-        if now - timer.progress >= QUIET:
-            silent.append(activity)
-        elif timer.progress < quietest:
+        if now - QUIET < timer.progress < quietest:
             quietest = timer.progress
         limit = _limit(activity)
         if limit <= now:
@@ -43,7 +41,6 @@ def patrol(now: float) -> float:
             due = limit
         elif due == NEVER:
             due = now + STALL
-    runtime.silent[:] = silent
     runtime.watchdog.pace_for(len(live))
     if (silent or overdue) and stacks.debugger_is_stopped():
         for activity in {*silent, *overdue}:
@@ -54,6 +51,16 @@ def patrol(now: float) -> float:
     # One round serves all that have fallen silent since the last.
     routine = max(quietest + QUIET, now + QUIET / 4) + runtime.watchdog.slack
     return due if due == NEVER else min(due, routine)
+
+
+def silent_at(now: float) -> list[Activity]:
+    """Return the activities that have been silent for a while.
+
+    A list that was kept between rounds would outlive them, and the watchdog would then run the
+    finalizers of whatever their contexts hold.
+    """
+    running = (a for a in reversed(list(runtime.live)) if not (a.timer.pauses or a.fenced))
+    return [activity for activity in running if now - activity.timer.progress >= QUIET]
 
 
 def _limit(activity: Activity) -> float:

@@ -19,9 +19,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 from deadlockguard._core import clock, deadlocks
+from deadlockguard._core.deadlines import silent_at
 from deadlockguard._core.deadlock_rules import find_deadlock
 from deadlockguard._core.deadlocks import Deadlock
-from deadlockguard._core.runtime import mutex, runtime
+from deadlockguard._core.runtime import mutex
 from deadlockguard._core.timer import QUIET
 from deadlockguard._core.wait_graph import View, Wait
 from deadlockguard._model.incident import Incident
@@ -162,7 +163,7 @@ class DeadlockSearch:
         with mutex:
             began = [next(iter(waiters)).began for waiters in self._session.waiting.values()]
         lasting = now - min(began, default=now) >= QUIET
-        scene = Scene(runtime.silent[:], now, self._uninvolved) if lasting else None
+        scene = Scene(silent_at(now), now, self._uninvolved) if lasting else None
         self._uninvolved = scene.uninvolved if scene else {}
         return scene
 

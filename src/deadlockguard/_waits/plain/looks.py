@@ -13,6 +13,7 @@ from deadlockguard._core import (
     unwinding,
 )
 from deadlockguard._core.activity import Activity
+from deadlockguard._core.deadlines import silent_at
 from deadlockguard._core.deadlock_rules import find_deadlock
 from deadlockguard._core.deadlocks import Deadlock
 from deadlockguard._core.runtime import mutex, runtime
@@ -42,14 +43,13 @@ class Lookout:
         self.misread: set[Hashable] = set()
 
     def __call__(self, now: float) -> float:
-        if not runtime.silent and not any(
-            now - w.began >= QUIET for w in list(runtime.waits.values())
-        ):
+        silent = silent_at(now)
+        if not silent and not any(now - w.began >= QUIET for w in list(runtime.waits.values())):
             self.in_child()
             return NEVER
         if not now < self.next_look <= now + self._longest_rest:
             began = time.thread_time()
-            scene = Scene(runtime.silent, now, self.uninvolved)
+            scene = Scene(silent, now, self.uninvolved)
             self.uninvolved, unsure = scene.uninvolved, self._look(scene)
             # A look that had to parse files says nothing of the next one's cost.
             cost = time.thread_time() - began
@@ -100,7 +100,7 @@ def _deadlocks_in(scene: Scene) -> dict[Hashable, tuple[Deadlock, list[Activity]
     starts: dict[Vertex, Activity | None] = {w: None for w in inferred if w and _search(w, quick)}
     if not starts:
         return {}
-    starts |= {owner(a): a for a in runtime.silent if not a.children}
+    starts |= {owner(a): a for a in silent_at(scene.now) if not a.children}
     starts |= {(s, a): a for s in scene.wants if (a := scene.activity(s)) and a.runs_on == s}
     found: dict[Hashable, tuple[Deadlock, list[Activity]]] = {}
     for start, activity in starts.items():

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 from types import FrameType
 from typing import Any
+from weakref import ref
 
 from deadlockguard._core import contexts, stopping
 from deadlockguard._core.activity import Activity
@@ -23,8 +24,9 @@ from deadlockguard._waits.plain import attempts
 from deadlockguard._waits.plain.claims import RLOCK, Claim, held_in, rlock_owner, wanted_in
 from deadlockguard.errors import IncidentError
 
-#: These tasks want no plain lock for as long as they await the same future.
-Uninvolved = dict[asyncio.Task[Any], asyncio.Future[Any]]
+#: These tasks want no plain lock for as long as they await the same future. The references
+#: are weak, or the watchdog would run the finalizers of what a finished task holds.
+Uninvolved = dict[ref[asyncio.Task[Any]], ref[asyncio.Future[Any]]]
 
 
 class InferredWait(Wait):
@@ -87,9 +89,9 @@ class Scene:
         awaited = tasks.awaited_by(task)
         if awaited is None:
             return task in self.running
-        if uninvolved.get(task) is not awaited and tasks.awaits_a_lock(task):
+        if uninvolved.get(ref(task)) != ref(awaited) and tasks.awaits_a_lock(task):
             return True
-        self.uninvolved[task] = awaited
+        self.uninvolved[ref(task)] = ref(awaited)
         return False
 
     @cached_property
