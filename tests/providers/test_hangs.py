@@ -366,3 +366,13 @@ def test_model_timeout_binds_embeddings_and_counts_of_tokens(provider, path):
     with dg.run() as run, pytest.raises(dg.StallError, match="model_timeout"):
         guarded(look_up, model_timeout=0.1)()
     assert run.usage == dg.Usage()
+
+
+@sync_and_async
+@pytest.mark.parametrize("status", [400, 500])
+def test_model_timeout_binds_the_body_of_an_error(provider, clock, never, is_async, status):
+    provider.script = Reply(status=status, chunks=iter(never.wait, True))
+    call = spawn(guarded(chat(provider, is_async, max_retries=0), model_timeout=60))
+    until(lambda: provider.requests)
+    clock.run_until(call.done, step=7)
+    assert "past its model_timeout" in str(call.exception())

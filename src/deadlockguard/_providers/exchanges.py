@@ -159,12 +159,13 @@ class Exchange:
             failed[key] = self
             if len(failed) > _MOST_FAILURES_KEPT:
                 next(iter(failed.values()))._forget()
-            alarms().set(self, clock.now() + retry_after + _LONGEST_BACK_OFF, self._forget)
+            # The exchange itself owns the alarm for silence, which the error's body still needs.
+            alarms().set(self._forget, clock.now() + retry_after + _LONGEST_BACK_OFF, self._forget)
 
     def _forget(self) -> None:
         history_of(self.activity).failed.pop(_key(self._request), None)
         self.activity.end_request(self)
-        alarms().cancel(self)
+        alarms().cancel(self._forget)
 
 
 def earlier_attempt(activity: Activity, request: Any) -> Exchange | None:
@@ -281,7 +282,8 @@ class ModelExchange(Exchange):
                 self.check()
             now = self._waiting_since = clock.now()
             self._wake = wake
-            if self._limit is not None and self._timeout is None and not self._is_over:
+            is_answered = self._is_over and self._is_answer
+            if self._limit is not None and self._timeout is None and not is_answered:
                 alarms().set(self, now + self._limit - self._silence, self.time_out)
 
     def end_wait(self) -> None:
@@ -290,7 +292,7 @@ class ModelExchange(Exchange):
             if self._waiting_since is not None:
                 self._silence += now - self._waiting_since
             self._waiting_since = self._wake = None
-            if self._limit is not None and not self._awaits_retry:  # Or it is the back-off's.
+            if self._limit is not None:
                 alarms().cancel(self)
 
     def check(self) -> None:
