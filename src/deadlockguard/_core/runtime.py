@@ -75,8 +75,6 @@ class Runtime:
         self.hooks = Hooks()
         #: These are the activities whose clocks are running.
         self.live: dict[Activity, None] = {}
-        #: These had been silent for a while at the watchdog's last round.
-        self.silent: list[Activity] = []
         #: This is the innermost activity that each thread or task is running or waiting for.
         self.innermost: dict[ThreadOrTask, Activity] = {}
         #: These are the guarded waits in progress, by thread or task and by activity.
@@ -144,7 +142,7 @@ class Runtime:
         _tell(parts, "after_fork")
 
     def _in_child(self) -> None:
-        for table in (self.live, self.silent, self.innermost, self.waits, self.waits_of):
+        for table in (self.live, self.innermost, self.waits, self.waits_of):
             table.clear()
         self.workers.forget()
         self.delivery.forget()
