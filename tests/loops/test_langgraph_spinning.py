@@ -63,6 +63,16 @@ def test_the_same_tool_call_and_result(invoke):
     assert model.calls == 25
 
 
+@pytest.mark.parametrize("nudge", [("user", "Call a tool."), "Call a tool."])
+def test_the_same_reply_to_a_nudge_that_is_no_message_object(nudge):
+    model = scripted()
+    builder = StateGraph(MessagesState).add_edge(START, "agent")
+    builder.add_node("agent", lambda state: {"messages": [model.invoke(state["messages"]), nudge]})
+    builder.add_conditional_edges("agent", lambda state: "agent", ["agent", END])
+    stopped(builder.compile().with_config(recursion_limit=60))
+    assert model.calls < 30
+
+
 @pytest.mark.parametrize("period", [2, 3, 7])
 def test_alternating_calls(period):
     model = scripted(lambda n: calling("echo", {"host": "abcdefg"[n % period]}))

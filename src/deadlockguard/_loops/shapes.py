@@ -39,10 +39,12 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
 
 
 def is_message(value: Any) -> bool:
-    """Tell whether this is a LangChain message or an OpenAI-style one."""
+    """Tell whether this is a LangChain message, an OpenAI-style one or a (role, text) pair."""
     kind: type = type(value)
     if kind is dict:
         return "content" in value and _is_one_of(value.get("role", value.get("type")), _SPEAKERS)
+    if kind is tuple:
+        return len(value) == 2 and _is_one_of(value[0], _SPEAKERS)
     return shape_of(kind) == "message"
 
 
