@@ -131,6 +131,37 @@ def test_empty_results_for_the_items_of_a_given_list_are_a_batch():
     assert count(screen, task="Find somebody on the sanctions list.").stale >= LAPS - 1
 
 
+@pytest.mark.parametrize("separator", [", ", "\n- ", '", "'])
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ["{} sanctions"],
+        ["is {} sanctioned", "{} sanctions list", "sanctions against {}"],
+        ["select * from sanctions where name = '{}'"],
+        ["https://example.com/sanctions/{}.json"],
+    ],
+)
+def test_a_listed_item_may_stand_within_an_argument(forms, separator):
+    names = [prose(n, 1).title() for n in range(LAPS)]
+    listed = separator.join(f"{name} Ltd" for name in names)
+
+    def screen(n):
+        return Call("search", {"query": forms[n % len(forms)].format(names[n].lower())}, "[]")
+
+    assert count(screen, task=f"Screen these: {listed}").suspect == 1
+    assert count(lambda n: screen(n - 1) if n else Call("all", {}, listed)).suspect == 1
+    assert count(screen, task=f"Find {' or '.join(names)}.").stale >= LAPS - 1
+
+
+def test_a_search_that_only_now_and_then_names_a_listed_word_is_a_loop():
+    names = [prose(n, 1) for n in range(LAPS)]
+
+    def search(n):
+        return Call("search", {"query": f"about {names[n] if n % 5 == 0 else n}"}, "[]")
+
+    assert count(search, task=", ".join(names)).stale >= LAPS - 1
+
+
 def test_news_in_one_call_of_a_lap_is_progress():
     memory = CallMemory()
     laps = [[Call("same", {}, "x"), Call("page", {"n": n}, n)] for n in range(3)]

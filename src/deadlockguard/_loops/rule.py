@@ -10,13 +10,14 @@ no argument or result appears in a judgement.
 from __future__ import annotations
 
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
 from deadlockguard._loops import results, stamps
+from deadlockguard._loops.batches import Lists
 from deadlockguard._model.messages import as_text, parsed
 
 #: A suspect lap has news that may mean nothing, such as a fresh id. It is never proof of a loop.
@@ -35,8 +36,6 @@ LITTLE_NEW = "got almost the same result"
 _SUBSTANTIAL = 16  # A text with this many distinct words is more than an acknowledgement.
 _REWORDED = 0.05  # Saying the same thing again may bring this share of new words.
 _LONGEST = 20_000  # Only this many characters at each end of a result are searched.
-_LISTS_KEPT = 8  # This many recent results are searched for the items of a batch.
-_SHORTEST_LIST = 40
 _TOOLS_NAMED = 3
 
 # A tool that writes or checks something may rightly give every item the same answer.
@@ -115,12 +114,11 @@ class CallMemory:
     def __init__(self) -> None:
         self._seen = RecentSet(2_000)
         self._words = RecentSet(20_000)
-        self._task = ""
-        self._lists: deque[str] = deque(maxlen=_LISTS_KEPT)
+        self._lists = Lists(RecentSet(20_000).repeats)
 
     def set_task(self, text: str) -> None:
         """Note what the agent was asked to do, since that may list the items of a batch."""
-        self._task = text
+        self._lists.set_task(text)
 
     def judge(self, calls: Iterable[Call]) -> Judgement:
         """Judge the calls of one lap, and remember them. News in any of them is progress."""
@@ -148,8 +146,8 @@ class CallMemory:
             return self._judge_fruitless(call, text, is_repeat, outcome == "failure")
         content = hash((results.content_of(text, values), middle))
         judgement = self._judge_success(call, key, text, content, is_repeat)
-        if judgement is PROGRESS and len(whole) >= _SHORTEST_LIST:
-            self._lists.append(whole)
+        if judgement is PROGRESS:
+            self._lists.add_result(whole)
         return judgement
 
     def _judge_fruitless(self, call: Call, text: str, is_repeat: bool, failed: bool) -> Judgement:
@@ -158,7 +156,8 @@ class CallMemory:
         asked = results.words_of(" ".join(values).lower())
         words = results.words_of(text)
         forms = {hash(frozenset(words)), hash(frozenset(words - asked))}
-        if self._seen.count_new(forms) == len(forms) or (not is_repeat and self._is_listed(values)):
+        is_listed = not is_repeat and self._lists.takes_up_item(values)
+        if self._seen.count_new(forms) == len(forms) or is_listed:
             return PROGRESS
         return Judgement("stale", ((call.name, SAME_ERROR if failed else NOTHING),))
 
@@ -179,14 +178,9 @@ class CallMemory:
             return Judgement("suspect", ((call.name, LITTLE_NEW),)) if is_alike else PROGRESS
         if was_alike and not _acts(call):
             return Judgement("suspect", same.causes)
-        if not was_had or _acts(call) or self._is_listed(_values_of(call.arguments)):
+        if not was_had or _acts(call) or self._lists.takes_up_item(_values_of(call.arguments)):
             return PROGRESS
         return _judge_known_answer(call.name, text, len(words))
-
-    def _is_listed(self, values: list[str]) -> bool:
-        """Tell whether a call takes up an item that the task or an earlier result listed."""
-        unused = [v for v in values if len(v) > 2 and not self._seen.repeats(("item", hash(v)))]
-        return any(value in text for value in unused for text in (self._task, *self._lists))
 
 
 class StaleCount:
