@@ -79,6 +79,19 @@ def test_a_blocked_event_loop_is_laid_to_its_blocker_and_not_a_sibling(clock, lo
     assert all("blocks the event loop" in str(incident) for incident in run.incidents)
 
 
+def test_an_import_that_blocks_the_event_loop_gets_its_own_fix(clock, tmp_path, monkeypatch):
+    (tmp_path / "slow_to_import.py").write_text("import sys\nsys.take_long()")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("sys.take_long", lambda: spawn(clock.advance, 6).result(), raising=False)
+
+    @dg.agent_endpoint(timeout=5)
+    async def lazy():
+        __import__("slow_to_import")
+
+    with pytest.raises(dg.StallError, match=r"(?s)with an import.*as the program starts"):
+        asyncio.run(lazy())
+
+
 def test_a_late_result_from_a_blocked_loop_is_dropped(clock):
     @dg.agent_endpoint(timeout=5, fallback=lambda: "fallback")
     async def blocker():

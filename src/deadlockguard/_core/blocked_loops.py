@@ -172,9 +172,10 @@ def _report(blockage: _Blockage, now: float) -> None:
     if owner is not None and owner.timer.resumed is not None:
         incident = diagnosis.describe("stall", owner, detail, lasted, now)
     else:
-        found = diagnosis.explain(stacks.frames_of(blockage.thread))
+        frames = stacks.frames_of(blockage.thread)
+        found = diagnosis.explain(frames)
         name = owner.name if owner and owner.work.kind != "block" else "unguarded code"
-        note, fix = diagnosis.BLOCKS_LOOP
+        note, fix = diagnosis.blocks_loop(frames)
         party = Party(name, site=found.site, note=note)
         incident = Incident(
             "stall", [name], detail=detail, parties=[party], fix=fix, time_to_detect=lasted

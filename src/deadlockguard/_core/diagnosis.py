@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from types import FrameType
 
 from deadlockguard._core import contexts
@@ -211,10 +212,14 @@ def _fill_in(party: Party, incident: Incident, activity: Activity, now: float) -
     incident.fix = found.fix
     blocker = contexts.blocker_of(activity, now)
     if blocker is not None and within(activity, blocker):
-        party.note, incident.fix = BLOCKS_LOOP
+        party.note, incident.fix = blocks_loop(activity.frames())
 
 
-BLOCKS_LOOP = (
-    "blocks the event loop",
-    "await that call, or move it to a thread with asyncio.to_thread.",
-)
+def blocks_loop(frames: list[FrameType]) -> tuple[str, str]:
+    """Return the note and the fix for code that keeps its event loop from running."""
+    # The loop itself may have been started by an import, so only what it has called is read.
+    modules = map(stacks.module_of, reversed(frames))
+    if "importlib._bootstrap" in takewhile(lambda name: not name.startswith("asyncio."), modules):
+        return "blocks the event loop with an import", "import that module as the program starts."
+    fix = "await that call, or move it to a thread with asyncio.to_thread."
+    return "blocks the event loop", fix

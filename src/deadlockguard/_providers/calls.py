@@ -259,7 +259,7 @@ class ModelCall:
         if is_learned and not activity.observes:
             runtime.durations.stopped(MODEL_SILENCE, self._name(), limit)
         party = party_of(activity, note)
-        detail = f"past its {'learned ' * is_learned}model_timeout of {limit:.3g} s"
+        detail = f"past its {'learned ' * is_learned}model_timeout of {round(limit, 2):g} s"
         chain = chain_of(activity)
         return Incident(
             "timeout", chain, detail=detail, parties=[party], fix=fix, time_to_detect=limit
