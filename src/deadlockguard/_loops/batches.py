@@ -30,6 +30,14 @@ class _Text:
         return set().union(*items) if len(items) >= _FEWEST_ITEMS else set()
 
 
+def _are_an_item(words: list[str], texts: tuple[_Text, ...]) -> bool:
+    """Tell whether the words that a call is the first to use are few, and mostly from a list."""
+    if not 0 < len(words) <= _LONGEST_ITEM:
+        return False
+    listed = [word for word in words if any(word in each.item_words for each in texts)]
+    return 2 * len(listed) >= len(words)
+
+
 class Lists:
     """The task and the recent results of one agent. `repeats` remembers what has been used."""
 
@@ -49,7 +57,7 @@ class Lists:
         """An item may be a whole argument, or stand within a query, a path or a statement."""
         texts = self._task, *self._results
         words = self._unused("word", stamps.words_in(" ".join(values).lower()))
-        self._named_one.append(any(word in each.item_words for word in words for each in texts))
+        self._named_one.append(_are_an_item(words, texts))
         if any(value in each.text for value in self._unused("item", values) for each in texts):
             return True
         return self._named_one[-1] and sum(self._named_one) >= _FEWEST_NAMING
