@@ -26,13 +26,15 @@ _TURN = 0.002
 
 def patrol(now: float) -> float:
     due, quietest = NEVER, now
-    overdue, silent = [], silent_at(now)
+    overdue, silent = [], []
     # Children come first, because their stop is their caller's progress.
     for activity in reversed(live := list(runtime.live)):
         timer = activity.timer
         if timer.pauses or activity.fenced:
             continue
-        if now - QUIET < timer.progress < quietest:
+        if now - timer.progress >= QUIET:
+            silent.append(activity)
+        elif timer.progress < quietest:
             quietest = timer.progress
         limit = _limit(activity)
         if limit <= now:
@@ -59,16 +61,16 @@ def silent_at(now: float) -> list[Activity]:
     A list that was kept between rounds would outlive them, and the watchdog would then run the
     finalizers of whatever their contexts hold.
     """
-    running = (a for a in reversed(list(runtime.live)) if not (a.timer.pauses or a.fenced))
-    return [activity for activity in running if now - activity.timer.progress >= QUIET]
+    live = reversed(list(runtime.live))
+    return [a for a in live if now - a.timer.progress >= QUIET and not (a.timer.pauses or a.fenced)]
 
 
 def _limit(activity: Activity) -> float:
     timer = activity.timer
-    if timer.seen("stall") == timer.progress:
+    idle_ends = timer.progress + (STALL if timer.idle_limit == NEVER else timer.idle_limit)
+    if timer.deadline <= idle_ends or timer.seen("stall") == timer.progress:
         return timer.deadline
-    idle = STALL if timer.idle_limit == NEVER else timer.idle_limit
-    return min(timer.deadline, timer.progress + idle)
+    return idle_ends
 
 
 def _look_at_silent(silent: list[Activity], now: float) -> None:

@@ -54,7 +54,7 @@ class Watchdog:
 
     def pace_for(self, activities: int) -> None:
         """A round takes longer with each live activity, so with thousands it comes less often."""
-        self.slack = min(activities // 1000 / 4, 4)
+        self.slack = min(activities // 1000 / 2, 8)
 
     def _start(self) -> queue.SimpleQueue[None] | None:
         # The queue's class is looked up only now, because gevent may have replaced it.
@@ -107,7 +107,7 @@ class Watchdog:
             else:
                 began = time.thread_time()
                 self.do_round()
-                limit = min(_LOWEST_LIMIT + self.slack / 20, _HIGHEST_LIMIT)
+                limit = min(_LOWEST_LIMIT + self.slack / 40, _HIGHEST_LIMIT)
                 time.sleep(min((time.thread_time() - began) * _REST, limit))
 
 

@@ -43,20 +43,21 @@ class Lookout:
         self.misread: set[Hashable] = set()
 
     def __call__(self, now: float) -> float:
+        if now < self.next_look <= now + self._longest_rest:
+            return self.next_look
         silent = silent_at(now)
         if not silent and not any(now - w.began >= QUIET for w in list(runtime.waits.values())):
             self.in_child()
             return NEVER
-        if not now < self.next_look <= now + self._longest_rest:
-            began = time.thread_time()
-            scene = Scene(silent, now, self.uninvolved)
-            self.uninvolved, unsure = scene.uninvolved, self._look(scene)
-            # A look that had to parse files says nothing of the next one's cost.
-            cost = time.thread_time() - began
-            rest, self.last_cost = 0 if unsure else min(cost, self.last_cost) * _DUTY, cost
-            slack = 0 if unsure else runtime.watchdog.slack
-            self._longest_rest = 2 * QUIET + slack
-            self.next_look = now + min(max(_BETWEEN_LOOKS, rest), 2 * QUIET) + slack
+        began = time.thread_time()
+        scene = Scene(silent, now, self.uninvolved)
+        self.uninvolved, unsure = scene.uninvolved, self._look(scene)
+        # A look that had to parse files says nothing of the next one's cost.
+        cost = time.thread_time() - began
+        rest, self.last_cost = 0 if unsure else min(cost, self.last_cost) * _DUTY, cost
+        slack = 0 if unsure else runtime.watchdog.slack
+        self._longest_rest = 2 * QUIET + slack
+        self.next_look = now + min(max(_BETWEEN_LOOKS, rest), 2 * QUIET) + slack
         return self.next_look
 
     def _look(self, scene: Scene) -> bool:
