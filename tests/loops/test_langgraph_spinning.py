@@ -274,6 +274,27 @@ def test_a_loop_with_no_model_is_named_and_runs_into_the_frameworks_limit(app):
     assert run.incidents[0].detail == "25 laps with no model call"
 
 
+@pytest.mark.parametrize("healthy_laps", [3, 4, 50, 300])
+def test_a_quick_loop_that_gets_stuck_is_named(healthy_laps):
+    app = ring(count=lambda state: {"n": min(state["n"] + 1, healthy_laps)}, rest=lambda _: {})
+    with dg.run() as run, pytest.raises(RecursionError):
+        dg.guard(app).invoke({"n": 0}, {"recursion_limit": 2 * (healthy_laps + 60)})
+    assert [incident.detail for incident in run.incidents] == ["25 laps with no model call"]
+
+
+@pytest.mark.parametrize("healthy_laps", range(40, 50))
+def test_a_quick_loop_that_begins_to_call_a_model_hides_one_call_at_most(clock, healthy_laps):
+    model = scripted(lambda n: clock.advance(0.05) or "same")
+
+    def work(state):
+        if state["n"] < healthy_laps:
+            return {"n": state["n"] + 1}
+        return {"text": model.invoke("Is it done?").content}
+
+    stopped(ring(work=work), {"n": 0})
+    assert model.calls in (25, 26)
+
+
 def test_send_growth_is_reported_and_stopped_past_max_steps(invoke):
     calls = []
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from deadlockguard._model.policy import Policy
 
 _KEPT = 256  # A tally keeps this many calls, texts and charges.
+_QUICK = 0.01  # A lap is quick under this many seconds, and no more than that passes unread.
+_READ_FIRST = 3  # This many quick laps are read before any is skipped.
 
 
 class Tally:
@@ -141,6 +143,30 @@ class Lap(Tally):
         self.speakers: dict[str, tuple[str, ...]] = {}
 
 
+class Sampling:
+    """Leaves laps unread while a loop is quick, brings news and calls no model or tool.
+
+    Only in such a loop is reading a lap a noticeable share of the work. If it then gets stuck, it
+    wastes no model call while it is found out a few laps late.
+    """
+
+    _quick_laps = _width = _steps_to_skip = 0
+    _until = 0.0
+
+    def after(self, lap: Lap, *, is_healthy: bool) -> None:
+        now = clock.now()
+        is_plain = is_healthy and not (lap.model_calls or lap.calls or lap.waits)
+        # A fan-out that widens must be seen lap by lap.
+        is_quick = is_plain and lap.width == self._width and now - lap.began < _QUICK
+        self._quick_laps, self._width = self._quick_laps + 1 if is_quick else 0, lap.width
+        self._steps_to_skip = (self._quick_laps - _READ_FIRST) * lap.width
+        self._until = now + _QUICK
+
+    def skips_step(self) -> bool:
+        self._steps_to_skip -= 1
+        return self._steps_to_skip >= 0 and clock.now() < self._until
+
+
 class Branch:
     """The steps that follow each other under one parent, or the turns of one conversation."""
 
@@ -149,7 +175,7 @@ class Branch:
 
     def __init__(self, *, is_conversation: bool = False) -> None:
         self.is_conversation = is_conversation
-        self.lap = Lap()
+        self.lap, self.sampling = Lap(), Sampling()
         self._readers: dict[str, StepReader] = {}
         self._running: dict[str, Activity] = {}
         #: The first lap's steps are also kept apart, because some only lead up to the loop.
@@ -169,6 +195,8 @@ class Branch:
 
     def enter(self, activity: Activity, turn: Hashable) -> None:
         lap = self.lap
+        if not lap.width:  # Steps may have been skipped since the last lap ended.
+            lap.began = clock.now()
         lap.turns[activity.name] = turn
         lap.width += 1
         lap.unfinished += 1

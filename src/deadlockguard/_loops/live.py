@@ -71,15 +71,15 @@ def started(
     if not (step.kind == "tool" and outer is not None and outer.kind == "node"):
         totals.count_step(activity)
     nesting.check(activity, step, state if arguments is None else arguments)
-    is_read = not once or (outer is not None and (outer.branch or outer.outer) is not None)
+    is_in_a_lap = outer is not None and (outer.branch or outer.outer) is not None
     if parent is not None and _is_call(activity):
         for around in _branches_at(_host_of(parent).lap):
             _watch_for_sleep(activity, step, around.loop)
-    elif parent is not None and is_read:
+    elif parent is not None and (is_in_a_lap or not once):
         with totals.mutex:
-            step.branch = _branch_of(parent, branch)
-            _enter(step.branch, activity, turn)
-        _watch_for_sleep(activity, step, step.branch.loop)
+            step.branch = _enter(_branch_of(parent, branch), activity, turn, is_in_a_lap)
+        if step.branch is not None:
+            _watch_for_sleep(activity, step, step.branch.loop)
     activity.lap = step
 
 
@@ -277,12 +277,18 @@ def _branches_at(step: StepRecord | None) -> list[Branch]:
     return held if step.branch is None else [step.branch, *held]
 
 
-def _enter(branch: Branch, activity: Activity, turn: Hashable) -> None:
+def _enter(branch: Branch, activity: Activity, turn: Hashable, must_read: bool) -> Branch | None:
+    """Return the branch, or None if this step is left out of its laps."""
     if branch.comes_round(activity.name, turn):
-        _loop_of(branch, activity).end_lap(branch.close_lap(activity.name), activity)
+        loop, lap = _loop_of(branch, activity), branch.close_lap(activity.name)
+        loop.end_lap(lap, activity)
+        branch.sampling.after(lap, is_healthy=loop.count.is_clear and not must_read)
+    if branch.sampling.skips_step():
+        return None
     if branch.loop is not None:
         branch.loop.stop_if_due(activity)
     branch.enter(activity, turn)
+    return branch
 
 
 def _loop_of(branch: Branch, activity: Activity) -> Loop:

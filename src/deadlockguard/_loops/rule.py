@@ -215,6 +215,11 @@ class StaleCount:
             self._causes = Counter(dict(self._causes.most_common(50)))
 
     @property
+    def is_clear(self) -> bool:
+        """Tell whether the last lap brought news, and no earlier one is still counted."""
+        return self.last == "progress" and self.suspect == 1
+
+    @property
     def ends_in_loop(self) -> bool:
         """Tell whether a run that ended now would have ended in a loop."""
         return self.last == "stale" and self.suspect >= NAMED_AT_END
