@@ -156,6 +156,13 @@ def test_a_flood_of_like_incidents_is_summed_up_in_the_log(clock, caplog):
     assert len(logged(caplog, f"Timeout: {name}")) == 20 and until(lambda: len(seen) == 50)
 
 
+def test_the_thread_that_writes_a_log_line_does_not_stay(clock, caplog, monkeypatch):
+    monkeypatch.setattr("deadlockguard._core.workers._IDLE_SECONDS", 3600)
+    dg.agent_endpoint(lambda: clock.advance(2), timeout=1, fallback=dg.SKIP, in_place=True)()
+    writer = until(lambda: caplog.records)[0].thread
+    assert until(lambda: writer not in [thread.ident for thread in threading.enumerate()])
+
+
 def test_a_learned_timeout_is_ten_minutes_until_enough_calls_are_known(clock):
     @dg.agent_endpoint(timeout="auto", fallback=lambda: "fallback", name=f"auto {uuid.uuid4()}")
     def call(seconds):

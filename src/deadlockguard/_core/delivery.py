@@ -57,7 +57,9 @@ class Delivery:
             backlog.calls.append((deliver, receipt))
         if is_new:
             try:
-                self._workers.start(partial(self._drain, recipient, backlog))
+                # Log lines are rare, and the count that ends a flood must leave no thread behind.
+                drain = partial(self._drain, recipient, backlog)
+                self._workers.start(drain, reuse=recipient is not logger)
             except RuntimeError:  # No thread can be started, as when the process is exiting.
                 del self._backlogs[recipient]
                 return None

@@ -30,11 +30,11 @@ class Workers:
         except IndexError:
             return Worker(self)
 
-    def start(self, job: Callable[[], object]) -> None:
+    def start(self, job: Callable[[], object], *, reuse: bool = True) -> None:
         """Run one job in the background. It must not raise."""
         worker = self.take()
         worker.submit(job)
-        worker.submit(worker.release)
+        worker.submit(worker.release if reuse else None)
 
     def are_exhausted(self) -> bool:
         return len(self.stuck) >= MOST_STUCK
@@ -61,7 +61,8 @@ class Worker(threading.Thread):
     def daemon(self) -> bool:  # type: ignore[override]
         return self.acts_as_daemon
 
-    def submit(self, job: Callable[[], object]) -> None:
+    def submit(self, job: Callable[[], object] | None) -> None:
+        """None ends the thread."""
         self._jobs.put(job)
 
     def release(self) -> None:
