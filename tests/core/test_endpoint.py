@@ -6,6 +6,7 @@ import threading
 from datetime import timedelta
 from functools import partial
 
+import anyio
 import pytest
 
 import deadlockguard as dg
@@ -253,6 +254,41 @@ def test_a_coroutine_that_ignores_cancellation_is_left_behind(clock, nested, in_
         return result, await dg.agent_endpoint(partial(asyncio.sleep, 0.02, "next"))()
 
     assert asyncio.run(main()) == ("fallback", "next")
+
+
+@pytest.mark.parametrize("is_cancelled_at_once", [False, True])
+def test_a_coroutine_that_was_left_behind_cleans_up_when_its_own_scope_is_cancelled(
+    clock, is_cancelled_at_once
+):
+    scopes, cleaned = [], []
+
+    async def fall_back():
+        if is_cancelled_at_once:  # This is before the task that finishes it has taken a step.
+            scopes[0].cancel()
+        return "fallback"
+
+    @dg.agent_endpoint(timeout=5, fallback=fall_back)
+    async def slow_to_unwind():
+        try:
+            with anyio.CancelScope() as scope:
+                scopes.append(scope)
+                try:
+                    await asyncio.to_thread(clock.advance, 6)
+                    await asyncio.Event().wait()
+                finally:
+                    await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0)
+            cleaned.append(True)
+
+    async def main():
+        result = await slow_to_unwind()
+        await asyncio.sleep(0)
+        scopes[0].cancel()
+        await auntil(lambda: cleaned)
+        return result
+
+    assert asyncio.run(main()) == "fallback"
 
 
 def test_a_result_that_is_ready_in_time_is_not_lost_to_a_busy_event_loop(clock):

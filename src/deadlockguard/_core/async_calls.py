@@ -25,6 +25,8 @@ from deadlockguard.errors import Abandoned, IncidentError
 
 #: A cancelled coroutine gets this many seconds to clean up before its caller goes on without it.
 GRACE = 0.1
+#: If it is then cancelled again, it gets this many turns of its event loop, however busy that is.
+_TURNS_TO_CLEAN_UP = 100
 
 
 class _LeftBehind(set["asyncio.Task[None]"]):
@@ -138,7 +140,9 @@ class _Driver(Generator[Any, Any, Any]):
         self._task = None
 
     def _leave_behind(self) -> None:
-        task = asyncio.get_running_loop().create_task(_finish_alone(self.cr_await, self._awaited))
+        finishing = _finish_alone(self.cr_await, self._awaited)
+        finishing.send(None)  # A task that is cancelled before its first step would run nothing.
+        task = asyncio.get_running_loop().create_task(finishing)
         tasks.hand_over(self.cr_await, task)
         tasks.hand_over_anyio_scopes(self._task, task, self._scope)
         self._activity.leave_running(NEVER, {task: False})
@@ -149,13 +153,26 @@ class _Driver(Generator[Any, Any, Any]):
 
 
 async def _finish_alone(steps: Any, awaited: Any) -> None:
-    """Its result is dropped. Cancelling this, as `asyncio.run` does at its end, closes it."""
+    """Its result is dropped. A cancellation is passed on, and soon after that it is closed.
+
+    That cancellation may come from one of its own timeouts, or from the end of `asyncio.run`,
+    which it must not hold up.
+    """
+    turns_left, is_patient = NEVER, False
     with suppress(BaseException):
-        while True:
-            await (asyncio.sleep(0) if awaited is None else asyncio.wait([awaited]))
-            awaited = steps.send(None)
-            if awaited is not None:
-                awaited._asyncio_future_blocking = False  # A task does this too.
+        while turns_left:
+            error, turns_left = None, turns_left - 1
+            try:
+                await (asyncio.wait([awaited]) if is_patient else asyncio.sleep(0))
+            except asyncio.CancelledError as cancelled:
+                turns_left = min(turns_left, _TURNS_TO_CLEAN_UP)
+                if awaited is None or not awaited.cancel(*cancelled.args):
+                    error = cancelled
+            if error is not None or awaited is None or awaited.done():
+                awaited = steps.send(None) if error is None else steps.throw(error)
+                if awaited is not None:
+                    awaited._asyncio_future_blocking = False  # A task does this too.
+            is_patient = awaited is not None and turns_left == NEVER
     # Left to the garbage collector, these would print errors that the user can do nothing about.
     if awaited is not None:
         awaited.add_done_callback(lambda future: future.cancelled() or future.exception())

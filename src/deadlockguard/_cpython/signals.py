@@ -10,6 +10,7 @@ import signal
 import threading
 from functools import partial
 
+from deadlockguard._cpython import stacks
 from deadlockguard._cpython.frames import locals_of
 
 
@@ -21,6 +22,8 @@ def raise_again_if_lost(error: BaseException) -> None:
     while last.tb_next is not None:
         last = last.tb_next
     code = last.tb_frame.f_code
+    if stacks.origin(code.co_filename) == "ours":
+        return  # Most stops are raised by our own code, and reading every handler is slow.
     handled = [number for number in signal.valid_signals() if _code_of(number) is code]
     if handled:
         # One function may handle several signals, and its first argument says which this was.
