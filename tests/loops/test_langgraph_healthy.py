@@ -250,6 +250,15 @@ def test_votes_that_the_code_collects_are_only_reported():
     assert finish(app, {"items": []}) == REPORTED
 
 
+def test_votes_that_the_code_adds_to_the_messages_as_text_are_only_reported():
+    model = scripted()
+    app = ring(
+        lambda state: len(state["messages"]) == LAPS,
+        vote=lambda state: {"messages": [model.invoke("Safe?").content]},
+    )
+    assert finish(app) == REPORTED
+
+
 def test_votes_in_a_for_loop_of_tasks_are_only_reported():
     model = scripted()
     vote = task(lambda: model.invoke("Vote.").content, name="vote")

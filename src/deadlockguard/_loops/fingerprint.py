@@ -146,7 +146,8 @@ class Fingerprint:
             before = state.get(key)
             kind = type(value)
             if kind is list:
-                if value and not _is_history(value, before):  # It may be filling up with votes.
+                # The code may be filling it with votes. A text after a message is only a nudge.
+                if value and not any(map(is_message, value[-2:])):
                     self._counters += len(value), len(before) if type(before) is list else 0
                 value = _new_items(value, before, ends, key)
             elif kind is int and type(before) is int and before and key not in _BOOKKEEPING:
@@ -282,11 +283,6 @@ class Fingerprint:
     def _read_opaque(self) -> None:
         """What cannot be read may have changed, so it equals nothing, not even itself."""
         self._parts.append(unique())
-
-
-def _is_history(items: list[Any], before: object) -> bool:
-    """A reducer may turn a plain text into a message, so the state's own list is asked too."""
-    return is_message(items[-1]) or (type(before) is list and any(map(is_message, before[-1:])))
 
 
 def _packed(value: Any) -> bytes | None:
