@@ -394,3 +394,11 @@ class TestRealRecordings:
         verdict = scan_bytes((tmp_path / name).read_bytes())
         assert verdict.status == status
         assert verdict.culprit_agents == (["Clerk"] if verdict.findings else [])
+
+
+def test_a_record_with_one_unknown_key_is_passed_over_only_in_a_stream_of_updates():
+    asked, answered = {"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Yes?"}
+    unknown = {"plan": {"step": "look"}}
+    assert dg.scan([asked, unknown, answered], semantic=False).status == "INCOMPLETE"
+    updates = [unknown, {"agent": {"messages": [answered]}}]
+    assert dg.scan(updates, semantic=False).status == "NORMAL"

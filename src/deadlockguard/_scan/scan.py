@@ -21,7 +21,7 @@ from deadlockguard._scan.histories import Histories
 from deadlockguard._scan.matrix import similarity_matrix
 from deadlockguard._scan.meaning import Meaning
 from deadlockguard._scan.progress import Progress
-from deadlockguard._scan.records import BadInput, OutOfTime, Span
+from deadlockguard._scan.records import BadInput, Excerpt, OutOfTime, Span, unreadable
 from deadlockguard._scan.traces import Traces
 from deadlockguard._scan.verdict import Coverage, Verdict
 
@@ -91,6 +91,8 @@ def _read(
             histories.add(excerpt)
     if reader.records_read and coverage.read_to_end and not has_records:
         raise BadInput(f"the input holds no messages and no tool calls. {SUPPORTED}")
+    if reader.has_unknown_record:
+        histories.add(Excerpt([unreadable("record")]))
 
 
 def _likeness(

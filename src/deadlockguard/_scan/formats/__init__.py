@@ -20,7 +20,7 @@ from deadlockguard._scan.formats import (
     requests,
 )
 from deadlockguard._scan.formats.values import conversation_of, described
-from deadlockguard._scan.records import BadInput, Record
+from deadlockguard._scan.records import BadInput, Excerpt, Record
 
 SUPPORTED = (
     'scan reads {"agent_id", "output"} entries; messages and request logs of OpenAI, Anthropic, '
@@ -46,6 +46,12 @@ _PAGES = ("data", "items", "runs", "traces", "spans", "conversations", "threads"
 class Reader:
     def __init__(self) -> None:
         self.records_read = 0
+        self._has_updates = self._has_bare_record = False
+
+    @property
+    def has_unknown_record(self) -> bool:
+        """A record with one key and no messages is a node's update only in a stream of updates."""
+        return self._has_bare_record and not self._has_updates
 
     def read(self, value: object) -> Iterator[Record]:
         try:
@@ -57,11 +63,19 @@ class Reader:
         value = _unwrapped(value)
         records = _recognised(value)
         if records is not None:
-            yield from records
+            self._has_bare_record |= records == [] and _is_bare(value)
+            for record in records:
+                self._has_updates |= isinstance(record, Excerpt) and record.kind == "update"
+                yield record
             self.records_read += 1
             return
         for item in _items(value):
             yield from self._read(item)
+
+
+def _is_bare(value: object) -> bool:
+    fields = fields_of(value) or {}
+    return len(fields) == 1 and "__interrupt__" not in fields and any(fields.values())
 
 
 def _unwrapped(value: object) -> object:
