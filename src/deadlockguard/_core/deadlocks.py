@@ -20,7 +20,7 @@ def check(wait: Wait) -> None:
     """Break every deadlock that `wait` is in or behind. Call this under the mutex."""
     start: Vertex = wait
     while not wait.done and (deadlock := find_deadlock(start, _QUICK.needs)):
-        if not all(vertex.is_lock for vertex in deadlock if isinstance(vertex, Wait)):
+        if not all(member.is_lock for member in members(deadlock)):
             deadlock = find_deadlock(start, _THOROUGH.needs)
         if not break_by_victim(deadlock) or (wait in deadlock and is_one_cycle(deadlock)):
             return

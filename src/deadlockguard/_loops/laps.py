@@ -147,7 +147,7 @@ class Sampling:
     """Leaves laps unread while a loop is quick, brings news and calls no model or tool.
 
     Only in such a loop is reading a lap a noticeable share of the work. If it then gets stuck, it
-    wastes no model call while it is found out a few laps late.
+    is found out a few laps late. A model's call outlasts the time that may pass unread.
     """
 
     _quick_laps = _width = _steps_to_skip = 0
