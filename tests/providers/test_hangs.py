@@ -23,7 +23,7 @@ from tests.providers.clients import (
     waits_for,
     whole_and_streamed,
 )
-from tests.support import spawn, until
+from tests.support import auntil, spawn, until
 
 openai = pytest.importorskip("openai")
 httpx = pytest.importorskip("httpx")
@@ -62,6 +62,33 @@ def test_a_request_that_gets_nothing_ends_in_a_stall_error(provider, api, is_asy
     assert "clients.py" in report
     assert not any(word in report for word in ("secret-key", "2+2", "/v1"))
     until(lambda: provider.open_requests == 0)
+
+
+def test_a_request_that_outlives_its_starter_keeps_its_model_timeout(provider, clock):
+    provider.script, cache = [HANG, "Four."], []
+
+    @dg.agent_endpoint(timeout=10, model_timeout=60, fallback=lambda: "fallback")
+    async def starter():
+        cache.append(asyncio.ensure_future(chat(provider, is_async=True)()))
+        return await cache[0]
+
+    async def other():
+        return await cache[0]
+
+    async def main():
+        first = asyncio.ensure_future(starter())
+        await auntil(lambda: provider.open_requests)
+        second = asyncio.ensure_future(other())
+        await asyncio.sleep(0)
+        clock.advance(11)
+        assert await first == "fallback"
+        clock.advance(50)
+        return await asyncio.wait_for(second, 10)
+
+    with dg.run() as run:
+        assert asyncio.run(main()) == "Four."
+    assert outcomes(run) == [("timeout", "fallback"), ("timeout", "stopped")]
+    assert len(provider.requests) == 2
 
 
 @sync_and_async

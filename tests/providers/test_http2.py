@@ -9,6 +9,7 @@ import threading
 import pytest
 
 import deadlockguard as dg
+from deadlockguard._core import unwinding
 from deadlockguard.demo.provider import HANG
 from tests.providers.clients import ASK, guarded, sync_and_async
 from tests.support import spawn, until
@@ -55,6 +56,10 @@ class Server:
         with self._sending():
             self._protocol.send_headers(stream, headers)
             self._protocol.send_data(stream, f"data: {event}\n\n".encode(), end_stream=ends)
+
+    def ping(self):
+        with self._sending():
+            self._protocol.ping(b"12345678")
 
 
 @pytest.fixture
@@ -120,6 +125,30 @@ def test_the_other_requests_on_the_connection_go_on(server, start, hung, is_in_m
     later = start(model_timeout=60)
     server.say(3, "Five.")
     assert later.result(10) == "Five."
+
+
+@pytest.mark.parametrize("library", ["httpx", "httpx2"])
+@pytest.mark.parametrize("model_timeout", [None, 600])
+def test_a_stopped_request_reads_no_more_before_the_watchdog_has_closed_it(
+    server, clock, monkeypatch, library, model_timeout
+):
+    # If it read on, it would keep the connection's other requests from what it had read for them.
+    monkeypatch.setattr(unwinding, "_close_requests", lambda stopped: None)
+    client, events = pytest.importorskip(library).Client(http1=False, http2=True), []
+    extensions = {"trace": lambda event, info: events.append(event)}
+
+    @dg.agent_endpoint(timeout=60, model_timeout=model_timeout)
+    def ask():
+        url = f"{server.url}/chat/completions"
+        client.post(url, json=BODY, timeout=None, extensions=extensions)
+
+    call = spawn(ask)
+    until(lambda: server.streams and "http2.receive_response_headers.started" in events)
+    clock.advance(61)
+    with pytest.raises(dg.StallError):
+        call.result(10)
+    server.ping()
+    until(lambda: "http2.response_closed.complete" in events)
 
 
 def test_a_server_that_chooses_http_1_has_its_connection_closed(provider):

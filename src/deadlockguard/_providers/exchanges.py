@@ -224,6 +224,7 @@ class ModelExchange(Exchange):
         self._read_at = clock.now()
         self._wake: Callable[[], object] | None = None
         self._timeout: Incident | None = None
+        self._sender = current_thread_or_task()
         super().__init__(activity, request, earlier)  # The watchdog can see it from here on.
 
     @property
@@ -295,8 +296,13 @@ class ModelExchange(Exchange):
             if self._limit is not None:
                 alarms().cancel(self)
 
+    def _is_abandoned(self) -> bool:
+        """This holds from the stop on, though the watchdog comes to `close` a moment later."""
+        activity = self.activity
+        return self._is_stopped or (activity.fenced and activity.includes(self._sender))
+
     def check(self) -> None:
-        if self._is_stopped:
+        if self._is_abandoned():
             raise Abandoned
         if self._must_fail and self._timeout is not None:
             try:  # This makes ours the context too, since CrewAI overwrites an error's cause.
@@ -306,7 +312,7 @@ class ModelExchange(Exchange):
 
     def time_out(self) -> None:
         with mutex:
-            if self._timeout is not None or self._limit is None or self.activity.fenced:
+            if self._timeout is not None or self._limit is None or self._is_abandoned():
                 return
             incident = self._timeout = self.call.timeout(self._limit, self.describe(), self.fix())
             if self.limit is None:
