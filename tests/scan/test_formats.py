@@ -121,6 +121,14 @@ def test_a_history_that_is_rewritten_for_each_request_is_one_conversation(rewrit
     assert scan(requests(LOOP[:3] + HEALTHY)).status == "NORMAL"
 
 
+def test_trimmed_requests_with_the_newest_first_are_not_called_normal():
+    requests = recordings.trimmed_requests(LOOP, run="Xq3vT8mB1kLw9ZpR")
+    assert scan(requests).status == "DEADLOCK_DETECTED"
+    verdict = scan(reversed(requests))
+    assert verdict.status == "INCOMPLETE"
+    assert "oldest first" in str(verdict)
+
+
 def test_the_same_system_prompt_starts_another_conversation():
     opening = {"role": "system", "content": "Be brief."}
     verdict = scan([opening, *history(LOOP[:1])[-1]] * 12)
@@ -287,6 +295,27 @@ def test_a_crewai_log_whose_records_have_run_together_is_refused():
     line = '2026-01-01 10:00:00: task_name="a", task="b", agent="c", status="started"'
     with pytest.raises(BadInput, match="entry 1: the status of a task"):
         scan_bytes(f"{line} {line}".encode())
+
+
+@pytest.mark.parametrize(
+    ("events", "status"),
+    [
+        ("a started", "INCOMPLETE"),
+        ("a started, a completed, b started", "INCOMPLETE"),
+        ("a started, b started, a completed", "INCOMPLETE"),
+        ("a started, b started, a completed, b completed", "NORMAL"),
+        ("a started, a started, a completed", "NORMAL"),
+        # CrewAI logs the start of a conditional task that it then skips.
+        ("skipped started, b started, b completed", "NORMAL"),
+    ],
+)
+def test_a_crewai_log_says_nothing_of_a_last_task_that_did_not_complete(events, status):
+    verdict = scan(
+        {"timestamp": "", "task": task, "agent": "Clerk", "status": event, "output": task}
+        for task, event in map(str.split, events.split(", "))
+    )
+    assert verdict.status == status
+    assert ("did not complete" in str(verdict)) == (status == "INCOMPLETE")
 
 
 def test_messages_that_were_saved_as_strings_are_refused_with_the_remedy():

@@ -25,6 +25,7 @@ MAX_OPEN = 1000
 _REMEMBERED = 200_000
 _NOTHING = 0  # This is the hash of a history with no entries.
 _RANDOM_ID = 16  # An id that is shorter, such as `call_1`, may be in any number of conversations.
+_OUT_OF_ORDER = "trimmed request out of order; sort the log oldest first"
 
 
 @dataclass(slots=True, eq=False)
@@ -87,7 +88,11 @@ class Histories:
             return found[0], entries[found[1] :]
         last_lap = dropwhile(_is_result, reversed(entries))
         if any(self._has_seen(call) for entry in islice(last_lap, 1) for call in _unique(entry)):
-            return None  # The log has the newest request first, or has this one twice.
+            # The log has this request twice, or has the newest first. If they are also trimmed,
+            # this one has calls from before those that have been judged.
+            if all(self._has_seen(call) for entry in entries for call in _unique(entry)):
+                return None
+            return self._follow(Excerpt([unreadable(_OUT_OF_ORDER)]))
         if excerpt.is_fragment:
             return self._follow(excerpt)
         return self._new(), excerpt.entries

@@ -91,8 +91,8 @@ def _read(
             histories.add(excerpt)
     if reader.records_read and coverage.read_to_end and not has_records:
         raise BadInput(f"the input holds no messages and no tool calls. {SUPPORTED}")
-    if reader.has_unknown_record:
-        histories.add(Excerpt([unreadable("record")]))
+    for gap in reader.gaps():
+        histories.add(Excerpt([unreadable(gap)]))
 
 
 def _likeness(

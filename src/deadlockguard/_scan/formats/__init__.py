@@ -47,11 +47,15 @@ class Reader:
     def __init__(self) -> None:
         self.records_read = 0
         self._has_updates = self._has_bare_record = False
+        self._open_task: str | None = None
 
-    @property
-    def has_unknown_record(self) -> bool:
-        """A record with one key and no messages is a node's update only in a stream of updates."""
-        return self._has_bare_record and not self._has_updates
+    def gaps(self) -> Iterator[str]:
+        """Name what turns out to be unreadable only when the input has ended."""
+        # A record with one key and no messages is a node's update only in a stream of updates.
+        if self._has_bare_record and not self._has_updates:
+            yield "record"
+        if self._open_task is not None:
+            yield "work of the last task, which did not complete"
 
     def read(self, value: object) -> Iterator[Record]:
         try:
@@ -64,6 +68,7 @@ class Reader:
         records = _recognised(value)
         if records is not None:
             self._has_bare_record |= records == [] and _is_bare(value)
+            self._open_task = crewai.task_left_open(fields_of(value) or {}, self._open_task)
             for record in records:
                 self._has_updates |= isinstance(record, Excerpt) and record.kind == "update"
                 yield record

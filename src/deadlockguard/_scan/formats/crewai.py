@@ -16,7 +16,7 @@ begins_record = re.compile(r'\d{4}-\d\d-\d\d \d\d:\d\d:\d\d: (?=(?:task_name|tas
 
 
 def read(record: Fields) -> list[Excerpt] | None:
-    if not {"timestamp", "task", "agent", "status"} <= record.keys():
+    if not _is_record(record):
         return None
     agent, task = (text_at(record, "agent") or "None").strip(), text_at(record, "task")
     if record["status"] not in ("started", "completed"):
@@ -29,6 +29,20 @@ def read(record: Fields) -> list[Excerpt] | None:
     call = call_of("a task" if name in (None, "None", task) else f"task {name}", task)
     result = ToolResult(None, None, result_text(record.get("output")))
     return [Excerpt([tool_use(agent, call, result)])]
+
+
+def task_left_open(record: Fields, earlier: str | None) -> str | None:
+    """Follow the task that started last. An earlier one may have been skipped, with no record."""
+    if not _is_record(record):
+        return earlier
+    task = text_at(record, "task")
+    if record["status"] == "started":
+        return task
+    return None if task == earlier else earlier
+
+
+def _is_record(record: Fields) -> bool:
+    return {"timestamp", "task", "agent", "status"} <= record.keys()
 
 
 def parse_record(text: str) -> dict[str, str]:
