@@ -13,7 +13,7 @@ import pytest
 import deadlockguard as dg
 from deadlockguard._core.runtime import runtime
 from deadlockguard._cpython import stacks
-from deadlockguard._waits.plain import claims
+from deadlockguard._waits.plain import claims, looks
 from tests.core.meeting import Meeting
 from tests.core.test_plain_locks import FALLS_BACK, race
 from tests.support import spawn, until
@@ -326,7 +326,10 @@ def test_tasks(clock, take):
     assert set(*results) == {None, "fallback"} and incident.kind == "deadlock"
 
 
-def test_it_is_named_within_a_second_even_after_a_late_heartbeat(clock):
+def test_it_is_named_within_a_second_even_after_a_late_heartbeat(clock, monkeypatch):
+    # The rest after a look follows its real cost, which the threads of earlier tests raise.
+    monkeypatch.setattr(looks, "_DUTY", 0)
+    clock.advance(1)
     lock, beat, threads = threading.Lock(), threading.Event(), []
 
     @dg.agent_endpoint(**FALLS_BACK)
