@@ -1,6 +1,7 @@
 """Each of these goes round far more than `max_repeats` times, and must reach its end."""
 
 import asyncio
+import gc
 import random
 import threading
 import time
@@ -186,7 +187,11 @@ def test_many_identical_tool_calls_in_one_reply():
     assert finish(create_agent(model, [roll]).with_config(max_concurrency=1)) == []
 
 
-def test_a_fan_out_of_tasks():
+def test_a_fan_out_of_tasks(request):
+    # LangGraph copies a dict of tasks that other threads change. Before Python 3.12, a collection
+    # that runs Python code, such as Hypothesis's callback, can fail that copy, even unguarded.
+    gc.disable()
+    request.addfinalizer(gc.enable)
     model = scripted()
     vote = task(lambda: model.invoke("Vote.").content, name="vote")
     app = entrypoint()(lambda _: [future.result() for future in [vote() for _ in range(200)]])
