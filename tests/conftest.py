@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -22,6 +23,13 @@ for name in ("REDIS_URL", "DEADLOCKGUARD_REDIS_URL", "DEADLOCKGUARD_STORE"):
 wiring.connect()
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """A collection that walks all the frameworks takes longer than some tests' timeouts."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
