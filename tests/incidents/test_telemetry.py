@@ -140,9 +140,13 @@ def test_work_in_flight_and_its_durations_are_measured(series, clock):
     assert (point.count, point.sum) == (2, pytest.approx(6))
 
 
-def test_stuck_threads_and_incidents_are_measured(series):
-    stuck = Unwakeable()
-    dg.agent_endpoint(name="work", timeout=0.02, fallback=dg.SKIP)(lambda: stuck.wait())()
+def test_stuck_threads_and_incidents_are_measured(series, clock):
+    entered, stuck = threading.Event(), Unwakeable()
+    guard = dg.agent_endpoint(name="work", timeout=60, fallback=dg.SKIP)
+    call = spawn(guard(lambda: entered.set() or stuck.wait()))
+    assert entered.wait(20)
+    clock.advance(61)
+    call.result(20)
     try:
         until(lambda: series("stuck_threads")[()].value >= 1)
         assert series("incidents")["timeout", "skipped", "work"].value == 1
