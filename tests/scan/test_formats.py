@@ -280,7 +280,7 @@ def test_what_cannot_be_read_is_never_normal(records, cause):
     [
         b'{"name": "shop", "version": "1.0"}',
         b'{"settings": {"colour": "red"}}',
-        b'{"message": {"role": "user", "content": "Hello"}}',
+        b'{"level": "info", "message": {"role": "user", "content": "Hello"}}',
         b"agent,output\na,b\n",
         b"2026-01-01 10:00:00 INFO started\n",
         b'{"traceId": "a", "attributes": {"http.method": "GET"}}',
@@ -431,3 +431,12 @@ def test_a_record_with_one_unknown_key_is_passed_over_only_in_a_stream_of_update
     assert dg.scan([asked, unknown, answered], semantic=False).status == "INCOMPLETE"
     updates = [unknown, {"agent": {"messages": [answered]}}]
     assert dg.scan(updates, semantic=False).status == "NORMAL"
+
+
+def test_requests_that_continue_another_trace_are_not_called_normal():
+    """The provider keeps the history, and each span is a trace with one result in it."""
+    spans = [
+        recordings.otlp(f"trace{n}", [{**CHAT, "gen_ai.input.messages": json.dumps(each[-1:])}])[0]
+        for n, each in enumerate(history(LOOP))
+    ]
+    assert "history is in another trace" in str(scan(spans))

@@ -7,6 +7,7 @@ and models say the same thing in other words.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -21,6 +22,9 @@ from deadlockguard._scan.records import Entry
 from deadlockguard._scan.talk import Talk
 
 _MAX_UNANSWERED = 256  # This many laps may wait for their results.
+
+# LangGraph's supervisor and swarm, OpenAI's Agents SDK and Google's ADK name their handoffs so.
+_HANDOFF = re.compile(r"(?:transfer|hand_?off|delegate)(?:_back)?_to_")
 
 _Numbered = tuple[int, Entry]
 
@@ -49,6 +53,8 @@ class Conversation:
         #: This says whether nobody has spoken since the last result of a tool.
         self._is_after_result = False
         self._said = RecentSet(1000)
+        #: These agents have made a handoff since anyone last brought news.
+        self._handed_off: set[str] = set()
         self._laps: list[_Lap] = []
         #: Only the next entry shows whether a model's text was talk, a call, or prose before one.
         self._held: _Numbered | None = None
@@ -82,7 +88,12 @@ class Conversation:
 
     def _add_tool_use(self, number: int, entry: Entry) -> None:
         message, held = entry.message, self._held
-        if held and message.calls and held[1].agent == entry.agent:
+        if (
+            held
+            and message.calls
+            and held[1].agent == entry.agent
+            and not _hands_off(message.calls)
+        ):
             self._held = None
         elif held and not message.calls and not self._laps and (call := _call_in(held[1], entry)):
             self._take_held_as(call)
@@ -163,8 +174,14 @@ class Conversation:
 
     def _judge(self, lap: _Lap) -> None:
         self._is_after_result = True
-        if self._caller(lap.agent).add_lap(lap.number, lap.answered):
+        caller, is_handoff = self._caller(lap.agent), _hands_off(lap.answered)
+        # A handoff's result is always the same. What came of it is the work that followed.
+        if is_handoff and lap.agent not in self._handed_off:
+            self._handed_off.add(lap.agent)
+            caller.add_answer()
+        if caller.add_lap(lap.number, lap.answered) and not is_handoff:
             self._talk.note_news()
+            self._handed_off.clear()
 
     def _caller(self, agent: str) -> Caller:
         if agent not in self._callers:
@@ -181,6 +198,7 @@ class Conversation:
             self._talk.add(number, entry)
         if is_repeat:
             return
+        self._handed_off.clear()
         if entry.message.role == "user":
             self._begin_task(entry.message.text, is_note)
         elif entry.agent in self._callers:
@@ -194,6 +212,10 @@ class Conversation:
             self._request = self._task = text
         for caller in self._callers.values():
             caller.begin_task(self._task)
+
+
+def _hands_off(calls: Iterable[ToolCall | Call]) -> bool:
+    return all(_HANDOFF.match(call.name) for call in calls)
 
 
 def _is_unnamed_user(entry: Entry) -> bool:

@@ -130,7 +130,9 @@ class Histories:
     def _unseen(self, history: _History, entries: list[Entry]) -> list[Entry]:
         """A subgraph, or a node whose key has no reducer, returns the old messages too."""
         earlier, history.last_update = history.last_update, list(map(_hash, entries))
-        if len(entries) > len(earlier) > 1 and history.last_update[: len(earlier)] == earlier:
+        if (added := _added_to(history, entries)) is not None:
+            entries = added
+        elif len(entries) > len(earlier) > 1 and history.last_update[: len(earlier)] == earlier:
             entries = entries[len(earlier) :]
         return [
             entry
@@ -193,6 +195,15 @@ def _hold_back_reminders(excerpt: Excerpt) -> None:
     messages = [entry.message for entry in excerpt.entries[-2:]]
     if [bool(each.results) for each in messages] == [True, False] and messages[1].role == "user":
         excerpt.reply.insert(0, excerpt.entries.pop())
+
+
+def _added_to(history: _History, entries: list[Entry]) -> list[Entry] | None:
+    """Return what follows the whole history in an update whose messages have no ids to go by."""
+    entries = [entry for entry in entries if _has_content(entry)]
+    if not entries or entries[0].message.role != "user" or entries[0].message.id:
+        return None
+    prefixes = list(accumulate(map(_hash, entries), _extended, initial=_NOTHING))[1:]
+    return entries[prefixes.index(history.whole) + 1 :] if history.whole in prefixes else None
 
 
 def _starts_again(history: _History, entries: list[Entry]) -> bool:

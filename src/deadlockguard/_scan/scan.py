@@ -17,6 +17,7 @@ from deadlockguard._loops.embeddings import Model, ModelError
 from deadlockguard._model.messages import fields_of
 from deadlockguard._scan.conversation import Conversation
 from deadlockguard._scan.formats import SUPPORTED, Reader
+from deadlockguard._scan.formats.values import plain
 from deadlockguard._scan.histories import Histories
 from deadlockguard._scan.matrix import similarity_matrix
 from deadlockguard._scan.meaning import Meaning
@@ -50,10 +51,10 @@ def scan(
     seconds = budget.total_seconds() if isinstance(budget, timedelta) else budget
     if not seconds > 0:
         raise ValueError(f"budget must be more than 0 seconds, not {budget!r}")
+    if fields_of(plain(entries)) is not None or hasattr(entries, "_asdict"):
+        entries = [entries]
     if isinstance(entries, str | bytes) or not isinstance(entries, Iterable):
         raise BadInput(f"expected a list of entries, not {type(entries).__name__}")
-    if fields_of(entries) is not None or hasattr(entries, "_asdict"):
-        entries = [entries]
     began = time.monotonic()
     progress = Progress(began + seconds * _SKIMMING, began + seconds * _JUDGING)
     coverage = progress.coverage

@@ -31,6 +31,7 @@ _IN_ORDER = """
     SELECT name, id, is_alone FROM grouped
     ORDER BY MIN(start) OVER (PARTITION BY name), name, preference, start, id
 """
+_HISTORY_ELSEWHERE = "request whose history is in another trace"
 _COLUMNS = "id INTEGER PRIMARY KEY, trace, session, is_root_call, preference, start, span"
 
 
@@ -66,6 +67,13 @@ class Traces:
         return span
 
 
+def _lacks_its_start(excerpt: Excerpt) -> bool:
+    """The provider kept the history, and the tracer left out the id that leads back to it."""
+    messages = (entry.message for entry in excerpt.entries if entry.message.role != "system")
+    first = next(messages, None)
+    return excerpt.kind == "history" and bool(first and first.results and excerpt.is_fragment)
+
+
 def _excerpts(spans: Iterable[Span]) -> Iterator[Excerpt]:
     """`spans` are those of one trace, the preferred kinds first."""
     tools_read: set[str] = set()
@@ -76,6 +84,8 @@ def _excerpts(spans: Iterable[Span]) -> Iterator[Excerpt]:
         known = frozenset(tools_read)
         for place, span in enumerate(of_kind):
             (read if span.excerpts else empty).add(kind)
+            if kind == "model" and not place and any(map(_lacks_its_start, span.excerpts)):
+                yield Excerpt([unreadable(_HISTORY_ELSEWHERE)], "new", span.trace)
             for excerpt in span.excerpts:
                 tools = {call.name for entry in excerpt.entries for call in entry.message.calls}
                 has_answer |= any(entry.message.role == "assistant" for entry in excerpt.entries)

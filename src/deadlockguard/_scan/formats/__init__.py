@@ -19,7 +19,7 @@ from deadlockguard._scan.formats import (
     otel,
     requests,
 )
-from deadlockguard._scan.formats.values import conversation_of, described
+from deadlockguard._scan.formats.values import conversation_of, described, plain
 from deadlockguard._scan.records import BadInput, Excerpt, Record
 
 SUPPORTED = (
@@ -89,7 +89,7 @@ def _unwrapped(value: object) -> object:
         value = value.get("@message") or value.get("message")
         if isinstance(value, str) and value.startswith(bedrock.FIRST_EVENT):
             return []
-    return parsed(value)
+    return parsed(plain(value))
 
 
 def _recognised(value: object) -> Iterable[Record] | None:

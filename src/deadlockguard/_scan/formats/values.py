@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from typing import Any
 
@@ -32,6 +33,13 @@ def objects_at(value: object, *paths: str) -> list[Fields]:
     found = parsed(at(value, *paths))
     items = map(fields_of, found) if isinstance(found, list | tuple) else ()
     return [item for item in items if item is not None]
+
+
+def plain(value: object) -> object:
+    """Return a dataclass as a dict, and anything else unchanged. LangGraph hands out several."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value
 
 
 def conversation_of(record: Fields) -> str | None:
