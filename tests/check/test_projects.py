@@ -196,3 +196,53 @@ def test_the_hook_still_refuses_a_broken_file_of_ours(check):
 def test_a_conversational_flow_has_crewai_s_own_start(check, block, methods, expected):
     flow = f"conversational: {block}\nmethods: {methods}"
     assert rules(check({"flow.yaml": flow}, "--format", "json")) == expected
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "other = make(None)",
+        "other = make(None).with_config(tags=[])",
+        "from langgraph.func import entrypoint\n@entrypoint()\ndef other(x): ...",
+    ],
+)
+def test_a_graph_is_not_checked_by_being_imported(check, other):
+    built = "StateGraph(dict).add_node('c', work).add_edge(START, 'c').compile()"
+    files = {
+        "parts.py": GRAPH,
+        "others.py": "from parts import *\nimport langgraph\n" + other.replace("make(None)", built),
+        "app.py": "import others\nfrom parts import healthy",
+        "langgraph.json": '{"graphs": {"g": "./app.py:healthy"}}',
+    }
+    result = check(files)
+    assert "name others.py:other." in result.out and "1 not checked" in result.out
+    assert "not checked" not in check({}, ".", "others.py:other").out
+
+
+def test_a_subgraph_is_checked_with_its_parent(check):
+    outer = "g = StateGraph(dict).add_node('in', healthy).add_edge(START, 'in').compile()"
+    files = {"parts.py": GRAPH, "app.py": f"from parts import *\n{outer}"}
+    files["langgraph.json"] = '{"graphs": {"g": "./app.py:g"}}'
+    assert check(files).out == "Checked g: 0 errors, 0 warnings.\n"
+
+
+def test_a_dependency_may_be_a_bare_package(check):
+    files = {
+        "libs/common/__init__.py": GRAPH,
+        "app/g.py": "from common import healthy",
+        "app/langgraph.json": json.dumps(
+            {"dependencies": [".", "../libs/common"], "graphs": {"g": "./g.py:healthy"}}
+        ),
+    }
+    assert check(files).status == 0
+
+
+def test_a_served_graph_is_loaded_in_the_folder_of_its_config(check, tmp_path):
+    files = {
+        "backend/parts.py": GRAPH,
+        "backend/prompt.txt": "Be brief.",
+        "backend/g.py": "from parts import healthy\nopen('prompt.txt').close()",
+        "backend/langgraph.json": '{"graphs": {"g": "./g.py:healthy"}}',
+    }
+    assert check(files).out == "Checked g: 0 errors, 0 warnings.\n"
+    assert Path.cwd() == tmp_path

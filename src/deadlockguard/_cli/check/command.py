@@ -6,9 +6,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
-from deadlockguard._api.validation import report_on
+from deadlockguard._api.validation import read_topology, report_on
 from deadlockguard._cli.check import mermaid, targets
 from deadlockguard._cli.check.formats import FORMATS, Results
 from deadlockguard._cli.check.search import Found, Importable
@@ -16,7 +17,11 @@ from deadlockguard._cli.check.subject import BadTarget, NotChecked, Subject
 from deadlockguard._cli.check.timeouts import missing_timeouts
 from deadlockguard._model.findings import Finding, Report
 from deadlockguard._model.text import printable
+from deadlockguard._model.topology import Topology
 from deadlockguard._static.rules import RULES
+from deadlockguard.errors import GuardError
+
+_Shape = dict[str, list[str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +85,7 @@ def _subjects(words: list[str], skip_unknown: bool, results: Results) -> list[Su
             expanded += targets.expand(word, skip_unknown)
     subjects: dict[tuple[str, str], Subject] = {}
     passed_over: list[NotChecked] = []
-    imported: set[str] = set()
+    imported: dict[str, dict[str, object]] = {}
     for target in dict.fromkeys(expanded):
         with _noting_problems(results):
             for read in targets.read(target):
@@ -90,20 +95,42 @@ def _subjects(words: list[str], skip_unknown: bool, results: Results) -> list[Su
                     passed_over.append(read)
                 else:
                     subjects[read.name, read.place.file] = read
-                    imported |= _imported_files() if read.app is not None else set()
-    results.not_checked = [
-        str(each)
-        for each in passed_over
-        if not each.unless_imported or str(each.unless_imported.resolve()) not in imported
-    ]
+                    imported |= _imported_files() if read.app is not None else {}
+    shapes = [shape for subject in subjects.values() for shape in _shapes(subject.topology)]
+    results.not_checked = [str(n) for n in passed_over if not _is_covered(n, imported, shapes)]
     if not subjects and not results.problems and any(isinstance(t, Importable) for t in expanded):
         results.problems.append("Nothing could be checked.")
     return list(subjects.values())
 
 
-def _imported_files() -> set[str]:
-    modules = list(sys.modules.values())
-    return {str(getattr(module, "__dict__", {}).get("__file__")) for module in modules}
+def _imported_files() -> dict[str, dict[str, object]]:
+    """Return the variables of each file that has been imported."""
+    modules = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+    return {str(variables.get("__file__")): variables for variables in modules}
+
+
+def _is_covered(
+    note: NotChecked, imported: dict[str, dict[str, object]], shapes: list[_Shape]
+) -> bool:
+    """Graphs are compared by shape, since compiling, configuring and guarding each make a copy."""
+    variables = imported.get(str(note.graph_file.resolve())) if note.graph_file else None
+    if variables is None:
+        return False
+    if note.graph_name is None:
+        return True  # A function makes it, and we cannot tell whether a target called that.
+    try:
+        return read_topology(variables.get(note.graph_name)).successors() in shapes
+    except (TypeError, ValueError, GuardError):
+        return False
+
+
+def _shapes(topology: Topology) -> list[_Shape]:
+    """Return the links of a graph and of each of its subgraphs, which may recur."""
+    found = [topology]
+    for each in found:
+        children = chain.from_iterable(each.children.values())
+        found += (child for child in children if not any(child is known for known in found))
+    return [each.successors() for each in found]
 
 
 @contextmanager

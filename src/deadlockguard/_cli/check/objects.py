@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import re
 import sys
 import traceback
@@ -30,7 +31,10 @@ def read_langgraph_json(config: Entries, path: Path) -> Iterator[Subject | BadTa
     if not graphs:
         raise config.fault("graphs", "it lists no graphs.")
     local = [d for d in config.typed("dependencies", list, "a list") or () if isinstance(d, str)]
-    roots = [path.parent, *(path.parent / d for d in local if d.startswith("."))]
+    folders = [path.parent / d for d in local if d.startswith(".")]
+    # The server installs a folder that is itself a package under that folder's name.
+    parents = [folder / ".." for folder in folders if (folder / "__init__.py").is_file()]
+    roots = [path.parent, *folders, *parents]
     for name, entry in graphs.items():
         target = entry.get("path") if isinstance(entry, Entries) else entry
         if isinstance(target, str) and target.partition(":")[0].endswith(_JAVASCRIPT):
@@ -70,8 +74,10 @@ def read_objects(
     """Read `module:attr` or `file.py:attr`. A file alone gives all that it defines."""
     source, _, attribute = (target, "", "") if target.endswith(".py") else target.rpartition(":")
     place = Place(str(file or (roots[0] / source if source.endswith(".py") else source)), None)
+    roots = [root.resolve() for root in roots]
     try:
-        with _running_user_code(target, roots):
+        # The server runs in the folder of its config, and a graph may open files from there.
+        with _running_user_code(target, roots, roots[0] if is_served else Path()):
             module = _import(source, roots[0])
             if attribute:
                 apps = {name or target: _built(_resolve(module, attribute), attribute, is_served)}
@@ -91,11 +97,12 @@ def read_objects(
 
 
 @contextmanager
-def _running_user_code(target: str, roots: list[Path]) -> Iterator[None]:
+def _running_user_code(target: str, roots: list[Path], workplace: Path) -> Iterator[None]:
     """Make the project importable, and keep what it prints out of our output."""
-    saved = sys.path[:], sys.argv
-    sys.path[:0] = [str(folder.resolve()) for root in roots for folder in (root, root / "src")]
+    saved, here = (sys.path[:], sys.argv), Path.cwd()
+    sys.path[:0] = [str(folder) for root in roots for folder in (root, root / "src")]
     sys.argv = [target]
+    os.chdir(workplace)
     try:
         with redirect_stdout(sys.stderr):
             yield
@@ -103,13 +110,14 @@ def _running_user_code(target: str, roots: list[Path]) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames if Path(f.filename).is_relative_to(roots[0].resolve())]
+        own = [f for f in frames if Path(f.filename).is_relative_to(roots[0])]
         where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
         raise BadTarget(
             f"{target} failed to load{where}: {type(error).__name__}: {error}"
         ) from error
     finally:
         sys.path[:], sys.argv = saved
+        os.chdir(here)
 
 
 def _import(source: str, root: Path) -> ModuleType:

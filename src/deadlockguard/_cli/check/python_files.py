@@ -13,6 +13,7 @@ _GRAPH_MAKERS = {
     *("StateGraph", "GuardedStateGraph", "entrypoint", "create_agent", "create_react_agent"),
     *("create_deep_agent", "create_supervisor", "create_swarm"),
 }
+_CHAINED = ("add_", "set_", "compile", "with_config")
 _CREW_MAKERS = {"Crew", "GuardedCrew"}
 _WORTH_PARSING = re.compile("|".join(["Flow", "Crew", *_GRAPH_MAKERS]).encode())
 _NAMES_FRAMEWORK = re.compile(rb"^\s*(?:from|import) (?:crewai|langgraph)", re.MULTILINE)
@@ -80,7 +81,7 @@ def constructs_in(path: Path) -> Iterator[Construct]:
             if kind is None or kind in kinds or (kind == "graph" and not has_graphs):
                 continue
             kinds |= {kind, "crew"} if kind == "@CrewBase class" else {kind}
-            is_own = node is statement or _is_assigned_by(statement, node)
+            is_own = _is_named_by(statement, node)
             yield Construct(kind, path, getattr(node, "lineno", 1), name, is_own and bool(name))
 
 
@@ -101,8 +102,10 @@ def _name_given_by(statement: ast.stmt) -> str:
     return str(getattr(statement, "name", ""))
 
 
-def _is_assigned_by(statement: ast.stmt, node: ast.AST) -> bool:
-    return _made_by(getattr(statement, "value", None)) is node
+def _is_named_by(statement: ast.stmt, node: ast.AST) -> bool:
+    """The decorator `@entrypoint()` turns its function into a graph."""
+    made = _made_by(getattr(statement, "value", None))
+    return node in (statement, made, *getattr(statement, "decorator_list", ()))
 
 
 def _made_by(value: ast.expr | None) -> ast.expr | None:
@@ -110,7 +113,7 @@ def _made_by(value: ast.expr | None) -> ast.expr | None:
     match value:
         case ast.Call(function, [first, *_]) if last_name(function) == "guard":
             return _made_by(first)
-        case ast.Call(ast.Attribute(inner, name)) if name.startswith(("add_", "set_", "compile")):
+        case ast.Call(ast.Attribute(inner, name)) if name.startswith(_CHAINED):
             return _made_by(inner)
     return value
 

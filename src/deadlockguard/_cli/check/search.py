@@ -74,7 +74,7 @@ def _importable(construct: Construct, root: Path | None) -> Importable | NotChec
         return Importable(construct, root)
     what = f"the {kind} {'' if is_top_level else 'in '}{name}" if name else f"a {kind}"
     if kind == "graph":
-        why = "no graph that was checked imports it"
+        why = "no graph that was checked holds it"
     elif is_top_level:
         why = "no entry point of the project imports it"
     else:
@@ -83,9 +83,10 @@ def _importable(construct: Construct, root: Path | None) -> Importable | NotChec
         why += f". To import it, name {path}:{name}."
     else:
         why += ". Name a function that returns it as a target."
-    return NotChecked(
-        f"{path}:{line}", f"{what}: {why}", unless_imported=path if kind == "graph" else None
-    )
+    note = NotChecked(f"{path}:{line}", f"{what}: {why}")
+    if kind != "graph":
+        return note
+    return note._replace(graph_file=path, graph_name=name if is_top_level else None)
 
 
 def is_foreign(path: Path) -> bool:

@@ -15,8 +15,10 @@ class NotChecked(NamedTuple):
 
     place: str
     reason: str
-    #: A graph in this file counts as checked if another target imports the file.
-    unless_imported: Path | None = None
+    #: This is the file of a graph that may yet be checked as a part of another target.
+    graph_file: Path | None = None
+    #: This is that graph's name, if importing the file makes it.
+    graph_name: str | None = None
 
     def __str__(self) -> str:
         return f"{self.place}: {self.reason}"
