@@ -433,10 +433,13 @@ def test_a_record_with_one_unknown_key_is_passed_over_only_in_a_stream_of_update
     assert dg.scan(updates, semantic=False).status == "NORMAL"
 
 
-def test_requests_that_continue_another_trace_are_not_called_normal():
+@pytest.mark.parametrize("parent", ["01", None])
+def test_requests_that_continue_another_trace_are_not_called_normal(parent):
     """The provider keeps the history, and each span is a trace with one result in it."""
     spans = [
         recordings.otlp(f"trace{n}", [{**CHAT, "gen_ai.input.messages": json.dumps(each[-1:])}])[0]
         for n, each in enumerate(history(LOOP))
     ]
+    for batch in spans:
+        batch["resourceSpans"][0]["scopeSpans"][0]["spans"][0]["parentSpanId"] = parent
     assert "history is in another trace" in str(scan(spans))

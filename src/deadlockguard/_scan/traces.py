@@ -75,16 +75,17 @@ def _lacks_its_start(excerpt: Excerpt) -> bool:
 
 
 def _excerpts(spans: Iterable[Span]) -> Iterator[Excerpt]:
-    """`spans` are those of one trace, the preferred kinds first."""
+    """`spans` are those of one trace or the lone calls of one session, the preferred kinds first."""
     tools_read: set[str] = set()
     read: set[str] = set()
     empty: set[str] = set()
-    has_answer = False
+    has_answer, trace = False, None
     for kind, of_kind in groupby(spans, lambda span: span.kind):
         known = frozenset(tools_read)
         for place, span in enumerate(of_kind):
             (read if span.excerpts else empty).add(kind)
-            if kind == "model" and not place and any(map(_lacks_its_start, span.excerpts)):
+            is_first, trace = not place or span.trace != trace, span.trace
+            if kind == "model" and is_first and any(map(_lacks_its_start, span.excerpts)):
                 yield Excerpt([unreadable(_HISTORY_ELSEWHERE)], "new", span.trace)
             for excerpt in span.excerpts:
                 tools = {call.name for entry in excerpt.entries for call in entry.message.calls}
