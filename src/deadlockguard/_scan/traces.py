@@ -75,7 +75,7 @@ def _lacks_its_start(excerpt: Excerpt) -> bool:
 
 
 def _excerpts(spans: Iterable[Span]) -> Iterator[Excerpt]:
-    """`spans` are those of one trace or the lone calls of one session, the preferred kinds first."""
+    """`spans` are one trace or the lone calls of one session, with the preferred kinds first."""
     tools_read: set[str] = set()
     read: set[str] = set()
     empty: set[str] = set()
