@@ -246,3 +246,17 @@ def test_a_served_graph_is_loaded_in_the_folder_of_its_config(check, tmp_path):
     }
     assert check(files).out == "Checked g: 0 errors, 0 warnings.\n"
     assert Path.cwd() == tmp_path
+
+
+def test_a_factory_gets_the_sdk_s_own_runtime(check):
+    pytest.importorskip("langgraph_sdk.runtime")
+    factory = """\
+        from langgraph_sdk.runtime import ServerRuntime
+        from parts import healthy
+
+        def g(runtime: ServerRuntime):
+            assert type(runtime).__module__ == "langgraph_sdk.runtime"
+            return healthy
+    """
+    files = {"parts.py": GRAPH, "app.py": factory}
+    assert check(files, "app.py:g").status == 0

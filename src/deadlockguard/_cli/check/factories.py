@@ -3,26 +3,24 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn, get_type_hints
+from types import SimpleNamespace
+from typing import Any, get_type_hints
 
 from deadlockguard._cli.check.subject import BadTarget
 
 _RUNTIME_TYPES = ("ServerRuntime", "_ExecutionRuntime", "_ReadRuntime")
 
 
-class _InspectingRuntime:
-    """This is the `ServerRuntime` that a factory gets when a graph is only looked at."""
+def _server_runtime() -> object:
+    """Return the `ServerRuntime` that a factory gets when a graph is only looked at."""
+    from langgraph.store.memory import InMemoryStore
 
-    access_context = "assistants.read"
-    user = execution_runtime = None
-
-    def __init__(self) -> None:
-        from langgraph.store.memory import InMemoryStore
-
-        self.store = InMemoryStore()
-
-    def ensure_user(self) -> NoReturn:
-        raise PermissionError("deadlockguard check has no authenticated user.")
+    fields: dict[str, Any] = {"access_context": "assistants.read", "store": InMemoryStore()}
+    try:
+        from langgraph_sdk.runtime import _ReadRuntime
+    except ImportError:  # Older releases of the SDK have no such class.
+        return SimpleNamespace(**fields, user=None, execution_runtime=None)
+    return _ReadRuntime(**fields)
 
 
 def call_factory(factory: Callable[..., Any], name: str, is_served: bool) -> object:
@@ -39,7 +37,7 @@ def call_factory(factory: Callable[..., Any], name: str, is_served: bool) -> obj
         is_required = parameter.default is parameter.empty
         is_config = "RunnableConfig" in annotation or parameter.name in ("config", "cfg")
         if any(kind in annotation for kind in _RUNTIME_TYPES):
-            arguments[parameter.name] = _InspectingRuntime()
+            arguments[parameter.name] = _server_runtime()
         elif is_required or (is_served and is_config):
             arguments[parameter.name] = {"configurable": {}}
             needed.append((parameter.name, is_served or is_config or "conf" in parameter.name))
