@@ -28,7 +28,10 @@ from concurrent.futures import ThreadPoolExecutor
 from soak_kit import LONG, SCENARIOS, TRIAL, Trial, on_thread
 
 import deadlockguard as dg
+from deadlockguard._core import reporting
+from deadlockguard._core.runtime import runtime
 from deadlockguard._loops import stamps
+from deadlockguard._model.durations import NEVER
 from deadlockguard.demo import OFFLINE
 
 #: Each module of scenarios, with the package that it needs. LangChain brings LangGraph.
@@ -106,7 +109,10 @@ def stray_threads():
 
 
 def level():
-    """The allocated blocks, once the idle workers have ended. A bounded cache is no leak."""
+    """The allocated blocks, once the guard is at rest. A bounded cache is no leak."""
+    end = time.monotonic() + 30
+    while runtime.watchdog.due != NEVER and time.monotonic() < end:
+        time.sleep(0.1)
     stray_threads()
     linecache.clearcache()
     sys._clear_type_cache()
@@ -147,6 +153,7 @@ def load(args, scratch):
 def main(args, scenarios):
     rng, tally, began, levels = random.Random(args.seed), Counter(), time.monotonic(), []
     watch_logs(tally)
+    reporting._LOG_WINDOW = 1.0  # `level` waits for two of these.
     drawn = rng.choices(scenarios, [scenario.weight for scenario in scenarios], k=args.runs)
     plan = list(enumerate((scenarios + drawn)[: args.runs]))  # each comes at least once
     warm_up = max(len(scenarios), args.runs // 5)  # fills the caches

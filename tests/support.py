@@ -24,13 +24,25 @@ since_3_11 = pytest.mark.skipif(sys.version_info < (3, 11), reason="It needs Pyt
 class FakeClock:
     """Stands still until it is advanced. Use the `clock` fixture."""
 
+    #: These are the ids of the activities whose coroutines have been seen to block.
+    _blocking = frozenset()
+
     def __init__(self):
         self.time = time.monotonic()
 
     def advance(self, seconds):
         """Move on, and return once the watchdog has done what fell due."""
+        self._let_coroutines_yield()
         self.time += seconds
         runtime.watchdog.do_round()
+
+    def _let_coroutines_yield(self):
+        """A jump in the middle of a step would look like a blocked event loop."""
+        end = time.monotonic() + 0.5
+        while running := _running_elsewhere() - self._blocking:
+            if time.monotonic() > end:
+                FakeClock._blocking |= running
+            time.sleep(0.001)
 
     def run_until(self, condition, step=0.3, most=50):
         """Let time pass in steps, for what takes the watchdog several looks."""
@@ -44,6 +56,13 @@ class FakeClock:
     def install(self, monkeypatch):
         monkeypatch.setattr(clock, "now", lambda: self.time)
         return self
+
+
+def _running_elsewhere():
+    others = [
+        activity for activity in list(runtime.live) if activity.thread != threading.get_ident()
+    ]
+    return {activity.id for activity in others if activity.timer.resumed is not None}
 
 
 class Unwakeable:

@@ -14,7 +14,7 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.version import __version__
 
 #: A limit for work that is blocked for ever. Healthy work in the same test gets a long one.
-SOON = 0.05
+SOON = 0.15
 #: A limit that binds healthy work too.
 ROOMY = 1.0
 THREAD = {"configurable": {"thread_id": "1"}}
