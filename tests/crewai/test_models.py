@@ -4,11 +4,13 @@ import importlib
 import itertools
 import json
 import os
+import threading
 from contextlib import contextmanager
 
 import pytest
 from crewai import LLM, Agent
 from crewai.flow import start
+from crewai.llms.hooks import BaseInterceptor
 
 import deadlockguard as dg
 from deadlockguard.crewai import is_partial
@@ -120,6 +122,45 @@ def test_a_model_that_always_hangs_gives_the_fallback_and_is_not_asked_again(cli
         assert app.kickoff().raw == "stand-in"
         until(lambda: provider.calls)
     assert len(provider.calls) == 1
+
+
+@needs_native
+@both_entries
+def test_a_stream_that_stalls_is_never_taken_for_the_whole_answer(client, entry):
+    whole = "Pay it only if the manager agrees."
+    with serving([Reply(whole, stall_after=2), whole]) as provider, dg.run() as run:
+        who = worker(client(provider, stream=True))
+        app = dg.guard(crew(task("t", who)), model_timeout=1, retries=20)
+        assert kick_off(app, entry).raw == whole
+    assert set(outcomes(run)) == {("timeout", "retried")}
+
+
+@needs_flows
+def test_a_flows_fallback_answers_for_a_model_that_its_method_awaits(client):
+    async def ask():
+        return await client(provider, max_retries=0).acall("Hello")
+
+    with serving([HANG]) as provider:
+        app = dg.guard(flow(ask=(start(), ask))(), model_timeout=0.5, fallback=lambda: "stand-in")
+        assert app.kickoff() == "stand-in"
+
+
+@needs_native
+def test_model_timeout_leaves_a_providers_call_on_its_thread():
+    threads = []
+
+    class Noting(BaseInterceptor):
+        def on_outbound(self, message):
+            threads.append(threading.current_thread().name)
+            return message
+
+        def on_inbound(self, message):
+            return message
+
+    with serving(["Done."]) as provider:
+        model = CLIENTS["openai"](provider, api_key="none", interceptor=Noting())
+        assert dg.guard(crew(task("t", worker(model))), model_timeout=60).kickoff().raw == "Done."
+    assert len(threads) == 1 and not threads[0].startswith("deadlockguard")
 
 
 def test_a_stopped_task_says_what_it_waited_for_and_closes_its_request(clock, client, all_unwound):

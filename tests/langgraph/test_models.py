@@ -1,10 +1,12 @@
 """Model calls: limits, corrections, wrap-ups and silent ends, with and without HTTP."""
 
 import asyncio
+import threading
 
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import LLM, FakeListLLM
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, RemoveMessage
@@ -19,7 +21,7 @@ from langgraph.graph import MessagesState, StateGraph
 import deadlockguard as dg
 from deadlockguard.demo.provider import HANG, Provider, Reply
 from tests.langgraph.kit import HELLO, THREAD, WAYS, Model, build, graph, seen, since
-from tests.support import run_script, spawn, until
+from tests.support import auntil, run_script, spawn, until
 
 search = tool("search", description="Searches.")(lambda: "nothing")
 SEARCH = Reply("", calls=[("search", {})])
@@ -51,7 +53,24 @@ def test_model_timeout_lets_a_backup_model_answer(go, clock, run, how):
             until(lambda: provider.requests)
             clock.advance(1)
         assert outcome.result()["messages"][-1].content == "done"
-    assert [incident.kind for incident in run.incidents] == ["timeout"]
+    assert [(incident.kind, incident.action) for incident in run.incidents] == [
+        ("timeout", "retried")
+    ]
+
+
+@pytest.mark.parametrize("how", ["invoke", "stream"])
+def test_model_timeout_leaves_a_providers_call_on_its_thread(how):
+    threads = []
+
+    class Audit(BaseCallbackHandler):
+        def on_llm_end(self, *args, **kwargs):
+            threads.append(threading.get_ident())
+
+    with Provider("Four.") as provider:
+        ask = getattr(client(provider, callbacks=[Audit()]), how)
+        app = graph("S>a", {"a": lambda state: {"log": list(ask("2+2?"))}})
+        dg.guard(app, model_timeout=60).invoke({})
+    assert threads == [threading.get_ident()]
 
 
 def test_model_timeout_stops_a_model_with_no_http(go, clock, never):
@@ -398,3 +417,16 @@ def test_an_incident_names_the_conversation_the_graph_and_the_subagent(go, clock
         incident.labels.items()
         >= {"thread_id": "4711", "graph": "support", "run_id": run_id}.items()
     )
+
+
+def test_a_cancelled_agent_logs_the_users_line(clock, caplog):
+    async def main():
+        call = asyncio.ensure_future(dg.guard(create_agent(client(provider))).ainvoke(HELLO))
+        await auntil(lambda: provider.requests)
+        clock.advance(6)
+        call.cancel()
+        await asyncio.wait([call])
+
+    with Provider(HANG) as provider:
+        asyncio.run(main())
+    assert "Ended by CancelledError" in caplog.text and "test_models.py:" in caplog.text

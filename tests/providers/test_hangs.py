@@ -10,12 +10,14 @@ import pytest
 import deadlockguard as dg
 from deadlockguard._core.activity import current
 from deadlockguard._providers.calls import ModelCall
+from deadlockguard.demo._formats import Answer, format_for
 from deadlockguard.demo.provider import HANG, RATE_LIMITED, Reply
 from tests.providers.clients import (
     ASK,
     chat,
     every_api,
     guarded,
+    messages,
     openai_client,
     outcomes,
     pass_time_when,
@@ -62,6 +64,46 @@ def test_a_request_that_gets_nothing_ends_in_a_stall_error(provider, api, is_asy
     assert "clients.py" in report
     assert not any(word in report for word in ("secret-key", "2+2", "/v1"))
     until(lambda: provider.open_requests == 0)
+
+
+def test_a_hook_that_reads_keep_alives_for_ever_is_stopped(provider, clock):
+    provider.script = Reply(TEXT, stall_after=0, filler="keepalive")
+    reading = threading.Event()
+    client = httpx.Client(event_hooks={"response": [lambda r: reading.set() or r.read()]})
+    ask = guarded(
+        lambda: client.post(
+            f"{provider.url}/chat/completions", json={"model": "m", "messages": ASK}
+        ),
+        model_timeout=60,
+        fallback=lambda: "cached",
+    )
+    with dg.run() as run:
+        call = spawn(ask)
+        assert reading.wait(20)
+        clock.run_until(call.done, step=61)
+    assert (call.result(), outcomes(run)) == ("cached", [("timeout", "fallback")])
+    clock.run_until(lambda: provider.open_requests == 0)
+
+
+@sync_and_async
+@pytest.mark.parametrize("pings", [False, True])
+def test_a_whole_reply_is_used_although_its_body_never_ends(
+    provider, clock, never, is_async, pings
+):
+    def body(request):
+        form = format_for(request.path, Answer("1", "m", "Four.", [], "stop", (1, 1)))
+        yield from (*form.opening(), form.word("Four."), *form.closing())
+        while not never.wait(0.01):
+            yield from [form.keepalive()] * pings
+
+    provider.script = lambda request: Reply(chunks=body(request))
+    with dg.run() as run:
+        call = spawn(guarded(messages(provider, is_async, stream=True), model_timeout=60))
+        until(lambda: run.usage.tokens)
+        clock.run_until(call.done, step=61)
+    assert (call.result(), len(provider.requests)) == ("Four.", 1)
+    assert outcomes(run) == [("timeout", "reported")]
+    assert "whole reply" in str(run.incidents[0])
 
 
 def test_a_request_that_outlives_its_starter_keeps_its_model_timeout(provider, clock):

@@ -56,6 +56,13 @@ def mcp_server():
             await asyncio.Event().wait()
         return "done"
 
+    @app.tool()
+    async def count(context: fastmcp.Context) -> str:
+        for number in range(5):
+            await context.report_progress(number)
+            await auntil(lambda number=number: len(calls) > number)
+        return "counted"
+
     config = uvicorn.Config(app.streamable_http_app(), log_config=None, timeout_graceful_shutdown=0)
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -99,6 +106,21 @@ def test_a_hung_mcp_server_is_named(mcp_server, clock):
     report = asyncio.run(stopped_when_called(clock, calls, tool()))
     assert f"the MCP server at {address}" in report
     assert calls == [True]
+
+
+def test_a_tools_progress_is_progress_on_a_session_that_was_opened_earlier(mcp_server, clock):
+    address, heard = mcp_server
+
+    async def hear(progress, total, message):
+        clock.advance(40)
+        heard.append(progress)
+
+    @dg.agent_endpoint(idle_timeout=60)
+    async def tool(session):
+        return (await session.call_tool("count", progress_callback=hear)).content[0].text
+
+    assert asyncio.run(in_session(address, tool)) == "counted"
+    assert heard == [0, 1, 2, 3, 4]
 
 
 def test_a_shared_mcp_session_outlives_a_stopped_call(mcp_server, clock):

@@ -1,6 +1,7 @@
 """Wherever a timeout lands, a client that others share gets its connection back."""
 
 import asyncio
+import gc
 import itertools
 import threading
 import time
@@ -79,3 +80,32 @@ def test_a_thread_that_is_stopped_as_its_turn_for_a_connection_comes(
         assert all(isinstance(call.exception(20), dg.StallError) for call in (first, queued))
         clock.run_until(lambda: not client._transport._pool._requests)
         assert client.post(url, json=BODY, timeout=5).is_success
+
+
+@pytest.mark.parametrize("limit", ["timeout", "model_timeout"])
+def test_a_timeout_in_a_tls_handshake_closes_the_socket(clock, library, limit):
+    async def main():
+        accepted = asyncio.Queue()
+        server = await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1")
+        url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1/chat/completions"
+        async with one_connection(library.AsyncClient, library) as client:
+
+            @dg.agent_endpoint(**{limit: 60})
+            async def ask():
+                await client.post(url, json=BODY)
+
+            call = asyncio.ensure_future(ask())
+            reader, writer = await accepted.get()
+            await reader.read(1)
+            clock.advance(61)
+            with pytest.raises(dg.StallError):
+                await call
+            assert await asyncio.wait_for(reader.read(), 10)
+        writer.close()
+        server.close()
+
+    gc.disable()  # A collection would close it too.
+    try:
+        asyncio.run(main())
+    finally:
+        gc.enable()

@@ -66,12 +66,17 @@ def waiting_for(activity: Activity) -> Waiting:
     if activity.moved and not activity.runs_on:
         return Waiting("has not started, because the process is overloaded", fix=_OVERLOAD_FIX)
     frames = _frames_with_awaits(activity)
-    found = explain(frames)
-    found.site = stacks.user_site(frames) or _started_at(activity) or found.site
+    found = explain_for(activity, frames)
     blocks = [child for child in list(activity.children) if child.work.kind == "block"]
     requests = [r for each in (activity, *blocks) for r in list(each.requests or ())]
     if requests:
         add_request(found, frames, requests[0].describe(), requests[0].fix())
+    return found
+
+
+def explain_for(activity: Activity, frames: list[FrameType]) -> Waiting:
+    found = explain(frames)
+    found.site = stacks.user_site(frames) or _started_at(activity) or found.site
     return found
 
 

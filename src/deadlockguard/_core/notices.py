@@ -106,7 +106,7 @@ def _from_traceback(activity: Activity, error: BaseException) -> diagnosis.Waiti
         frames += [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
         link = link.__context__
     frames = [frame for frame in frames if stacks.origin(frame.f_code.co_filename) != "ours"]
-    found = diagnosis.explain(frames)
+    found = diagnosis.explain_for(activity, frames)
     if activity.last_request is not None and activity.last_request[0] == _quiet_since(activity):
         diagnosis.add_request(found, frames, *activity.last_request[1:])
     return found

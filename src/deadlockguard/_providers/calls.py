@@ -52,6 +52,8 @@ class ModelCall:
         self.is_sending = False
         #: Whether some of the reply has been passed on to the caller as a stream.
         self.has_streamed = False
+        #: If its latest request failed by `model_timeout`, this is the error that the client got.
+        self.timeout_error: Exception | None = None
         self._is_over = self._is_paused = False
         self._account = budgets.Account(activity)
         self._reply: Completion | None = None
@@ -341,7 +343,7 @@ class ModelCall:
         self.advice, self.advice_is_taken = Advice(live.WRAP_UP, incident, last=True), False
 
     def _note_what_followed_timeouts(self) -> None:
-        timeouts = history_of(self.activity).timeouts
+        timeouts = history_of(agent_of(self.activity)).timeouts
         if not timeouts:
             return
         with mutex:

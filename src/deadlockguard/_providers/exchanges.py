@@ -13,17 +13,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from deadlockguard._core import clock, reporting
+from deadlockguard._core import clock, reporting, stopping
 from deadlockguard._core.activity import Activity, check_fence
 from deadlockguard._core.runtime import mutex
 from deadlockguard._cpython.thread_or_task import current_thread_or_task
-from deadlockguard._model.incident import Incident, Step
+from deadlockguard._model.incident import Action, Incident, Step
 from deadlockguard._providers.alarms import alarms
 from deadlockguard._providers.calls import ModelCall
 from deadlockguard._providers.events import Lines
-from deadlockguard._providers.history import history_of
+from deadlockguard._providers.history import agent_of, history_of
 from deadlockguard._providers.replies import Completion, StreamedReply, WholeReply, reader_for
 from deadlockguard.errors import Abandoned, StallError
 
@@ -35,8 +36,14 @@ _MOST_FAILURES_KEPT = 256
 _OPENING = 0.1
 # After this many seconds outside a read, it is the reader that holds a stream up.
 _UNREAD = 0.5
+# A client gets this many seconds more than its own timeout, before its activity is stopped.
+_TIME_TO_FAIL = 1.0
 _COUNTS = {1: "one", 2: "two", 3: "three"}
 _TIMED_OUT, _NO_CONNECTION = "timed out", "could not connect or was cut off"
+
+
+class LeftOpen(Exception):
+    """The reply is whole, and its server has not ended the body. The driver ends it instead."""
 
 
 class Exchange:
@@ -207,7 +214,7 @@ class ModelExchange(Exchange):
         self, call: ModelCall, activity: Activity, request: Any, earlier: Exchange | None
     ) -> None:
         self.call = call
-        call.is_sending = True
+        call.is_sending, call.timeout_error = True, None
         self._limit = call.silence_limit()
         self.limit = None if activity.observes else self._limit
         #: The driver says whether the caller reads the response as a stream.
@@ -217,7 +224,7 @@ class ModelExchange(Exchange):
         #: The driver sets this too, to make its client's own timeout error from a message.
         self.timeout_error: Callable[[str], Exception] = TimeoutError
         self._reader: WholeReply | StreamedReply | None = None
-        self._is_answer = self._is_stopped = self._must_fail = False
+        self._is_answer = self._is_stopped = self._must_fail = self._is_left_open = False
         self._characters = 0
         self._silence = self._longest_silence = 0.0
         self._waiting_since: float | None = None
@@ -242,6 +249,8 @@ class ModelExchange(Exchange):
         return not (self._is_over or self._waiting_since) and clock.now() > self._read_at + _UNREAD
 
     def describe(self) -> str:
+        if self._is_left_open:
+            return f"waiting for {self._peer()} to end a response that has given the whole reply"
         if self._is_unread():
             return f"not reading its open stream from {self._peer()}"
         streamed = "; part of the reply was already streamed, which a retry repeats"
@@ -251,6 +260,8 @@ class ModelExchange(Exchange):
         return f"{super()._peer()} ({self.call.prompt.model})"
 
     def fix(self) -> str:
+        if self._is_left_open:
+            return "the reply was used. Look for a proxy or gateway that keeps responses open."
         if self._is_unread():
             return "look at the code that reads that stream, since the provider is not the cause."
         last = self._failures[-1] if self._failures else ""
@@ -283,8 +294,7 @@ class ModelExchange(Exchange):
                 self.check()
             now = self._waiting_since = clock.now()
             self._wake = wake
-            is_answered = self._is_over and self._is_answer
-            if self._limit is not None and self._timeout is None and not is_answered:
+            if self._limit is not None and self._timeout is None:
                 alarms().set(self, now + self._limit - self._silence, self.time_out)
 
     def end_wait(self) -> None:
@@ -304,25 +314,41 @@ class ModelExchange(Exchange):
     def check(self) -> None:
         if self._is_abandoned():
             raise Abandoned
+        if self._must_fail and self._is_left_open:
+            raise LeftOpen
         if self._must_fail and self._timeout is not None:
             try:  # This makes ours the context too, since CrewAI overwrites an error's cause.
                 raise StallError(self._timeout)
             except StallError as cause:
-                raise self.timeout_error(self._timeout.headline) from cause
+                self.call.timeout_error = self.timeout_error(self._timeout.headline)
+                raise self.call.timeout_error from cause
 
     def time_out(self) -> None:
         with mutex:
             if self._timeout is not None or self._limit is None or self._is_abandoned():
                 return
+            self._is_left_open = self._is_over and self._is_answer
             incident = self._timeout = self.call.timeout(self._limit, self.describe(), self.fix())
             if self.limit is None:
-                reporting.observe(incident, self.activity)
+                would_have: Action | None = "reported" if self._is_left_open else None
+                reporting.observe(incident, self.activity, would_have=would_have)
                 return
             self._must_fail = True
-            incident.steps.append(Step("stopped"))
-            reporting.record(incident, self.activity)
-            history_of(self.activity).timeouts.append(incident)
+            if self._is_left_open:
+                reporting.report(incident, self.activity)
+            else:
+                self._fail(incident, self.limit)
             self._wake_reader()
+
+    def _fail(self, incident: Incident, limit: float) -> None:
+        incident.steps.append(Step("stopped"))
+        reporting.record(incident, self.activity)
+        history_of(agent_of(self.activity)).timeouts.append(incident)
+        if self._waiting_since is not None and self._wake is None:
+            # The client's own timeout should end this wait. It does not if a hook is reading
+            # keep-alives, or if a name is being resolved.
+            stop = partial(stopping.stop, self.activity, StallError(incident))
+            alarms().set(self, clock.now() + limit + _TIME_TO_FAIL, stop)
 
     def _wake_reader(self) -> None:
         if self._wake is not None:
@@ -342,7 +368,7 @@ class ModelExchange(Exchange):
         if self._must_fail or self.activity.fenced:
             self.check()
             check_fence()
-        if self._is_over:
+        if self._is_over and not self._is_answer:
             return
         reader = self._reader
         try:
@@ -350,6 +376,9 @@ class ModelExchange(Exchange):
             text = reader.feed(data) if reader else "" if data.strip() else None
         except Exception:  # A reply that we cannot read must not fail the call.
             reader, self._reader, self._decode, text = None, None, None, ""
+        if self._is_over:  # A gateway may go on with more than the one reply.
+            self._silence = self._silence if text is None else 0.0
+            return
         if text is None:
             self._has_filler = self._silence > _OPENING
         else:

@@ -1,7 +1,7 @@
 """Wraps the HTTP libraries through which the providers' SDKs call models.
 
 Every request of httpx and httpx2 is watched, at their public `send`. Of the requests of urllib3
-and aiohttp, only those for a model are.
+and aiohttp, only those for a model are. MCP's client is wrapped too, to hear of a tool's progress.
 
 Guarantees:
 - Each library is wrapped once, whenever it is imported. A program that uses none loads none.
@@ -19,6 +19,7 @@ from collections.abc import Awaitable, Callable
 from types import ModuleType
 from typing import Any
 
+from deadlockguard._core import clock
 from deadlockguard._core.activity import Activity, check_fence, current
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._cpython.import_hook import ImportWatcher
@@ -55,7 +56,7 @@ def watch() -> None:
         with mutex:
             if libraries.watcher is None:
                 callback = libraries.wrap_those_imported
-                ImportWatcher(("urllib3", "aiohttp"), callback)
+                ImportWatcher(("urllib3", "aiohttp", "mcp"), callback)
                 # The price list imports httpx2 in mid-run, and OpenAI's SDK on another thread
                 # takes it from `sys.modules` without waiting for that to end.
                 libraries.watcher = ImportWatcher(("httpx", "httpx2"), callback, others_wait=True)
@@ -139,6 +140,23 @@ def _request(library: ModuleType, real: Callable[..., Awaitable[Any]]) -> Callab
     return request
 
 
+def _call_tool(library: ModuleType, real: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
+    """A session's own task takes the notifications, and that may belong to no activity."""
+
+    @functools.wraps(real)
+    async def call_tool(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (theirs := kwargs.get("progress_callback")) and (activity := current()):
+
+            async def on_progress(*args: Any, **kwargs: Any) -> Any:
+                activity.timer.touch(clock.now())
+                return await theirs(*args, **kwargs)
+
+            kwargs["progress_callback"] = on_progress
+        return await real(self, *args, **kwargs)
+
+    return call_tool
+
+
 _HTTPX = (("Client", "send", _sync_send), ("AsyncClient", "send", _async_send))
 #: For each library, these are the classes and methods that are wrapped, and what wraps them.
 _WRAPPERS: dict[str, tuple[tuple[str, str, Callable[..., Any]], ...]] = {
@@ -146,6 +164,7 @@ _WRAPPERS: dict[str, tuple[tuple[str, str, Callable[..., Any]], ...]] = {
     "httpx2": _HTTPX,
     "urllib3": (("HTTPConnectionPool", "_make_request", _make_request),),
     "aiohttp": (("ClientSession", "_request", _request),),
+    "mcp": (("ClientSession", "call_tool", _call_tool),),
 }
 
 

@@ -2,21 +2,25 @@
 
 httpcore 1.0 loses a connection for good if its request ends just after the pool has assigned it,
 just after it has connected, or while its response is being closed. Timeouts come together in an
-outage, so a shared client would soon have none left for healthy calls. httpcore2 has no such gaps.
+outage, so a shared client would soon have none left for healthy calls. It also leaves the socket
+of a cancelled TLS handshake open. httpcore2 has no such gaps.
 """
 
 from __future__ import annotations
 
 import inspect
 import traceback
+from asyncio import CancelledError
 from collections.abc import Iterator
 from contextvars import Context
+from types import FrameType
 from typing import Any
 
 from deadlockguard._cpython import stacks
 from deadlockguard._cpython.thread_or_task import running_loop
 
 _POOLS = ("httpcore._async.connection_pool", "httpcore._sync.connection_pool")
+_HANDSHAKE = "httpcore._backends.anyio", "start_tls"
 
 
 def reclaim(error: BaseException) -> None:
@@ -27,19 +31,28 @@ def reclaim(error: BaseException) -> None:
         elif (loop := running_loop()) is not None and (stranded := _take_out(pool, request)):
             # This task is being cancelled, so it could not see the closing through.
             Context().run(loop.create_task, pool._close_connections(stranded))
+    for frame in _frames_of(error) if isinstance(error, CancelledError) else ():
+        if (stacks.module_of(frame), frame.f_code.co_name) == _HANDSHAKE and (
+            loop := running_loop()
+        ):
+            Context().run(loop.create_task, frame.f_locals["self"].aclose())
+
+
+def _frames_of(error: BaseException) -> Iterator[FrameType]:
+    for each in filter(None, (error, error.__cause__)):  # httpx raises its own from httpcore's.
+        yield from (frame for frame, _ in traceback.walk_tb(each.__traceback__))
 
 
 def _cut_short(error: BaseException) -> Iterator[tuple[Any, Any]]:
     """Only the traceback names the pool and its entry, whatever transports stand before them."""
-    for each in filter(None, (error, error.__cause__)):  # httpx raises its own from httpcore's.
-        for frame, _ in traceback.walk_tb(each.__traceback__):
-            if stacks.module_of(frame) not in _POOLS:
-                continue
-            name, variables = frame.f_code.co_name, frame.f_locals
-            if name.startswith("handle_") and "pool_request" in variables:
-                yield variables["self"], variables["pool_request"]
-            elif name == "aclose" and hasattr(variables.get("self"), "_pool_request"):
-                yield variables["self"]._pool, variables["self"]._pool_request
+    for frame in _frames_of(error):
+        if stacks.module_of(frame) not in _POOLS:
+            continue
+        name, variables = frame.f_code.co_name, frame.f_locals
+        if name.startswith("handle_") and "pool_request" in variables:
+            yield variables["self"], variables["pool_request"]
+        elif name == "aclose" and hasattr(variables.get("self"), "_pool_request"):
+            yield variables["self"]._pool, variables["self"]._pool_request
 
 
 def _take_out(pool: Any, request: Any) -> list[Any]:

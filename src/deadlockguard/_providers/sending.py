@@ -24,7 +24,7 @@ from deadlockguard._core.activity import Activity, check_fence
 from deadlockguard._core.runtime import runtime
 from deadlockguard._cpython.thread_or_task import current_thread_or_task, running_loop
 from deadlockguard._providers.calls import Lookup, ModelCall
-from deadlockguard._providers.exchanges import Exchange, ModelExchange, earlier_attempt
+from deadlockguard._providers.exchanges import Exchange, LeftOpen, ModelExchange, earlier_attempt
 from deadlockguard._providers.prompts import Prompt, amended, api_of, is_lookup, read_prompt
 
 #: A transport may pass a model's request on through a client of its own. That is the same call.
@@ -240,7 +240,10 @@ class SyncTransfer(Transfer):
             raise
 
     def _next_chunk(self) -> bytes | None:
-        return self._take(self._wait(self._read))
+        try:
+            return self._take(self._wait(self._read))
+        except LeftOpen:
+            return None
 
     def chunks(self) -> Iterator[bytes]:
         try:
@@ -326,7 +329,10 @@ class AsyncTransfer(Transfer):
         exchange.check()  # Only a timeout or a stop cancels the scope, so this raises.
 
     async def _next_chunk(self) -> bytes | None:
-        return self._take(await self._wait(self._read))
+        try:
+            return self._take(await self._wait(self._read))
+        except LeftOpen:
+            return None
 
 
 def shut_down(connection: object) -> None:

@@ -32,14 +32,15 @@ _OUTPUT_TOKENS = ("completion_tokens", "candidates_token_count", "output_tokens"
 
 
 class ModelStep(Step):
-    def __init__(self, caller: Assignment) -> None:
+    def __init__(self, caller: Assignment, llm: Any) -> None:
         activity = here()
         is_timed = activity.setting("model_timeout") is not None
         # The model call is retried alone, because a retry of the task would rerun its tools.
         own = Policy(retries=activity.setting("retries")) if is_timed else DEFAULT
         own = own.over(Policy(in_place=activity.setting("in_place")))
         super().__init__(f"{name_of(caller.agent)}'s model", "model", own)
-        self.moves = is_timed
+        # The requests of CrewAI's own providers can be made to fail where they are.
+        self.moves = is_timed and not type(llm).__module__.startswith("crewai.llms.providers.")
 
     def end(self, activity: Activity, outcome: Any) -> None:
         """The record of the model call tells the loop detector."""
@@ -66,6 +67,8 @@ class _Exchange:
 
     def must_repeat(self, reply: Any) -> bool:
         """End the call, unless its reply is of no use and `retries` allows another."""
+        if self.call.timeout_error is not None and self.call.has_streamed:
+            raise self.call.timeout_error  # CrewAI returns the start of a stream that has failed.
         if self._caller is not None:
             self._caller.answer = reply
         completion = Completion.of(
@@ -117,6 +120,12 @@ def _announced(
     try:
         with call:
             yield exchange
+    except Exception as error:
+        # CrewAI raises an error from itself or from nothing, and raising it again while another
+        # is being handled replaces its context too.
+        if call.timeout_error is not None and error.__cause__ in (error, None):
+            error.__cause__ = call.timeout_error
+        raise
     finally:
         _exchange.reset(token)
 
@@ -177,7 +186,7 @@ def call(llm: Any, proceed: Proceed, /, messages: Any, *args: Any, **kwargs: Any
     if caller is None:
         return ask()
     with escalating():
-        return ModelStep(caller).run(ask, (), {})
+        return ModelStep(caller, llm).run(ask, (), {})
 
 
 async def acall(llm: Any, proceed: Proceed, /, messages: Any, *args: Any, **kwargs: Any) -> Any:
@@ -188,7 +197,7 @@ async def acall(llm: Any, proceed: Proceed, /, messages: Any, *args: Any, **kwar
     if caller is None:
         return await ask()
     with escalating():
-        return await ModelStep(caller).arun(ask, (), {})
+        return await ModelStep(caller, llm).arun(ask, (), {})
 
 
 def count_tokens(llm: Any, proceed: Proceed, /, usage_data: Any, *args: Any, **kwargs: Any) -> Any:

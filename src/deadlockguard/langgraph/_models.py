@@ -39,6 +39,8 @@ from deadlockguard.langgraph._wrapping import wrap_method
 
 _TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call")
 _FINISH_REASONS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+#: The models of these packages make HTTP requests, which can be made to fail where they are.
+_ON_HTTP = ("langchain_openai.", "langchain_anthropic.", "langchain_aws.")
 
 
 def wrap_models() -> None:
@@ -102,8 +104,8 @@ def _around_astream(original: Any) -> Any:
 class _Call:
     """One call of a model. `prompt` and `options` are what the model must be given."""
 
-    def __init__(self, record: ModelCall, prompt: Any, options: Kwargs) -> None:
-        self.record, self.prompt, self.options = record, prompt, options
+    def __init__(self, record: ModelCall, model: Any, prompt: Any, options: Kwargs) -> None:
+        self.record, self._model, self.prompt, self.options = record, model, prompt, options
         self._task = task_of(var_child_runnable_config.get() or {})
         self.is_open = self._is_heard = False
         self._chunks: list[Any] = []
@@ -138,7 +140,7 @@ class _Call:
         if record is not None and (limiter := getattr(model, "rate_limiter", None)):
             wrap_method(type(limiter), "acquire", _around_acquire)
             wrap_method(type(limiter), "aacquire", _around_aacquire)
-        return None if record is None else cls(record, prompt, options)
+        return None if record is None else cls(record, model, prompt, options)
 
     @classmethod
     def of_batch(cls, model: Any, args: Args, options: Kwargs) -> _Call | None:
@@ -239,7 +241,8 @@ class _Call:
         caller = self.record.activity
         if caller.setting("model_timeout") is None or caller.observes:
             return None
-        return Work("model", "model", Policy(in_place=caller.setting("in_place")))
+        is_on_http = any(kind.__module__.startswith(_ON_HTTP) for kind in type(self._model).__mro__)
+        return Work("model", "model", Policy(in_place=is_on_http or caller.setting("in_place")))
 
     def _wait_in(self, activity: Activity) -> None:
         if activity is not self.record.activity:
