@@ -12,6 +12,13 @@ def provider():
 
 
 @pytest.fixture
+def litellm(monkeypatch):
+    for name in ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"):
+        monkeypatch.setenv(name, "True")  # Otherwise it downloads these.
+    return pytest.importorskip("litellm")
+
+
+@pytest.fixture
 def aws(provider, monkeypatch):
     """Points Amazon's clients at the provider, and keeps them from looking for credentials."""
     settings = {

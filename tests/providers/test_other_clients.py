@@ -12,13 +12,6 @@ from tests.providers.clients import ASK, guarded, outcomes, sync_and_async, whol
 from tests.support import auntil, until
 
 
-@pytest.fixture
-def litellm(monkeypatch):
-    for name in ("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"):
-        monkeypatch.setenv(name, "True")  # Otherwise it downloads these.
-    return pytest.importorskip("litellm")
-
-
 @sync_and_async
 @whole_and_streamed
 @pytest.mark.parametrize("model", ["openai/m", "anthropic/m"])

@@ -11,7 +11,7 @@ from types import FrameType
 from deadlockguard._api import server_errors, sharing
 from deadlockguard._api.control import Control
 from deadlockguard._api.exports import adapter
-from deadlockguard._core import deadlines
+from deadlockguard._core import deadlines, pool_blocks
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.blocked_loops import BlockedLoops
 from deadlockguard._core.outages import Outages
@@ -71,7 +71,7 @@ def _guarding(settings: Settings | None) -> None:
         from deadlockguard._loops import live
 
         live.prepare(settings.semantic)
-    http.watch()
+    _wrap_libraries()
     if settings is not None and settings.policy.max_cost is not None:
         prices.load()
     if settings is None and "langgraph.pregel" in sys.modules:
@@ -82,6 +82,11 @@ def _guarding(settings: Settings | None) -> None:
     writer.current().prepare()
 
 
+def _wrap_libraries() -> None:
+    http.watch()
+    pool_blocks.watch()
+
+
 class _RunSetUp:
     """It is called as each outermost run opens, and does what has become due since the last."""
 
@@ -89,7 +94,7 @@ class _RunSetUp:
         self._writer = writer.current()
         #: Each step is taken once, at the first run after its module has been imported.
         self._steps: dict[str, Callable[[], object]] = {
-            __name__: http.watch,  # The code in a `run()` block may have guarded nothing.
+            __name__: _wrap_libraries,  # The code in a `run()` block may have guarded nothing.
             "httpx": http.watch,  # Its import may have begun before it was watched for.
             "httpx2": http.watch,
             "crewai": lambda: adapter("crewai", "_install").listen(),

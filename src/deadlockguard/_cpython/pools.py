@@ -17,16 +17,19 @@ import contextlib
 import queue
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures import thread as standard
-from contextvars import Context
+from contextvars import Context, ContextVar
 from functools import partial
 from itertools import pairwise
 from types import BuiltinMethodType, FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from deadlockguard._cpython import readings, stacks
 from deadlockguard._cpython.frames import locals_of, set_local
+
+T = TypeVar("T")
 
 _RUNS_WORK_ITEM = standard._WorkItem.run.__code__
 _RUNS_POOL = standard._worker.__code__
@@ -181,11 +184,28 @@ def _join_all_but_abandoned() -> None:
         others[0].join()
 
 
+class WithVariable:
+    """A job that is given one context variable, and otherwise keeps its thread's own context."""
+
+    def __init__(self, job: Callable[..., Any], variable: ContextVar[T], value: T) -> None:
+        self._job, self._variable, self.context = job, variable, Context()
+        self.context.run(variable.set, value)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        token = self._variable.set(self.context[self._variable])
+        try:
+            return self._job(*args, **kwargs)
+        finally:
+            self._variable.reset(token)
+
+
 def context_of(function: object) -> Context | None:
-    """Return the context in which a function runs its callee, if it is a `Context.run`."""
+    """Return the context that a `Context.run` or a `WithVariable` gives its callee."""
     # Exact types are compared, since `isinstance` and `getattr` can run the code of a callable.
     while type(function) is partial:
         function = function.func
+    if type(function) is WithVariable:
+        return function.context
     context = function.__self__ if type(function) is BuiltinMethodType else None
     return context if type(context) is Context else None
 

@@ -1,0 +1,95 @@
+"""A pool that a guarded call opens in a `with` block is part of that call."""
+
+import contextvars
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import deadlockguard as dg
+from deadlockguard.demo.provider import HANG, Reply
+from tests.providers.clients import ASK, chat, guarded, outcomes, waits_for
+from tests.support import spawn, until
+
+
+def in_a_pool(function, jobs, threads=2):
+    def fan_out():
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(lambda _: function(), range(jobs)))
+
+    return fan_out
+
+
+def test_its_requests_have_the_model_timeout_and_are_counted(provider, clock):
+    provider.script = [Reply("Four.", stall_after=0, filler="keepalive"), "Four."]
+    with dg.run() as run:
+        call = spawn(guarded(in_a_pool(chat(provider), jobs=3), model_timeout=60))
+        until(lambda: waits_for("the first content") and len(provider.requests) == 3)
+        clock.run_until(lambda: run.incidents, step=61)
+        assert call.result(20) == ["Four."] * 3
+    assert (set(outcomes(run)), run.usage.calls) == ({("timeout", "retried")}, 3)
+
+
+def test_a_stop_ends_its_requests_and_its_queued_jobs_send_none(provider, clock):
+    provider.script = HANG
+    call = spawn(guarded(in_a_pool(chat(provider), jobs=6), timeout=60))
+    until(lambda: provider.open_requests == 2)
+    clock.advance(61)
+    assert "waiting for the first byte" in str(call.exception(20))
+    clock.run_until(lambda: not provider.open_requests and not waits_for(""))
+    assert len(provider.requests) == 2
+
+
+def test_its_replies_are_progress(provider, clock):
+    provider.script, ask = "Four.", chat(provider)
+    fan_out = in_a_pool(lambda: clock.advance(40) or ask(), jobs=4, threads=1)
+    assert guarded(fan_out, idle_timeout=60)() == ["Four."] * 4
+
+
+def test_many_votes_on_one_question_are_no_loop(provider):
+    provider.script = "Four."
+    with dg.run() as run:
+        assert guarded(in_a_pool(chat(provider), jobs=60, threads=8))() == ["Four."] * 60
+    assert not run.incidents
+
+
+def test_its_jobs_keep_their_threads_own_context_variables():
+    theirs, callers = contextvars.ContextVar("theirs"), contextvars.ContextVar("callers")
+
+    def job(fn, self):
+        theirs.set(theirs.get() + 1)
+        return fn, self, theirs.get(), callers.get(None)
+
+    @dg.agent_endpoint
+    def fan_out():
+        callers.set("set")
+        with ThreadPoolExecutor(1, initializer=theirs.set, initargs=(0,)) as pool:
+            return [pool.submit(job, fn="a", self="b").result() for _ in range(2)]
+
+    assert fan_out() == [("a", "b", 1, None), ("a", "b", 2, None)]
+
+
+def test_a_job_that_another_caller_gives_it_outlives_a_stop(provider, clock, never):
+    answers, pools = threading.Event(), []
+    provider.script = lambda request: answers.wait(20) and "Four."
+
+    def serve():
+        with ThreadPoolExecutor(1) as pool:
+            pools.append(pool)
+            never.wait()
+
+    call = spawn(guarded(serve, timeout=60))
+    job = until(lambda: pools)[0].submit(chat(provider, max_retries=0))
+    until(lambda: provider.requests)
+    clock.advance(61)
+    assert isinstance(call.exception(20), dg.StallError)
+    clock.advance(1)
+    answers.set()
+    assert job.result(20) == "Four."
+
+
+def test_litellms_batches_are_bound(litellm, provider):
+    provider.script = HANG
+    options = {"model": "openai/m", "api_base": provider.url, "api_key": "x", "max_retries": 0}
+    ask = guarded(
+        lambda: litellm.batch_completion(messages=[ASK, ASK], **options), model_timeout=0.5
+    )
+    assert [type(each) for each in spawn(ask).result(20)] == [litellm.Timeout] * 2
