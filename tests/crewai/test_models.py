@@ -34,6 +34,7 @@ from tests.crewai.kit import (
     using,
 )
 from tests.crewai.test_deadlocks import kick_off
+from tests.providers.clients import pass_time_when
 from tests.support import spawn, until
 
 CLIENTS = {
@@ -133,6 +134,20 @@ def test_a_stream_that_stalls_is_never_taken_for_the_whole_answer(client, entry)
         app = dg.guard(crew(task("t", who)), model_timeout=1, retries=20)
         assert kick_off(app, entry).raw == whole
     assert set(outcomes(run)) == {("timeout", "retried")}
+
+
+@pytest.mark.skipif("litellm" not in CLIENTS, reason="It needs LiteLLM.")
+def test_a_stream_that_stalls_after_its_last_word_is_the_answer(clock, never):
+    def body():
+        choice = {"index": 0, "delta": {"content": "Done."}, "finish_reason": "stop"}
+        yield f"data: {json.dumps({'id': '1', 'choices': [choice]})}\n\n".encode()
+        never.wait()
+
+    with serving([Reply(chunks=body())]) as provider:
+        model = CLIENTS["litellm"](provider, api_key="none", stream=True)
+        call = spawn(dg.agent_endpoint(model_timeout=60)(lambda: model.call("Hello")))
+        pass_time_when(clock, "more content")
+        assert call.result(20) == "Done."
 
 
 @needs_flows

@@ -66,7 +66,7 @@ def test_a_request_that_gets_nothing_ends_in_a_stall_error(provider, api, is_asy
     until(lambda: provider.open_requests == 0)
 
 
-def test_a_hook_that_reads_keep_alives_for_ever_is_stopped(provider, clock):
+def test_a_hook_that_reads_keep_alives_for_ever_is_ended(provider, clock):
     provider.script = Reply(TEXT, stall_after=0, filler="keepalive")
     reading = threading.Event()
     client = httpx.Client(event_hooks={"response": [lambda r: reading.set() or r.read()]})

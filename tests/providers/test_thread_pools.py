@@ -1,10 +1,12 @@
-"""A pool that a guarded call opens in a `with` block is part of that call."""
+"""A pool that a guarded call opens in a `with` block makes its requests for that call."""
 
 import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import deadlockguard as dg
+from deadlockguard._cpython import pools
+from deadlockguard._providers.calls import ModelCall
 from deadlockguard.demo.provider import HANG, Reply
 from tests.providers.clients import ASK, chat, guarded, outcomes, waits_for
 from tests.support import spawn, until
@@ -68,22 +70,71 @@ def test_its_jobs_keep_their_threads_own_context_variables():
 
 
 def test_a_job_that_another_caller_gives_it_outlives_a_stop(provider, clock, never):
-    answers, pools = threading.Event(), []
+    answers, made = threading.Event(), []
     provider.script = lambda request: answers.wait(20) and "Four."
 
     def serve():
         with ThreadPoolExecutor(1) as pool:
-            pools.append(pool)
+            made.append(pool)
             never.wait()
 
     call = spawn(guarded(serve, timeout=60))
-    job = until(lambda: pools)[0].submit(chat(provider, max_retries=0))
+    job = until(lambda: made)[0].submit(chat(provider, max_retries=0))
     until(lambda: provider.requests)
     clock.advance(61)
     assert isinstance(call.exception(20), dg.StallError)
     clock.advance(1)
     answers.set()
     assert job.result(20) == "Four."
+
+
+def test_a_job_that_another_caller_awaits_outlives_a_stop(provider, clock):
+    answers, jobs = threading.Event(), []
+    provider.script = lambda request: answers.wait(20) and "Four."
+
+    def start():
+        with ThreadPoolExecutor(1) as pool:
+            jobs.append(pool.submit(chat(provider, max_retries=0)))
+            try:
+                return jobs[0].result()
+            finally:
+                jobs.clear()
+
+    call = spawn(guarded(start, timeout=60))
+    job = until(lambda: provider.requests and jobs)[0]
+    other = spawn(job.result)
+    until(lambda: len(job._condition._waiters) == 2)
+    clock.advance(61)
+    assert isinstance(call.exception(20), dg.StallError)
+    clock.run_until(lambda: not jobs)
+    until(lambda: any(j.future is job and j.is_in_a_closing_pool() for j in pools.jobs().values()))
+    for _ in range(5):
+        clock.advance(10)
+    answers.set()
+    assert other.result(20) == "Four."
+
+
+def test_its_jobs_share_no_values():
+    @dg.agent_endpoint
+    def job(price):
+        dg.provide("price", price)
+        return dg.wait_for("price")
+
+    @dg.agent_endpoint
+    def fan_out():
+        with ThreadPoolExecutor(1) as pool:
+            return list(pool.map(job, [10, 20]))
+
+    assert fan_out() == [10, 20]
+
+
+def test_a_model_that_sends_from_a_pool_counts_once(provider):
+    def ask():
+        with ModelCall.announce("m", ASK):
+            return in_a_pool(chat(provider), jobs=1)()
+
+    provider.script = "Four."
+    assert guarded(ask, max_model_calls=1)() == ["Four."]
 
 
 def test_litellms_batches_are_bound(litellm, provider):

@@ -335,3 +335,19 @@ def test_a_request_that_aiohttp_has_refused_never_times_out(provider, clock):
     with dg.run() as run:
         guarded(ask, model_timeout=60)()
     assert run.incidents == []
+
+
+@pytest.mark.parametrize("client", [with_requests, with_aiohttp])
+def test_a_whole_reply_is_used_although_its_body_never_ends(provider, clock, never, client):
+    def body():
+        yield b'data: {"choices": [{"delta": {"content": "Four."}}]}\n\ndata: [DONE]\n\n'
+        while not never.wait(0.01):
+            yield b": ping\n\n"
+
+    provider.script = Reply(chunks=body())
+    with dg.run() as run:
+        call = spawn(guarded(client(provider, stream=True), model_timeout=60))
+        until(lambda: run.usage.tokens)
+        clock.run_until(call.done, step=61)
+    assert (call.result(), outcomes(run)) == ("Four.", [("timeout", "reported")])
+    until(lambda: provider.open_requests == 0)

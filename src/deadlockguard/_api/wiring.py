@@ -11,7 +11,7 @@ from types import FrameType
 from deadlockguard._api import server_errors, sharing
 from deadlockguard._api.control import Control
 from deadlockguard._api.exports import adapter
-from deadlockguard._core import deadlines, pool_blocks
+from deadlockguard._core import deadlines
 from deadlockguard._core.activity import Activity
 from deadlockguard._core.blocked_loops import BlockedLoops
 from deadlockguard._core.outages import Outages
@@ -24,7 +24,7 @@ from deadlockguard._cpython import stacks
 from deadlockguard._history import store, telemetry, writer
 from deadlockguard._loops.sleepers import Sleepers
 from deadlockguard._model.incident import Incident
-from deadlockguard._providers import http, prices
+from deadlockguard._providers import http, pool_blocks, prices
 from deadlockguard._providers.alarms import Alarms
 from deadlockguard._waits import lock_queue
 from deadlockguard._waits.plain import claims

@@ -372,7 +372,7 @@ def current() -> Activity | None:
     """Return the activity that this code belongs to."""
     activity = active.get()
     if activity is not None:
-        return _after_its_end(activity) if activity.fenced or activity.over else activity
+        return after_its_end(activity) if activity.fenced or activity.over else activity
     if _main_blocks:
         # A plain thread inherits no context, yet one started in a script's block is part of it.
         thread = threading.current_thread()
@@ -380,7 +380,7 @@ def current() -> Activity | None:
     return None
 
 
-def _after_its_end(activity: Activity) -> Activity | None:
+def after_its_end(activity: Activity) -> Activity | None:
     """Decide where code belongs that still has the context of a stopped or finished activity."""
     if not activity.fenced:
         if activity.work.kind == "block" or not activity.run.root.over:

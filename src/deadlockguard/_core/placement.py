@@ -126,7 +126,7 @@ class Placement:
         if thread == self.thread and self.frame is not None:
             return True
         job = pools.job_on(thread)
-        return job is not None and (thread not in self.shared or job.is_in_a_closing_pool())
+        return job is not None and (thread not in self.shared or job.is_awaited_only_by_closing())
 
     def frames(self) -> list[FrameType]:
         """Return the frames of its own code, down to any guarded call that it has made."""

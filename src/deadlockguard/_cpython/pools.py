@@ -20,16 +20,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures import thread as standard
-from contextvars import Context, ContextVar
+from contextvars import Context
 from functools import partial
 from itertools import pairwise
 from types import BuiltinMethodType, FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 from deadlockguard._cpython import readings, stacks
 from deadlockguard._cpython.frames import locals_of, set_local
-
-T = TypeVar("T")
 
 _RUNS_WORK_ITEM = standard._WorkItem.run.__code__
 _RUNS_POOL = standard._worker.__code__
@@ -66,6 +64,10 @@ class PoolJob:
 
     def is_in_a_closing_pool(self) -> bool:
         return bool(getattr(self._pool(), "_shutdown", False))
+
+    def is_awaited_only_by_closing(self) -> bool:
+        """Tell whether its pool is closing, and no other caller is waiting for its result."""
+        return self.is_in_a_closing_pool() and not self.waiters()
 
     def shares_a_pool_with(self, others: list[PoolJob]) -> bool:
         return self.runs_in([other._pool() for other in others])
@@ -184,27 +186,22 @@ def _join_all_but_abandoned() -> None:
         others[0].join()
 
 
-class WithVariable:
-    """A job that is given one context variable, and otherwise keeps its thread's own context."""
+class Marked:
+    """A job that counts as having a context, though it runs in its thread's own."""
 
-    def __init__(self, job: Callable[..., Any], variable: ContextVar[T], value: T) -> None:
-        self._job, self._variable, self.context = job, variable, Context()
-        self.context.run(variable.set, value)
+    def __init__(self, job: Callable[..., Any], context: Context) -> None:
+        self._job, self.context = job, context
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        token = self._variable.set(self.context[self._variable])
-        try:
-            return self._job(*args, **kwargs)
-        finally:
-            self._variable.reset(token)
+        return self._job(*args, **kwargs)
 
 
 def context_of(function: object) -> Context | None:
-    """Return the context that a `Context.run` or a `WithVariable` gives its callee."""
+    """Return the context of a function that is a `Context.run`, or is `Marked`."""
     # Exact types are compared, since `isinstance` and `getattr` can run the code of a callable.
     while type(function) is partial:
         function = function.func
-    if type(function) is WithVariable:
+    if type(function) is Marked:
         return function.context
     context = function.__self__ if type(function) is BuiltinMethodType else None
     return context if type(context) is Context else None

@@ -210,6 +210,7 @@ class ModelCall:
 
     def received(self, reply: Completion, characters: int) -> None:
         """Take a response's reply. The framework knows better one whose form is new to us."""
+        self.timeout_error = None
         if self.is_announced and reply.message.unreadable and reply.input_tokens is None:
             self._streamed_characters = characters or 1  # `fail` then charges an estimate.
             self.activity.timer.touch(clock.now())

@@ -11,14 +11,15 @@ Guarantees:
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from deadlockguard._core import clock, reporting, stopping
+from deadlockguard._core import clock, reporting
 from deadlockguard._core.activity import Activity, check_fence
 from deadlockguard._core.runtime import mutex
+from deadlockguard._cpython import blocking, stacks
 from deadlockguard._cpython.thread_or_task import current_thread_or_task
 from deadlockguard._model.incident import Action, Incident, Step
 from deadlockguard._providers.alarms import alarms
@@ -36,7 +37,7 @@ _MOST_FAILURES_KEPT = 256
 _OPENING = 0.1
 # After this many seconds outside a read, it is the reader that holds a stream up.
 _UNREAD = 0.5
-# A client gets this many seconds more than its own timeout, before its activity is stopped.
+# A client gets this many seconds to fail by its own timeout, before its wait is unwound.
 _TIME_TO_FAIL = 1.0
 _COUNTS = {1: "one", 2: "two", 3: "three"}
 _TIMED_OUT, _NO_CONNECTION = "timed out", "could not connect or was cut off"
@@ -44,6 +45,10 @@ _TIMED_OUT, _NO_CONNECTION = "timed out", "could not connect or was cut off"
 
 class LeftOpen(Exception):
     """The reply is whole, and its server has not ended the body. The driver ends it instead."""
+
+
+class Overdue(BaseException):
+    """This unwinds a sync wait past its client's handlers. The driver then fails the request."""
 
 
 class Exchange:
@@ -231,7 +236,7 @@ class ModelExchange(Exchange):
         self._read_at = clock.now()
         self._wake: Callable[[], object] | None = None
         self._timeout: Incident | None = None
-        self._sender = current_thread_or_task()
+        self._sender, self._thread = current_thread_or_task(), threading.get_ident()
         super().__init__(activity, request, earlier)  # The watchdog can see it from here on.
 
     @property
@@ -337,18 +342,28 @@ class ModelExchange(Exchange):
             if self._is_left_open:
                 reporting.report(incident, self.activity)
             else:
-                self._fail(incident, self.limit)
+                self._fail(incident)
             self._wake_reader()
 
-    def _fail(self, incident: Incident, limit: float) -> None:
+    def _fail(self, incident: Incident) -> None:
         incident.steps.append(Step("stopped"))
         reporting.record(incident, self.activity)
         history_of(agent_of(self.activity)).timeouts.append(incident)
         if self._waiting_since is not None and self._wake is None:
-            # The client's own timeout should end this wait. It does not if a hook is reading
-            # keep-alives, or if a name is being resolved.
-            stop = partial(stopping.stop, self.activity, StallError(incident))
-            alarms().set(self, clock.now() + limit + _TIME_TO_FAIL, stop)
+            alarms().set(self, clock.now() + _TIME_TO_FAIL, self._unwind_wait)
+
+    def _unwind_wait(self) -> None:
+        """A socket's timeout starts again for each address, and each keep-alive that a hook reads.
+
+        The mutex is held, so the thread cannot have left its wait for this request.
+        """
+        from deadlockguard._cpython.unwind import unwind  # It loads ctypes, which few runs need.
+
+        frames = stacks.frames_of(self._thread)
+        if not frames or self._is_abandoned():
+            return
+        if not (blocking.socket_in(frames[-1]) and unwind(self._thread, frames, Overdue)):
+            alarms().set(self, clock.now() + _TIME_TO_FAIL, self._unwind_wait)
 
     def _wake_reader(self) -> None:
         if self._wake is not None:

@@ -20,9 +20,11 @@ from types import ModuleType
 from typing import Any
 
 from deadlockguard._core import clock
-from deadlockguard._core.activity import Activity, check_fence, current
+from deadlockguard._core.activity import Activity, current
 from deadlockguard._core.runtime import mutex, runtime
 from deadlockguard._cpython.import_hook import ImportWatcher
+from deadlockguard._providers.pool_blocks import requester
+from deadlockguard.errors import Abandoned
 
 
 class _Libraries:
@@ -64,13 +66,14 @@ def watch() -> None:
 
 
 def _watched(request: Any) -> Activity | None:
-    activity = current()
+    activity = requester()
     if activity is None or activity.mode == "off":
         return None
     if activity.fenced:
         if request.method == "DELETE" and "mcp-session-id" in request.headers:
             return None  # This ends an MCP session, so it is part of the stop.
-        check_fence()
+        if requester() is activity:  # It may have been stopped only just now.
+            raise Abandoned
     # An MCP session listens for as long as it is open, and nobody waits for that request.
     return None if request.method == "GET" and "mcp-session-id" in request.headers else activity
 
@@ -101,7 +104,7 @@ def _async_send(library: ModuleType, real: Callable[..., Awaitable[Any]]) -> Cal
 
 def _asking_model(method: object, url: object) -> Activity | None:
     """Return the activity that makes this request, if that has the method and path of a model's."""
-    activity = current()
+    activity = requester()
     if activity is None or activity.mode == "off" or str(method).upper() != "POST":
         return None
     from deadlockguard._providers.prompts import may_ask_model

@@ -20,12 +20,20 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import Context, ContextVar
 from typing import Any, NamedTuple
 
-from deadlockguard._core.activity import Activity, check_fence
+from deadlockguard._core.activity import Activity
 from deadlockguard._core.runtime import runtime
 from deadlockguard._cpython.thread_or_task import current_thread_or_task, running_loop
 from deadlockguard._providers.calls import Lookup, ModelCall
-from deadlockguard._providers.exchanges import Exchange, LeftOpen, ModelExchange, earlier_attempt
+from deadlockguard._providers.exchanges import (
+    Exchange,
+    LeftOpen,
+    ModelExchange,
+    Overdue,
+    earlier_attempt,
+)
+from deadlockguard._providers.pool_blocks import requester
 from deadlockguard._providers.prompts import Prompt, amended, api_of, is_lookup, read_prompt
+from deadlockguard.errors import Abandoned
 
 #: A transport may pass a model's request on through a client of its own. That is the same call.
 sending_for: ContextVar[Activity | None] = ContextVar("deadlockguard_sending", default=None)
@@ -95,8 +103,8 @@ async def asend(
 
 
 def _begin(activity: Activity, request: Any, prompt: Prompt | None) -> Exchange:
-    if activity.fenced:
-        check_fence()
+    if activity.fenced and requester() is activity:
+        raise Abandoned
     earlier = earlier_attempt(activity, request)
     if prompt is None:
         return Exchange(activity, request, earlier)
@@ -193,7 +201,7 @@ class SyncTransfer(Transfer):
         """Send the request. A wait that cannot be woken gets a shorter timeout."""
 
     @abstractmethod
-    def _is_capped(self, error: Exception) -> bool:
+    def _is_capped(self, error: BaseException) -> bool:
         """Tell whether an error is from one of those shorter timeouts."""
 
     @abstractmethod
@@ -233,7 +241,7 @@ class SyncTransfer(Transfer):
                 return step()
             finally:
                 exchange.end_wait()
-        except Exception as error:
+        except (Exception, Overdue) as error:
             if self._model and self._is_capped(error):
                 self._model.time_out()
             exchange.check()

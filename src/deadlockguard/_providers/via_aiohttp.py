@@ -66,12 +66,15 @@ class _Aiohttp(AsyncTransfer):
             model.completed()
             return False
         reader = response.content = _reader_class(self._library.StreamReader)(source, self)
-        self._read = reader.take_chunk
+        self._read, self._connection = reader.take_chunk, response.connection
         return True
 
-    async def fill(self) -> None:
+    async def fill(self, reader: Any) -> None:
         try:
-            await self._next_chunk()
+            if await self._next_chunk() is None and not reader.is_eof():  # It was left open.
+                reader.feed_eof()
+                if self._connection is not None:
+                    self._connection.close()
         except asyncio.CancelledError:
             raise  # Its caller may have given up only this one read.
         except BaseException as error:
@@ -125,11 +128,11 @@ def _reader_class(base: type) -> type:
             return data  # type: ignore[no-any-return]
 
         async def _wait(self, func_name: str) -> None:
-            await self._transfer.fill()
+            await self._transfer.fill(self)
 
         async def wait_eof(self) -> None:
             while not self.is_eof():
-                await self._transfer.fill()
+                await self._transfer.fill(self)
 
         def set_exception(self, *error: Any) -> None:
             """The response calls this when it is closed or released."""

@@ -129,7 +129,7 @@ class _Sync(_Httpx, SyncTransfer):
                 )
         return super()._send(model)
 
-    def _is_capped(self, error: Exception) -> bool:
+    def _is_capped(self, error: BaseException) -> bool:
         return type(error).__name__.removesuffix("Timeout").lower() in self._capped
 
     def _watch(self, response: Any) -> bool:

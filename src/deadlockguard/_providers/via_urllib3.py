@@ -70,7 +70,7 @@ class _Urllib3(SyncTransfer):
         self._capped = [phase for phase in own if own[phase] is None or own[phase] >= limit]
         return type(timeout)(total=timeout.total, **own | dict.fromkeys(self._capped, limit))
 
-    def _is_capped(self, error: Exception) -> bool:
+    def _is_capped(self, error: BaseException) -> bool:
         errors = self._library.exceptions
         if type(error) is errors.ConnectTimeoutError:  # A refused connection is a subclass of it.
             return "connect" in self._capped

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from crewai import LLM
 from pydantic import BaseModel
 
 from deadlockguard._core.activity import Activity, check_fence, current, here
@@ -49,8 +50,8 @@ class ModelStep(Step):
 class _Exchange:
     """One call of an `LLM`, with what CrewAI has said of its reply so far."""
 
-    def __init__(self, call: ModelCall, caller: Assignment | None) -> None:
-        self.call, self._caller = call, caller
+    def __init__(self, call: ModelCall, caller: Assignment | None, llm: Any) -> None:
+        self.call, self._caller, self._is_litellm = call, caller, isinstance(llm, LLM)
         self.finish_reason: str | None = None
         self.usage: dict[str, Any] = {}
 
@@ -67,8 +68,8 @@ class _Exchange:
 
     def must_repeat(self, reply: Any) -> bool:
         """End the call, unless its reply is of no use and `retries` allows another."""
-        if self.call.timeout_error is not None and self.call.has_streamed:
-            raise self.call.timeout_error  # CrewAI returns the start of a stream that has failed.
+        if self.call.timeout_error is not None and self.call.has_streamed and self._is_litellm:
+            raise self.call.timeout_error  # That class returns the start of a stream that failed.
         if self._caller is not None:
             self._caller.answer = reply
         completion = Completion.of(
@@ -116,7 +117,7 @@ def _announced(
     if call is None:  # this is background work, whose run has only just ended
         yield None
         return
-    token = _exchange.set(exchange := _Exchange(call, caller))
+    token = _exchange.set(exchange := _Exchange(call, caller, llm))
     try:
         with call:
             yield exchange
