@@ -14,6 +14,7 @@ from crewai.llms.hooks import BaseInterceptor
 
 import deadlockguard as dg
 from deadlockguard.crewai import is_partial
+from deadlockguard.demo._formats import Answer, format_for
 from deadlockguard.demo.provider import HANG, Provider, Reply
 from tests.crewai.kit import (
     act,
@@ -136,18 +137,20 @@ def test_a_stream_that_stalls_is_never_taken_for_the_whole_answer(client, entry)
     assert set(outcomes(run)) == {("timeout", "retried")}
 
 
+@needs_native
 @pytest.mark.skipif("litellm" not in CLIENTS, reason="It needs LiteLLM.")
 def test_a_stream_that_stalls_after_its_last_word_is_the_answer(clock, never):
     def body():
-        choice = {"index": 0, "delta": {"content": "Done."}, "finish_reason": "stop"}
-        yield f"data: {json.dumps({'id': '1', 'choices': [choice]})}\n\n".encode()
+        form = format_for("/v1/chat/completions", Answer("1", "m", "Done.", [], "stop", (1, 1)))
+        chunks = *form.opening(), form.word("Done."), *form.closing()
+        yield b"".join(chunks).replace(b"data: [DONE]", b"")
         never.wait()
 
     with serving([Reply(chunks=body())]) as provider:
         model = CLIENTS["litellm"](provider, api_key="none", stream=True)
-        call = spawn(dg.agent_endpoint(model_timeout=60)(lambda: model.call("Hello")))
+        call = spawn(dg.guard(crew(task("t", worker(model))), model_timeout=60).kickoff)
         pass_time_when(clock, "more content")
-        assert call.result(20) == "Done."
+        assert call.result(20).raw == "Done."
 
 
 @needs_flows

@@ -115,14 +115,17 @@ def test_a_job_that_another_caller_awaits_outlives_a_stop(provider, clock):
 
 
 def test_its_jobs_share_no_values():
+    both_provided = threading.Barrier(2, timeout=20)
+
     @dg.agent_endpoint
     def job(price):
         dg.provide("price", price)
+        both_provided.wait()
         return dg.wait_for("price")
 
     @dg.agent_endpoint
     def fan_out():
-        with ThreadPoolExecutor(1) as pool:
+        with ThreadPoolExecutor(2) as pool:
             return list(pool.map(job, [10, 20]))
 
     assert fan_out() == [10, 20]
