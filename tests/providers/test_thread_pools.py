@@ -22,12 +22,13 @@ def in_a_pool(function, jobs, threads=2):
 
 def test_its_requests_have_the_model_timeout_and_are_counted(provider, clock):
     provider.script = [Reply("Four.", stall_after=0, filler="keepalive"), "Four."]
+    ask, answers = chat(provider), []
     with dg.run() as run:
-        call = spawn(guarded(in_a_pool(chat(provider), jobs=3), model_timeout=60))
-        until(lambda: waits_for("the first content") and len(provider.requests) == 3)
-        clock.run_until(lambda: run.incidents, step=61)
-        assert call.result(20) == ["Four."] * 3
-    assert (set(outcomes(run)), run.usage.calls) == ({("timeout", "retried")}, 3)
+        call = spawn(guarded(in_a_pool(lambda: answers.append(ask()), jobs=3), model_timeout=60))
+        until(lambda: len(answers) == 2 and waits_for("the first content"))
+        clock.advance(61)
+        call.result(20)
+    assert (answers, outcomes(run), run.usage.calls) == (["Four."] * 3, [("timeout", "retried")], 3)
 
 
 def test_a_stop_ends_its_requests_and_its_queued_jobs_send_none(provider, clock):

@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any
 
 from deadlockguard._core.runtime import runtime
-from deadlockguard._providers.exchanges import ModelExchange
+from deadlockguard._providers.model_exchanges import ModelExchange
 
 
 def is_enabled(client: Any, url: Any) -> bool:

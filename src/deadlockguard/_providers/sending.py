@@ -24,13 +24,8 @@ from deadlockguard._core.activity import Activity
 from deadlockguard._core.runtime import runtime
 from deadlockguard._cpython.thread_or_task import current_thread_or_task, running_loop
 from deadlockguard._providers.calls import Lookup, ModelCall
-from deadlockguard._providers.exchanges import (
-    Exchange,
-    LeftOpen,
-    ModelExchange,
-    Overdue,
-    earlier_attempt,
-)
+from deadlockguard._providers.exchanges import Exchange, earlier_attempt
+from deadlockguard._providers.model_exchanges import LeftOpen, ModelExchange, Overdue
 from deadlockguard._providers.pool_blocks import requester
 from deadlockguard._providers.prompts import Prompt, amended, api_of, is_lookup, read_prompt
 from deadlockguard.errors import Abandoned

@@ -12,7 +12,8 @@ from typing import Any
 from deadlockguard._core.activity import Activity
 from deadlockguard._cpython.thread_or_task import running_loop
 from deadlockguard._providers import http2, httpx_pools, sending
-from deadlockguard._providers.exchanges import Exchange, ModelExchange
+from deadlockguard._providers.exchanges import Exchange
+from deadlockguard._providers.model_exchanges import ModelExchange
 from deadlockguard._providers.sending import AsyncTransfer, SyncTransfer, Transfer
 from deadlockguard.errors import Abandoned
 

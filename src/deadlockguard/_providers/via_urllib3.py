@@ -17,7 +17,7 @@ from typing import Any
 
 from deadlockguard._core.activity import Activity
 from deadlockguard._providers import sending
-from deadlockguard._providers.exchanges import ModelExchange
+from deadlockguard._providers.model_exchanges import ModelExchange
 from deadlockguard._providers.sending import Request, SyncTransfer
 
 
