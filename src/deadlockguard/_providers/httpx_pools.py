@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from asyncio import CancelledError
+from asyncio import AbstractEventLoop, CancelledError
 from collections.abc import Iterator
 from contextvars import Context
 from types import FrameType
@@ -31,10 +31,13 @@ def reclaim(error: BaseException) -> None:
         elif (loop := running_loop()) is not None and (stranded := _take_out(pool, request)):
             # This task is being cancelled, so it could not see the closing through.
             Context().run(loop.create_task, pool._close_connections(stranded))
-    for frame in _frames_of(error) if isinstance(error, CancelledError) else ():
-        if (stacks.module_of(frame), frame.f_code.co_name) == _HANDSHAKE and (
-            loop := running_loop()
-        ):
+    if isinstance(error, CancelledError) and (loop := running_loop()) is not None:
+        _close_handshake(error, loop)
+
+
+def _close_handshake(error: BaseException, loop: AbstractEventLoop) -> None:
+    for frame in _frames_of(error):
+        if (stacks.module_of(frame), frame.f_code.co_name) == _HANDSHAKE:
             Context().run(loop.create_task, frame.f_locals["self"].aclose())
 
 
