@@ -11,6 +11,7 @@ from crewai.flow import Flow, and_, listen, or_, router, start
 from pydantic import BaseModel
 
 import deadlockguard as dg
+from deadlockguard._core import unwinding
 from deadlockguard.crewai import _capabilities
 from deadlockguard.crewai._deadlines import deadlines
 from tests.crewai.kit import (
@@ -176,6 +177,16 @@ def test_plain_locks_between_methods(clock):
     until(lambda: len(runs) == 2)
     clock.run_until(result.done)
     assert set(result.exception().incident.chain) == {"a", "b", "db", "api"}
+
+
+def test_the_first_victims_error_ends_a_flow_without_waiting_for_the_second(clock, monkeypatch):
+    runs, failures, fail = [], itertools.count(), unwinding._fail
+    monkeypatch.setattr(unwinding, "_fail", lambda *args: next(failures) or fail(*args))
+    read, write = crossing(threading.Lock(), threading.Lock(), runs)
+    result = spawn(dg.guard(flow(a=(start(), read), b=(start(), write))()).kickoff)
+    until(lambda: len(runs) == 2)
+    clock.run_until(result.done)
+    assert isinstance(result.exception(), dg.DeadlockError)
 
 
 def wait():

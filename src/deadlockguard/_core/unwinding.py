@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -130,7 +130,7 @@ class Unwinding:
         if frames and not target.is_unwound:
             self._unwind(target, frames)
         if frames and target.job is None and now - target.since >= _PATIENCE:
-            release_caller(target.activity)
+            release_callers([target.activity])
         return not frames
 
     def _unwind(self, target: _Target, frames: list[FrameType]) -> None:
@@ -178,21 +178,32 @@ def can_release_caller(activity: Activity) -> bool:
     return type(job) is pools.PoolJob  # anyio would fail on a future that is already settled.
 
 
-def release_caller(activity: Activity) -> None:
-    """Let the framework go on without a stopped activity that is stuck on one of its threads."""
+def release_callers(stopped: list[Activity]) -> None:
+    """Let the framework go on without stopped activities that are stuck on its threads.
+
+    The first error may end the run, which then joins its pool. So all the threads leave it first.
+    """
     with mutex:
-        verdict = activity.verdict
-        if not isinstance(verdict, IncidentError) or activity.over or activity.frame is None:
-            return
-        job = pools.jobs().get(activity.thread) if can_release_caller(activity) else None
-        if job is None:
-            return
-        for member in reversed(activity.family()):
-            if member.caller == activity.thread:
-                member.finish()
-                member.close()
-    # The future's callbacks are the framework's code, which must not run on the watchdog.
-    runtime.workers.start(lambda: _fail(job, verdict))
+        failures = [failure for activity in stopped if (failure := _leave_behind(activity))]
+    for failure in failures:
+        # A future's callbacks are the framework's code, which must not run on the watchdog.
+        runtime.workers.start(failure)
+
+
+def _leave_behind(activity: Activity) -> Callable[[], None] | None:
+    """Return the function that gives its caller the error."""
+    verdict = activity.verdict
+    if not isinstance(verdict, IncidentError) or activity.over or activity.frame is None:
+        return None
+    job = pools.jobs().get(activity.thread) if can_release_caller(activity) else None
+    if job is None:
+        return None
+    for member in reversed(activity.family()):
+        if member.caller == activity.thread:
+            member.finish()
+            member.close()
+    job.detach(replace=True)
+    return lambda: _fail(job, verdict)
 
 
 def _fail(job: pools.PoolJob, error: IncidentError) -> None:

@@ -151,7 +151,7 @@ def _fail_all(deadlock: Deadlock, stuck: list[Activity]) -> None:
     reporting.record(incident, *concerned)
     for victim in victims:
         stopping.stop(victim, DeadlockError(incident))
-        unwinding.release_caller(victim)
+    unwinding.release_callers(victims)
     if not victims:
         reporting.publish(incident)
 
