@@ -156,9 +156,10 @@ def test_a_stream_that_stalls_after_its_last_word_is_the_answer(clock, never):
 @needs_flows
 def test_a_flows_fallback_answers_for_a_model_that_its_method_awaits(client):
     async def ask():
-        return await client(provider, max_retries=0).acall("Hello")
+        return await model.acall("Hello")
 
     with serving([HANG]) as provider:
+        model = client(provider, max_retries=0)
         app = dg.guard(flow(ask=(start(), ask))(), model_timeout=0.5, fallback=lambda: "stand-in")
         assert app.kickoff() == "stand-in"
 
